@@ -1,0 +1,29 @@
+"""The exceptions that attnkit raises."""
+
+
+class AttnkitError(Exception):
+    """The base of every error that attnkit raises."""
+
+
+class InvalidConfig(AttnkitError, ValueError):
+    """A blueprint or component is unsound."""
+
+
+class Unavailable(AttnkitError, RuntimeError):
+    """A sound request that this target, or this machine, cannot run."""
+
+
+class InvalidInput(AttnkitError, ValueError):
+    """The tensors or arguments of a call do not fit together."""
+
+
+class TraceError(InvalidConfig):
+    """Traced code did something that a kernel cannot do."""
+
+
+class CompileError(AttnkitError, RuntimeError):
+    """A compiler rejected emitted source."""
+
+
+class LaunchError(AttnkitError, RuntimeError):
+    """A driver, the simulator or the interpreter reported a fault."""

@@ -1,0 +1,1 @@
+"""Turns traced kernels into something that runs. Private to attnkit."""

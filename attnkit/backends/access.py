@@ -1,0 +1,42 @@
+"""How wide a global access can be."""
+
+import numpy as np
+
+from attnkit.dsl import ir
+from attnkit.dsl.evaluate import static_value
+from attnkit.layout import Axis
+
+
+def contiguous_run(node: ir.Node, axis: Axis, *, aligned: bool) -> int:
+    """The longest run along `axis` that is contiguous in memory and masked as one.
+
+    Runs are powers of two, and start at multiples of their length. With `aligned`, so do their addresses.
+    """
+    tensor: ir.TensorSpec = node.attrs["tensor"]
+    access = ir.Access.of(node)
+    if not tensor.unit_stride or any(axis in offset.axes for offset in access.offsets[:-1]):
+        return 1
+    varying = [access.offsets[-1], *(mask for mask in access.masks if axis in mask.axes)]
+    if not all(each.static and each.axes == (axis,) for each in varying):
+        return 1
+    columns, *masks = (static_value(each, [axis]) for each in varying)
+    run = axis.size & -axis.size
+    if aligned:
+        run = min(run, tensor.alignment & -tensor.alignment, _power_of_two_dividing(access.starts[-1]))
+    while run > 1:
+        runs = columns.reshape(-1, run)
+        fits = (np.diff(runs) == 1).all() and not (aligned and (runs[:, 0] % run).any())
+        if fits and all((mask.reshape(-1, run) == mask[::run, None]).all() for mask in masks):
+            break
+        run //= 2
+    return run
+
+
+def _power_of_two_dividing(node: ir.Node) -> int:
+    if node.op == "const":
+        return node.attrs["value"] & -node.attrs["value"] or 1 << 30
+    if node.op == "mul":
+        return _power_of_two_dividing(node.args[0]) * _power_of_two_dividing(node.args[1])
+    if node.op in ("add", "sub", "min", "max", "identity"):
+        return min(map(_power_of_two_dividing, node.args))
+    return 1

@@ -1,0 +1,87 @@
+"""The arguments of a compiled kernel, and where each lies in its argument block."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Literal
+
+import attrs
+
+from attnkit.dsl import ir
+from attnkit.targets import DType
+
+
+@attrs.frozen
+class TensorMap:
+    """How the copy engine reads a tensor. `box` has one size for each dimension, in the tensor's order."""
+
+    box: tuple[int, ...]
+    swizzle_bytes: int
+
+
+@attrs.frozen
+class Argument:
+    """One argument: a fact about the tensor or scalar called `source`. Strides count elements."""
+
+    kind: Literal["tensor_map", "pointer", "stride", "size", "scalar", "processors", "cube_count"]
+    source: str = ""
+    dtype: DType = DType.int32
+    """The type of the value, or of the elements that a pointer or tensor map refers to."""
+    dim: int = 0
+    tensor_map: TensorMap | None = None
+    offset: int = 0
+    """Bytes from the start of the argument block."""
+
+    @property
+    def bytes(self) -> int:
+        return {"tensor_map": 128, "pointer": 8}.get(self.kind, self.dtype.bytes)
+
+
+def argument_of(node: ir.Node) -> Argument | None:
+    """The argument that a leaf stands for, if it is one."""
+    if node.op == "size":
+        return Argument("size", node.attrs["tensor"].name, dim=node.attrs["dim"])
+    if node.op == "scalar":
+        return Argument("scalar", node.attrs["name"], node.dtype)
+    if node.op in ("processors", "cube_count"):
+        return Argument("processors" if node.op == "processors" else "cube_count")
+    return None
+
+
+def pointer_of(tensor: ir.TensorSpec) -> Argument:
+    return Argument("pointer", tensor.name, tensor.dtype)
+
+
+def stride_of(tensor: ir.TensorSpec, dim: int) -> Argument | None:
+    """The argument that holds a stride, or None where it is known to be 1."""
+    if tensor.unit_stride and dim == len(tensor.shape) - 1:
+        return None
+    return Argument("stride", tensor.name, DType.int64, dim)
+
+
+def tensor_map_of(node: ir.Node) -> Argument:
+    """The tensor map of a bulk load. Its box is one panel of the buffer."""
+    tensor, layout = node.attrs["tensor"], node.attrs["buffer"].layout
+    panel = {digit.axis: digit.size for digit in layout.digits if digit.unit == 1}
+    swizzle = (tensor.dtype.bytes << layout.swizzle.base + layout.swizzle.bits) if layout.swizzle else 0
+    box = tuple(panel.get(name, 1) for name in node.attrs["dims"])
+    return Argument("tensor_map", tensor.name, tensor.dtype, tensor_map=TensorMap(box, swizzle))
+
+
+def _used_by(node: ir.Node) -> Iterable[Argument | None]:
+    if node.op == "bulk_load":
+        return [tensor_map_of(node)]
+    if node.op in ("load", "store", "atomic_add", "copy_async"):
+        tensor = node.attrs["tensor"]
+        return [pointer_of(tensor), *(stride_of(tensor, dim) for dim in range(len(tensor.shape)))]
+    return [argument_of(node)]
+
+
+def signature(kernel: ir.Kernel) -> tuple[Argument, ...]:
+    """The arguments that a kernel uses, largest first, so that each is aligned with no padding."""
+    used = dict.fromkeys(each for node in ir.walk(kernel.body) for each in _used_by(node) if each)
+    placed, offset = [], 0
+    for argument in sorted(used, key=lambda a: (-a.bytes, a.source, a.kind, a.dim)):
+        placed.append(attrs.evolve(argument, offset=offset))
+        offset += argument.bytes
+    return tuple(placed)

@@ -1,0 +1,146 @@
+"""Run-time control: variables, loops, branches, roles and barriers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from attnkit.dsl import elementwise, ir
+from attnkit.dsl.builder import current, fail
+from attnkit.dsl.functions import Value
+from attnkit.dsl.tile import Tile, node_of
+from attnkit.layout import Axis
+from attnkit.targets import DType, Feature
+
+
+class Variable:
+    """A mutable tile: the only way to carry a value round a loop or out of a branch."""
+
+    def __init__(self, name: str, dtype: DType, *axes: Axis) -> None:
+        """Declare it; its contents are undefined until it is set."""
+        elementwise.check_disjoint(axes)
+        self.dtype, self.axes = dtype, axes
+        self._node = current().emit("variable", (), dtype, axes, name=name)
+
+    @classmethod
+    def of(cls, name: str, value: Value) -> Variable:
+        """A variable that starts with this value, and has its type and axes."""
+        node = node_of(value)
+        variable = cls(name, node.dtype, *node.axes)
+        variable.set(value)
+        return variable
+
+    def get(self) -> Tile:
+        """The present contents."""
+        self._require_settled()
+        node = current().emit("read", [self._node], self.dtype, self.axes)
+        node.loose = self.dtype.is_float
+        return Tile(node)
+
+    def set(self, value: Value) -> None:
+        """Replace the contents, converting and broadcasting."""
+        self._require_settled()
+        node = node_of(value, self.dtype)
+        if elementwise.join_axes([self.axes, node.axes]) != self.axes:
+            raise fail(f"{Tile(node)!r} does not fit a variable over {[axis.name for axis in self.axes]}.")
+        current().emit("assign", [self._node, node], self.dtype, self.axes)
+
+    def _require_settled(self) -> None:
+        if any(product.args[0] is self._node for product in current().in_flight):
+            raise fail("a matrix product is still writing this variable. Wait for it first.")
+
+
+def _scalar(value: Value, dtype: DType, what: str) -> ir.Node:
+    node = node_of(value, dtype)
+    if node.axes:
+        raise fail(f"{what} must be a scalar; got {Tile(node)!r}. Use where, or any_in_plane.")
+    return node
+
+
+def loop(start: Value, stop: Value | None = None, step: int = 1) -> Iterator[Tile]:
+    """A run-time `range`: `for i in dsl.loop(n)` traces its body once. Do not break out of it."""
+    if step < 1:
+        raise fail(f"a loop's step must be positive; got {step}.")
+    limits = (0, start) if stop is None else (start, stop)
+    builder = current()
+    node = builder.emit("loop", [_scalar(x, DType.int32, "a loop's limit") for x in limits], DType.int32, step=step)
+    with builder.inside(node):
+        yield Tile(node)
+
+
+@contextlib.contextmanager
+def when(condition: Value, *, rare: bool = False) -> Iterator[None]:
+    """Run the block only if a scalar holds. `rare` moves it out of the way of the usual path."""
+    builder = current()
+    with builder.inside(builder.emit("when", [_scalar(condition, DType.bool, "a branch's condition")], rare=rare)):
+        yield
+
+
+@contextlib.contextmanager
+def role(first: int, planes: int, *, registers: int | None = None) -> Iterator[None]:
+    """Give the block to `planes` planes, which number themselves from 0 and may ask for `registers` each.
+
+    Roles run at the same time, and are the last thing in a kernel.
+    """
+    builder = current()
+    if Feature.ROLES not in builder.kernel.target.features or len(builder.blocks) > 1:
+        raise fail("roles need a target that has them, and must stand at the top level of the kernel.")
+    builder.planes = planes
+    with builder.inside(builder.emit("role", first=first, planes=planes, registers=registers)):
+        yield
+    builder.planes = builder.kernel.planes
+
+
+def plane_count() -> int:
+    """The number of planes that run the code being traced."""
+    return current().planes
+
+
+def since_last(op: str, **attrs: object) -> list[ir.Node] | None:
+    """What this block has done since its last such operation, or None if it has had none."""
+    block = current().blocks[-1]
+    for index in reversed(range(len(block))):
+        if block[index].op == op and block[index].attrs == attrs:
+            return list(ir.walk(block[index + 1 :]))
+    return None
+
+
+def barrier(*, plane_only: bool = False) -> None:
+    """Order shared-memory accesses among all units of the role, or of each plane. A redundant one is dropped."""
+    scope = "plane" if plane_only else "role"
+    recent = since_last("barrier", scope=scope)
+    if recent is None or any("buffer" in n.attrs or n.op in ("product", "product_wait", "copy_wait") for n in recent):
+        current().emit("barrier", scope=scope)
+
+
+def keep_order() -> None:
+    """Ask the vendor's compiler not to move instructions across this point."""
+    current().emit("hint", kind="keep_order")
+
+
+class Turns:
+    """Makes groups of planes take turns, so that one multiplies while the others do vector work."""
+
+    def __init__(self, planes: int) -> None:
+        """Divide the role into groups of `planes`, and give the first group the turn."""
+        self._planes = planes
+        current().emit("hint", kind="first_turn", planes=planes)
+
+    def take(self) -> None:
+        """Wait for this group's turn."""
+        current().emit("hint", kind="take_turn", planes=self._planes)
+
+    def give(self) -> None:
+        """Pass the turn on."""
+        current().emit("hint", kind="give_turn", planes=self._planes)
+
+    def close(self) -> None:
+        """Absorb the last turn, before the role ends."""
+        current().emit("hint", kind="last_turn", planes=self._planes)
+
+
+def check(condition: Value, message: str) -> None:
+    """Raise `InvalidInput` where the condition fails: on the CPU and in simulation, but not on a GPU."""
+    node = node_of(condition, DType.bool)
+    if node.op != "const" or not node.attrs["value"]:
+        current().emit("check", [node], DType.bool, node.axes, message=message)

@@ -1,0 +1,120 @@
+"""Elementwise functions. Each takes tiles or Python numbers."""
+
+import math
+from typing import Any
+
+from attnkit.dsl.builder import current, fail
+from attnkit.dsl.tile import Tile, apply, node_of
+from attnkit.layout import Axis
+from attnkit.targets import DType
+
+Value = Tile | bool | int | float
+
+
+def full(value: Value, dtype: DType, *axes: Axis) -> Tile:
+    """A tile with this value throughout."""
+    return Tile(node_of(value, dtype)).broadcast(*axes)
+
+
+def iota(axis: Axis) -> Tile:
+    """The int32 coordinate along an axis."""
+    return Tile(current().emit("iota", (), DType.int32, (axis,)))
+
+
+def where(condition: Value, if_true: Value, if_false: Value) -> Tile:
+    """Choose element by element."""
+    return apply("select", condition, if_true, if_false)
+
+
+def maximum(a: Value, b: Value) -> Tile:
+    """The larger; either one if there is a NaN."""
+    return apply("max", a, b)
+
+
+def minimum(a: Value, b: Value) -> Tile:
+    """The smaller; either one if there is a NaN."""
+    return apply("min", a, b)
+
+
+def ceil_div(a: Value, b: Value) -> Tile:
+    """The quotient of integers, rounded up."""
+    return apply("add", a, b - 1) // b
+
+
+def exp2(x: Value) -> Tile:
+    """2 to the power x. Results below the smallest normal number may be zero."""
+    return apply("exp2", x)
+
+
+def log2(x: Value) -> Tile:
+    """The logarithm to base 2."""
+    return apply("log2", x)
+
+
+def exp(x: Value) -> Tile:
+    """e to the power x."""
+    return exp2(x * math.log2(math.e))
+
+
+def log(x: Value) -> Tile:
+    """The natural logarithm."""
+    return log2(x) * math.log(2)
+
+
+def sqrt(x: Value) -> Tile:
+    """The square root."""
+    return apply("sqrt", x)
+
+
+def rsqrt(x: Value) -> Tile:
+    """One over the square root."""
+    return apply("rsqrt", x)
+
+
+def tanh(x: Value) -> Tile:
+    """The hyperbolic tangent."""
+    return apply("tanh", x)
+
+
+def sin(x: Value) -> Tile:
+    """The sine, of radians."""
+    return apply("sin", x)
+
+
+def cos(x: Value) -> Tile:
+    """The cosine, of radians."""
+    return apply("cos", x)
+
+
+def floor(x: Value) -> Tile:
+    """The largest whole number that is not above x, as a float."""
+    return apply("floor", x)
+
+
+def bitcast(x: Tile, dtype: DType) -> Tile:
+    """The same bits as another type of 32 or 64 bits."""
+    if dtype.bytes != x.dtype.bytes or dtype.bytes < 4:
+        raise fail(f"bitcast takes two types of 32 bits, or two of 64; got {x.dtype} and {dtype}.")
+    return Tile(current().emit("bitcast", [x._node], dtype, x.axes))
+
+
+def nonnegative(x: Value) -> Tile:
+    """The same integer, with the caller's promise that it is not negative, which makes dividing it cheaper."""
+    node = node_of(x)
+    if node.low >= 0:
+        return Tile(node)
+    return Tile(current().emit("identity", [node], node.dtype, node.axes, bounds=(0, node.high)))
+
+
+def known(x: Value) -> Any:
+    """The Python value of x if it is a compile-time constant, and otherwise None."""
+    node = node_of(x)
+    return node.attrs["value"] if node.op == "const" else None
+
+
+def factor(x: Tile) -> tuple[Tile, Tile]:
+    """Write x as a tile times a scalar between 2⁻⁴⁰ and 2⁴⁰, so that a caller can fold the scalar elsewhere."""
+    node = x._node
+    if node.op == "mul" and not node.args[1].axes and 2**-40 <= node.args[1].low <= node.args[1].high <= 2**40:
+        return Tile(node.args[0]), Tile(node.args[1])
+    return x, full(1, x.dtype)

@@ -1,0 +1,97 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from attnkit.dsl import ir
+from attnkit.dsl.builder import current, fail
+from attnkit.dsl.control import Variable
+from attnkit.dsl.shared import Shared
+from attnkit.dsl.tile import Tile
+from attnkit.layout import Axis, Digit, Owner
+from attnkit.targets import MatrixInstruction
+
+
+class Pending:
+    """A product that may still be running. Waiting costs nothing where products are synchronous."""
+
+    def __init__(self, node: ir.Node, result: Variable) -> None:
+        self._node, self._result = node, result
+
+    @property
+    def finished(self) -> bool:
+        """Whether the code traced so far has waited for it, or for a later product."""
+        return self._node not in current().in_flight
+
+    def wait(self) -> Tile:
+        """The result."""
+        builder = current()
+        if not self.finished:
+            count = builder.in_flight.index(self._node) + 1
+            done, builder.in_flight = builder.in_flight[:count], builder.in_flight[count:]
+            builder.emit("product_wait", [node.args[0] for node in done], pending=len(builder.in_flight))
+        return self._result.get()
+
+
+def product(
+    into: Variable,
+    a: Tile | Shared,
+    b: Tile | Shared,
+    *,
+    over: Axis,
+    accumulate: bool = True,
+    instruction: MatrixInstruction | None = None,
+) -> Pending:
+    """`into (+)= Σ a · b` over an axis, with a matrix instruction whose A and B they are, or else by FMA.
+
+    `over` may order its registers freely: both operands are read in that order, which permutes the sum.
+    """
+    m, n = (_free_axis(operand, into, over) for operand in (a, b))
+    if m == n or over.owned_by(Owner.PLANE):
+        raise fail("the operands must each supply one axis of the result, and one plane must hold the summed axis.")
+    expected = (m, n)
+    if instruction is not None:
+        _check_instruction(instruction, a, b, over)
+        expected = (
+            operand_axis(m, instruction.c_m, instruction.a_m),
+            operand_axis(n, instruction.c_n, instruction.b_n),
+        )
+    for operand, axis in zip((a, b), expected, strict=True):
+        if isinstance(operand, Tile) and set(operand.axes) != {axis, over}:
+            raise fail(
+                f"this product needs an operand over {axis} and {over}; got {'; '.join(map(str, operand.axes))}."
+            )
+    buffers = (a._buffer if isinstance(a, Shared) else None, b._buffer if isinstance(b, Shared) else None)
+    args = [operand._slot if isinstance(operand, Shared) else operand._node for operand in (a, b)]
+    builder = current()
+    spec = ir.Product(m, n, over, buffers, instruction, accumulate)
+    node = builder.emit("product", [into._node, *args], into.dtype, into.axes, product=spec)
+    if instruction is not None and instruction.asynchronous:
+        builder.in_flight = [*builder.in_flight, node]
+    return Pending(node, into)
+
+
+def operand_axis(axis: Axis, in_result: tuple[Digit, ...], in_operand: tuple[Digit, ...]) -> Axis:
+    """How an instruction's operand lays out an axis of its result."""
+    inner = Axis(axis.name, in_result)
+    low, high = axis.split(inner.size)
+    if low != inner.digits or any(digit.owner is Owner.LANE for digit in high):
+        raise fail(f"the instruction leaves its result as {inner}, which {axis} does not extend.")
+    return Axis(axis.name, (*in_operand, *high))
+
+
+def _free_axis(operand: Tile | Shared, into: Variable, over: Axis) -> Axis:
+    shape = operand.layout.shape if isinstance(operand, Shared) else {axis.name: axis.size for axis in operand.axes}
+    for axis in into.axes:
+        if len(into.axes) == 2 and shape == {axis.name: axis.size, over.name: over.size}:
+            return axis
+    raise fail(f"an operand of shape {shape} does not join {over.name!r} to one of the result's two axes.")
+
+
+def _check_instruction(instruction: MatrixInstruction, a: Tile | Shared, b: Tile | Shared, over: Axis) -> None:
+    if a.dtype is not instruction.dtype or b.dtype is not instruction.dtype:
+        raise fail(f"the instruction multiplies {instruction.dtype}; got {a.dtype} and {b.dtype}.")
+    k = Axis(over.name, instruction.k)
+    if over.without(Owner.REGISTER) != k.without(Owner.REGISTER) or over.registers % k.registers:
+        raise fail(f"the instruction sums over {k}, of which {over} is not a permuted multiple.")
+    if instruction.asynchronous and (not isinstance(b, Shared) or over.split(k.size)[0] != k.digits):
+        raise fail("an asynchronous product reads B from shared memory, in its own order.")

@@ -1,0 +1,125 @@
+"""Shared memory, and the asynchronous ways to fill it."""
+
+from __future__ import annotations
+
+import attrs
+
+from attnkit.dsl import elementwise, ir
+from attnkit.dsl.builder import current, fail
+from attnkit.dsl.control import since_last
+from attnkit.dsl.functions import Value
+from attnkit.dsl.tile import Tile, node_of
+from attnkit.layout import Axis, MemoryLayout
+from attnkit.targets import DType
+
+
+class SharedBuffer:
+    """`slots` tiles in shared memory; index it for one of them."""
+
+    def __init__(self, name: str, dtype: DType, layout: MemoryLayout, slots: int = 1) -> None:
+        self._buffer = ir.Buffer(name, dtype, layout, slots)
+        current().kernel.buffers.append(self._buffer)
+
+    def __getitem__(self, slot: Value) -> Shared:
+        return Shared(self._buffer, node_of(slot, DType.int32))
+
+
+@attrs.frozen(eq=False)
+class Shared:
+    """One tile in shared memory."""
+
+    _buffer: ir.Buffer
+    _slot: ir.Node
+
+    @property
+    def dtype(self) -> DType:
+        """The element type."""
+        return self._buffer.dtype
+
+    @property
+    def layout(self) -> MemoryLayout:
+        """Where each element lies."""
+        return self._buffer.layout
+
+    def load(self, *axes: Axis) -> Tile:
+        """Read the tile into registers, laid out over these axes."""
+        self._require_shape(axes)
+        return Tile(current().emit("shared_load", [self._slot], self.dtype, axes, buffer=self._buffer))
+
+    def store(self, tile: Tile) -> None:
+        """Write the tile, converting it."""
+        self._require_shape(tile.axes)
+        value = node_of(tile, self.dtype)
+        current().emit("shared_store", [self._slot, value], self.dtype, tile.axes, buffer=self._buffer)
+
+    def copy_async(self, tile: Tile) -> None:
+        """Start the load that `tile` stands for, into this buffer instead. See `commit_copies` and `wait_copies`."""
+        load = self._plain_load(tile)
+        current().emit(
+            "copy_async",
+            [*load.args, self._slot],
+            self.dtype,
+            tile.axes,
+            tensor=load.attrs["tensor"],
+            buffer=self._buffer,
+        )
+
+    def bulk_load(self, tile: Tile, signal: Signal) -> None:
+        """Have the copy engine do the load that `tile` stands for, once, and arrive at this slot of `signal`.
+
+        The load must be a box: each index a scalar, or a scalar plus an axis's coordinate. What lies outside the
+        tensor reads as zero. In the IR, `dims` names the axis, or None, that runs along each dimension.
+        """
+        load = self._plain_load(tile)
+        access = ir.Access.of(load)
+        if not load.attrs["plain"] or any(offset.op != "iota" and offset.axes for offset in access.offsets):
+            raise fail("a bulk copy takes a box of one tensor, with no mask. Choose another stage memory.")
+        current().emit(
+            "bulk_load",
+            [*access.starts, self._slot],
+            self.dtype,
+            tensor=load.attrs["tensor"],
+            buffer=self._buffer,
+            dims=tuple(offset.axes[0].name if offset.axes else None for offset in access.offsets),
+            signal=signal._spec,
+        )
+
+    def _plain_load(self, tile: Tile) -> ir.Node:
+        self._require_shape(tile.axes)
+        if tile._node.op != "load" or tile.dtype is not self.dtype:
+            raise fail("an asynchronous copy cannot compute or convert what it loads. Stage it through registers.")
+        return tile._node
+
+    def _require_shape(self, axes: tuple[Axis, ...]) -> None:
+        elementwise.check_disjoint(axes)
+        shape = {axis.name: axis.size for axis in axes}
+        if shape != self.layout.shape:
+            raise fail(f"the buffer {self._buffer.name!r} holds {self.layout.shape}, not {shape}.")
+
+
+def commit_copies() -> None:
+    """Close a group of asynchronous copies."""
+    current().emit("copy_commit")
+
+
+def wait_copies(pending: int = 0) -> None:
+    """Wait until at most `pending` of this unit's groups of copies are unfinished."""
+    recent = since_last("copy_wait", pending=pending)
+    if recent is None or any(node.op == "copy_commit" for node in recent):
+        current().emit("copy_wait", pending=pending)
+
+
+class Signal:
+    """`slots` counting barriers, each of which completes a phase after `arrivals` planes or bulk loads."""
+
+    def __init__(self, name: str, slots: int, arrivals: int) -> None:
+        self._spec = ir.SignalSpec(name, slots, arrivals)
+        current().kernel.signals.append(self._spec)
+
+    def arrive(self, slot: Value) -> None:
+        """Count one arrival for each plane of the role."""
+        current().emit("arrive", [node_of(slot, DType.int32)], signal=self._spec)
+
+    def wait(self, slot: Value, parity: Value) -> None:
+        """Wait for the phase of this parity. The first has parity 0, so waiting for 1 before it returns at once."""
+        current().emit("signal_wait", [node_of(slot, DType.int32), node_of(parity, DType.int32)], signal=self._spec)

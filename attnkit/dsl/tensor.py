@@ -1,0 +1,107 @@
+"""Tensors in global memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from attnkit.dsl import elementwise, ir
+from attnkit.dsl.builder import current, fail
+from attnkit.dsl.functions import Value, full
+from attnkit.dsl.ir import Node
+from attnkit.dsl.tile import Tile, node_of
+from attnkit.targets import DType
+
+
+class Tensor:
+    """A kernel argument in global memory, which the launcher binds by name."""
+
+    def __init__(
+        self,
+        name: str,
+        dtype: DType,
+        shape: Sequence[int | None],
+        *,
+        unit_stride: bool = False,
+        alignment: int = 1,
+        narrow: bool = False,
+        writable: bool = False,
+    ) -> None:
+        """Declare it. `shape` has None for sizes that arrive at launch; the keywords are promises.
+
+        `unit_stride`: the last dimension is contiguous. `alignment`: that many elements divide the address and
+        the other strides. `narrow`: byte offsets within a tile fit in 31 bits.
+        """
+        self._spec = ir.TensorSpec(name, dtype, tuple(shape), unit_stride, alignment, narrow, writable)
+        if current().kernel.tensors.setdefault(name, self._spec) != self._spec:
+            raise fail(f"the tensor {name!r} is declared twice, differently.")
+        self.name, self.dtype, self.ndim = name, dtype, len(shape)
+
+    @classmethod
+    def workspace(
+        cls, name: str, dtype: DType, shape: Sequence[Value], *, zeroed: bool = False, alignment: int = 1
+    ) -> Tensor:
+        """A contiguous tensor that the launcher allocates. Later kernels of the program declare it by name."""
+        sizes = [size if isinstance(size, int) else None for size in shape]
+        tensor = cls(name, dtype, sizes, unit_stride=True, alignment=alignment, writable=True)
+        current().kernel.workspaces[name] = ir.Workspace(tensor._spec, tuple(map(node_of, shape)), zeroed)
+        return tensor
+
+    def size(self, dim: int) -> Tile:
+        """The size of a dimension."""
+        size = self._spec.shape[dim]
+        if size is not None:
+            return full(size, DType.int32)
+        return Tile(current().emit("size", (), DType.int32, tensor=self._spec, dim=dim % self.ndim))
+
+    def load(self, *indices: Value, where: Value = True, bounded: Sequence[int] = ()) -> Tile:
+        """Read where `where` holds and the `bounded` dimensions' indices are below their sizes; zero elsewhere."""
+        args = self._access(indices, where, bounded)
+        axes = elementwise.join_axes(arg.axes for arg in args)
+        # Whatever the last index runs along goes last, since narrow elements are packed along the last axis.
+        along = args[2 * self.ndim - 1].axes if self.ndim else ()
+        axes = tuple(sorted(axes, key=lambda axis: axis in along))
+        plain = node_of(where).op == "const" and node_of(where).attrs["value"]
+        return Tile(current().emit("load", args, self.dtype, axes, tensor=self._spec, plain=plain))
+
+    def store(self, value: Value, *indices: Value, where: Value = True, bounded: Sequence[int] = ()) -> None:
+        """Write, rounding to the tensor's type, at the positions that `load` would read."""
+        self._write("store", value, self._access(indices, where, bounded))
+
+    def atomic_add(self, value: Value, *indices: Value, where: Value = True, bounded: Sequence[int] = ()) -> None:
+        """Add to the tensor; other units and cubes may be adding too."""
+        self._write("atomic_add", value, self._access(indices, where, bounded))
+
+    def _write(self, op: str, value: Value, access: list[Node]) -> None:
+        if not self._spec.writable:
+            raise fail(f"the tensor {self.name!r} is not declared writable.")
+        node = node_of(value, self.dtype)
+        axes = elementwise.join_axes(arg.axes for arg in (node, *access))
+        current().emit(op, [*access, node], self.dtype, axes, tensor=self._spec)
+
+    def _access(self, indices: Sequence[Value], where: Value, bounded: Sequence[int]) -> list[Node]:
+        if len(indices) != self.ndim:
+            raise fail(f"{self.name!r} has {self.ndim} dimensions, but is indexed with {len(indices)}.")
+        nodes = [node_of(index) for index in indices]
+        if not all(node.dtype.is_integer for node in nodes):
+            raise fail(f"the indices of {self.name!r} must be integers.")
+        parts = [_separate(node_of(Tile(node), DType.int32)) for node in nodes]
+        limits = [parts[dim][1] < self.size(dim) - parts[dim][0] for dim in bounded]
+        masks = [mask for whole in (where, *limits) for mask in _conjuncts(node_of(whole, DType.bool))]
+        return [*(start._node for start, _ in parts), *(offset._node for _, offset in parts), *masks]
+
+
+def _separate(index: Node) -> tuple[Tile, Tile]:
+    """Split an index into a scalar, which goes into the base address, and the rest."""
+    zero = full(0, DType.int32)
+    if not index.axes:
+        return Tile(index), zero
+    if index.op == "add" and not index.static:
+        (a, b), (c, d) = map(_separate, index.args)
+        return a + c, b + d
+    return zero, Tile(index)
+
+
+def _conjuncts(mask: Node) -> list[Node]:
+    if mask.op == "and":
+        return [part for arg in mask.args for part in _conjuncts(arg)]
+    return [] if mask.op == "const" and mask.attrs["value"] else [mask]

@@ -1,0 +1,18 @@
+"""Register and memory layouts, as data."""
+
+from attnkit.layout.axis import Axis, Digit, Owner, lane, plane, register
+from attnkit.layout.memory import MemoryDigit, MemoryLayout, Swizzle
+from attnkit.layout.spread import spread
+
+__all__ = [
+    "Axis",
+    "Digit",
+    "MemoryDigit",
+    "MemoryLayout",
+    "Owner",
+    "Swizzle",
+    "lane",
+    "plane",
+    "register",
+    "spread",
+]

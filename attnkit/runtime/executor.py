@@ -1,0 +1,56 @@
+"""The contract between operators and whatever runs their kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import attrs
+
+from attnkit.dsl import Kernel
+from attnkit.targets import Target
+
+
+class Geometry(NamedTuple):
+    """A tensor without its address."""
+
+    index: int  # type: ignore[assignment]
+    """Its place in the list of addresses that a launch receives."""
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@attrs.frozen
+class Binding:
+    """All that a launch needs, addresses aside. It may name more tensors and scalars than the kernel uses."""
+
+    tensors: Mapping[str, Geometry]
+    scalars: Mapping[str, float]
+    processors: int
+    cubes: int
+    """At least 1."""
+
+
+Launch = Callable[[Sequence[int]], None]
+"""Runs a kernel on the tensors at these addresses. It is the hot path, and safe to call from many threads."""
+
+
+class Loaded(Protocol):
+    """A kernel that is ready to run."""
+
+    def bind(self, binding: Binding) -> Launch:
+        """Do once, for these shapes, whatever need not be done at each launch."""
+
+
+class Executor(Protocol):
+    """A device, the simulator or the interpreter. Hashable: plans are cached by it."""
+
+    @property
+    def target(self) -> Target:
+        """What kernels must be traced for."""
+
+    def processors(self) -> int:
+        """Compute units, or CPU threads."""
+
+    def load(self, kernel: Kernel) -> Loaded:
+        """Compile a kernel, or fetch it from the cache."""

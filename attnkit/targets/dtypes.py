@@ -1,0 +1,47 @@
+"""Element types, named as torch names them."""
+
+from __future__ import annotations
+
+import enum
+
+from attnkit._errors import InvalidConfig
+
+_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "half": "float16", "fp32": "float32"}
+_ALIASES |= {"f32": "float32", "float": "float32", "fp64": "float64", "f64": "float64", "double": "float64"}
+
+
+class DType(enum.Enum):
+    """An element type."""
+
+    bool = ("bool", 1)
+    uint8 = ("uint8", 1)
+    int8 = ("int8", 1)
+    int16 = ("int16", 2)
+    int32 = ("int32", 4)
+    uint32 = ("uint32", 4)
+    int64 = ("int64", 8)
+    float16 = ("float16", 2)
+    bfloat16 = ("bfloat16", 2)
+    float32 = ("float32", 4)
+    float64 = ("float64", 8)
+
+    def __init__(self, name: str, size: int) -> None:
+        self.bytes = size
+        self.is_float = "float" in name
+        self.is_integer = "int" in name
+
+    @classmethod
+    def of(cls, dtype: object) -> DType:
+        """The type meant by a `DType`, a torch dtype, or a name such as "bf16"."""
+        if isinstance(dtype, DType):
+            return dtype
+        name = str(dtype).strip().lower().removeprefix("torch.")
+        try:
+            return cls[_ALIASES.get(name, name)]
+        except KeyError:
+            raise InvalidConfig(f"unknown dtype {dtype!r}. Use one of: {', '.join(cls.__members__)}.") from None
+
+    def __str__(self) -> str:
+        return self.name
+
+    __repr__ = __str__

@@ -1,0 +1,90 @@
+"""The records that describe a chip."""
+
+from __future__ import annotations
+
+import enum
+import math
+from typing import Literal
+
+import attrs
+
+from attnkit.layout import Digit, Owner
+from attnkit.targets.dtypes import DType
+
+
+class Feature(enum.Enum):
+    """An ability that only some chips have."""
+
+    ASYNC_COPY = "async_copy"
+    """Units copy from global to shared memory without passing through registers (cp.async)."""
+    BULK_COPY = "bulk_copy"
+    """An engine copies whole tiles and signals their arrival (TMA, mbarrier)."""
+    ROLES = "roles"
+    """Planes of one cube run different code, and trade registers."""
+    TRANSPOSING_READ = "transposing_read"
+    """A 16-bit matrix operand can be read from shared memory in either orientation."""
+    PACKED_BFLOAT16 = "packed_bfloat16"
+    """One instruction rounds two float32 values to bfloat16."""
+    FLOAT64 = "float64"
+    """Kernels may compute in float64."""
+
+
+@attrs.frozen(cache_hash=True)
+class MatrixInstruction:
+    """C[m, n] += A[m, k] · B[k, n], with the digits of each axis of each operand.
+
+    A and B lay out `k` alike. Within an operand, registers count along `k` (A, B) or `n` (C) first, except
+    where the back end's printer knows better.
+    """
+
+    family: Literal["mfma", "mma", "wgmma"]
+    mnemonic: str
+    dtype: DType
+    k: tuple[Digit, ...]
+    a_m: tuple[Digit, ...]
+    b_n: tuple[Digit, ...]
+    c_m: tuple[Digit, ...]
+    c_n: tuple[Digit, ...]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The sizes m, n and k."""
+        m, n, k = (math.prod(digit.size for digit in digits) for digits in (self.c_m, self.c_n, self.k))
+        return m, n, k
+
+    @property
+    def name(self) -> str:
+        """The shape as blueprints spell it, such as "32x32x8"."""
+        return "x".join(map(str, self.shape))
+
+    @property
+    def planes(self) -> int:
+        """How many planes issue one instruction together."""
+        return math.prod(digit.size for digit in self.c_m if digit.owner is Owner.PLANE)
+
+    @property
+    def asynchronous(self) -> bool:
+        """Whether it runs in the background, reading B straight from shared memory."""
+        return self.family == "wgmma"
+
+
+@attrs.frozen(cache_hash=True)
+class Target:
+    """A chip. On the CPU a unit is a 32-bit SIMD lane, a cube is one plane, and shared memory is cache."""
+
+    name: str
+    vendor: Literal["amd", "nvidia", "cpu"]
+    plane_size: int
+    max_planes: int
+    shared_bytes: int
+    """Shared memory that one cube may use."""
+    unit_registers: int
+    """32-bit registers that one unit may use."""
+    processor_registers: int
+    """32-bit registers of one compute unit, which its resident units divide."""
+    instructions: tuple[MatrixInstruction, ...] = ()
+    """Matrix instructions, the preferred first."""
+    features: frozenset[Feature] = frozenset()
+
+    def __str__(self) -> str:
+        return self.name
