@@ -1,0 +1,206 @@
+"""The state of a running cube, and the operations that touch it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from attnkit._errors import InvalidInput
+from attnkit.backends.interpreter.faults import fault, garbage
+from attnkit.backends.interpreter.memory import GlobalTensor
+from attnkit.backends.interpreter.ordering import Event, Role, SignalSlot
+from attnkit.backends.interpreter.shared import SharedSlot
+from attnkit.backends.interpreter.values import Values, aligned, positions, shape_of
+from attnkit.dsl import evaluate, ir
+from attnkit.dsl.ir import Node
+
+
+class Cube(NamedTuple):
+    """What the roles of one cube have in common."""
+
+    tensors: Mapping[str, GlobalTensor]
+    buffers: dict[ir.Buffer, list[SharedSlot]]
+    signals: dict[ir.SignalSpec, list[SignalSlot]]
+
+
+class Frame:
+    """One role's values, and the asynchronous work that it has started."""
+
+    def __init__(self, cube: Cube, role: Role, values: Values) -> None:
+        self.cube, self.role, self.values = cube, role, values
+        self.copies: list[list[Callable[[], None]]] = [[]]
+        """Groups, oldest first; the last is still open."""
+        self.products: list[Callable[[], None]] = []
+
+    def slot(self, node: Node, buffer: ir.Buffer, index: Node) -> SharedSlot:
+        """A slot of shared memory."""
+        return self.cube.buffers[buffer][self._index(node, buffer, index)]
+
+    def signal(self, node: Node, index: Node) -> SignalSlot:
+        """A slot of the node's signal."""
+        return self.cube.signals[node.attrs["signal"]][self._index(node, node.attrs["signal"], index)]
+
+    def _index(self, node: Node, owner: ir.Buffer | ir.SignalSpec, index: Node) -> int:
+        value = int(self.values[index])
+        if not 0 <= value < owner.slots:
+            raise fault(node, f"{owner.name!r} has {owner.slots} slots, and no slot {value}.")
+        return value
+
+
+Step = Callable[[Frame], Any]
+"""Runs a node, and returns its value if it has one."""
+
+
+def _load(node: Node) -> Step:
+    name, locate = node.attrs["tensor"].name, positions(node)
+    return lambda frame: frame.cube.tensors[name].load(node, *locate(frame.values))
+
+
+def _store(node: Node) -> Step:
+    name, locate, value = node.attrs["tensor"].name, positions(node), aligned(node.args[-1], node.axes)
+    write = GlobalTensor.store if node.op == "store" else GlobalTensor.add
+    return lambda frame: write(frame.cube.tensors[name], node, *locate(frame.values), value(frame.values))
+
+
+def _variable(node: Node) -> Step:
+    undefined = garbage(shape_of(node), node.dtype)
+    return lambda frame: undefined
+
+
+def _assign(node: Node) -> Step:
+    variable, value, shape = node.args[0], aligned(node.args[1], node.axes), shape_of(node)
+
+    def run(frame: Frame) -> None:
+        frame.values[variable] = np.broadcast_to(value(frame.values), shape)
+
+    return run
+
+
+def _shared_load(node: Node) -> Step:
+    return lambda frame: frame.slot(node, node.attrs["buffer"], node.args[0]).read(node, frame.role, node.axes)
+
+
+def _shared_store(node: Node) -> Step:
+    names = [axis.name for axis in node.axes]
+
+    def run(frame: Frame) -> None:
+        slot = frame.slot(node, node.attrs["buffer"], node.args[0])
+        slot.start_write(node, frame.role, node.axes)
+        slot.land(frame.role.event(node, node.axes), frame.values[node.args[1]], names)
+
+    return run
+
+
+def _copy_async(node: Node) -> Step:
+    load, names = _load(node), [axis.name for axis in node.axes]
+
+    def run(frame: Frame) -> None:
+        slot, value = frame.slot(node, node.attrs["buffer"], node.args[-1]), load(frame)
+        slot.start_write(node, frame.role, node.axes)
+        frame.copies[-1].append(lambda: slot.land(frame.role.event(node, node.axes), value, names))
+
+    return run
+
+
+def _copy_wait(node: Node) -> Step:
+    def run(frame: Frame) -> None:
+        while len(frame.copies) - 1 > node.attrs["pending"]:
+            for land in frame.copies.pop(0):
+                land()
+
+    return run
+
+
+def _bulk_load(node: Node) -> Step:
+    shape = node.attrs["buffer"].layout.shape
+    grids = dict(zip(shape, np.indices(tuple(shape.values()), np.int64, sparse=True), strict=True))
+
+    def run(frame: Frame) -> None:
+        tensor = frame.cube.tensors[node.attrs["tensor"].name]
+        starts = zip(node.args[:-1], node.attrs["dims"], strict=True)
+        indices = [frame.values[start].astype(np.int64) + grids.get(name, 0) for start, name in starts]
+        inside = np.ones(tuple(shape.values()), bool)
+        for index, size in zip(indices, tensor.shape, strict=True):
+            inside &= (index >= 0) & (index < size)
+        value = tensor.load(node, indices, inside)
+        slot, signal = frame.slot(node, node.attrs["buffer"], node.args[-1]), frame.signal(node, node.args[-1])
+        slot.start_write(node, frame.role, None)
+        event = Event(node, signal, signal.phase, None)
+        signal.expect(node, frame.role, lambda: slot.land(event, value, list(shape)))
+
+    return run
+
+
+def _product(node: Node) -> Step:
+    spec: ir.Product = node.attrs["product"]
+    variable, dtype = node.args[0], evaluate.numpy_dtype(node.dtype)
+    sides = list(zip(node.args[1:], spec.buffers, ((spec.m, spec.k), (spec.n, spec.k)), strict=True))
+    held = [None if buffer else aligned(arg, axes) for arg, buffer, axes in sides]
+
+    def read(frame: Frame) -> list[np.ndarray]:
+        return [
+            frame.slot(node, buffer, arg).read(node, frame.role, axes) if buffer else fetch(frame.values)  # type: ignore[misc]
+            for (arg, buffer, axes), fetch in zip(sides, held, strict=True)
+        ]
+
+    def multiply(frame: Frame) -> None:
+        a, b = (operand.astype(dtype, copy=False) for operand in read(frame))
+        total = a @ b.T if node.axes[0] == spec.m else b @ a.T
+        frame.values[variable] = evaluate.convert(
+            frame.values[variable] + total if spec.accumulate else total, node.dtype
+        )
+
+    def start(frame: Frame) -> None:
+        # Hardware reads at some moment between the start and the wait, so the operands must be sound at both.
+        read(frame)
+        slots = [frame.slot(node, buffer, arg) for arg, buffer, _ in sides if buffer]
+        versions = [slot.written for slot in slots]
+
+        def finish() -> None:
+            for slot, version in zip(slots, versions, strict=True):
+                if slot.written is not version:
+                    raise fault(node, f"{slot.name} was overwritten before this product was waited for.")
+            multiply(frame)
+
+        frame.products.append(finish)
+
+    return start if spec.instruction and spec.instruction.asynchronous else multiply
+
+
+def _product_wait(node: Node) -> Step:
+    def run(frame: Frame) -> None:
+        while len(frame.products) > node.attrs["pending"]:
+            frame.products.pop(0)()
+
+    return run
+
+
+def _check(node: Node) -> Step:
+    def run(frame: Frame) -> None:
+        if not frame.values[node.args[0]].all():
+            raise InvalidInput(node.attrs["message"])
+
+    return run
+
+
+EFFECTS: dict[str, Callable[[Node], Step]] = {
+    "load": _load,
+    "store": _store,
+    "atomic_add": _store,
+    "variable": _variable,
+    "assign": _assign,
+    "shared_load": _shared_load,
+    "shared_store": _shared_store,
+    "copy_async": _copy_async,
+    "copy_commit": lambda node: lambda frame: frame.copies.append([]),
+    "copy_wait": _copy_wait,
+    "bulk_load": _bulk_load,
+    "arrive": lambda node: lambda frame: frame.signal(node, node.args[0]).arrive(node, frame.role),
+    "barrier": lambda node: lambda frame: frame.role.barrier(node.attrs["scope"]),
+    "product": _product,
+    "product_wait": _product_wait,
+    "hint": lambda node: lambda frame: None,
+    "check": _check,
+}
