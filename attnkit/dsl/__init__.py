@@ -24,6 +24,7 @@ from attnkit.dsl.functions import (
     tanh,
     where,
 )
+from attnkit.dsl.indexed import Indexed, valid_where
 from attnkit.dsl.ir import Kernel
 from attnkit.dsl.products import Pending, product
 from attnkit.dsl.reductions import any_in_plane, reduce_max, reduce_min, reduce_sum, running_sum
@@ -33,6 +34,7 @@ from attnkit.dsl.tile import Tile
 from attnkit.dsl.tracing import cube_count, cube_index, kernel, launch, processors, scalar, target
 
 __all__ = [
+    "Indexed",
     "Kernel",
     "Pending",
     "Shared",
@@ -82,6 +84,7 @@ __all__ = [
     "sqrt",
     "tanh",
     "target",
+    "valid_where",
     "wait_copies",
     "when",
     "where",

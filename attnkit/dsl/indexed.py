@@ -1,0 +1,160 @@
+"""Tensors as score and mask functions see them: indexed as in torch, and never read out of bounds."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import operator
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from attnkit.dsl.builder import fail, origin
+from attnkit.dsl.control import check
+from attnkit.dsl.functions import Value, full, known, maximum, minimum, where
+from attnkit.dsl.tensor import Tensor
+from attnkit.dsl.tile import Tile, node_of
+from attnkit.targets import DType
+
+_conditions: contextvars.ContextVar[tuple[Callable[[], Value], ...]] = contextvars.ContextVar(
+    "attnkit_valid_where", default=()
+)
+
+
+@contextlib.contextmanager
+def _only(conditions: tuple[Callable[[], Value], ...]) -> Iterator[None]:
+    token = _conditions.set(conditions)
+    try:
+        yield
+    finally:
+        _conditions.reset(token)
+
+
+def valid_where(condition: Callable[[], Value]) -> contextlib.AbstractContextManager[None]:
+    """Within the block, an index out of range is an error only where this and every enclosing condition holds.
+
+    The condition is traced only if an index needs checking, and then under the enclosing conditions alone.
+    """
+    return _only((*_conditions.get(), condition))
+
+
+def _require(holds: Tile, message: str) -> None:
+    if known(holds):
+        return
+    conditions = _conditions.get()
+    for depth, condition in enumerate(conditions):
+        with _only(conditions[:depth]):
+            holds = holds | ~Tile(node_of(condition(), DType.bool))
+    at = origin()
+    check(holds, f"{os.path.basename(at.file)}:{at.line}, in {at.function}: {message}")
+
+
+class Indexed:
+    """A tensor for user code. Index every dimension, at once or in turn, to get a tile.
+
+    Negative indices count from the end. One that is still out of range is clamped, and raises on the host.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        sizes = [tensor.size(dim) for dim in range(tensor.ndim)]
+
+        def read(indices: Sequence[Tile]) -> Tile:
+            return tensor.load(*indices, where=functools.reduce(minimum, sizes) > 0 if sizes else True)
+
+        self._name, self._sizes, self._read = tensor.name, sizes, read
+        self._dtype: DType | None = tensor.dtype
+
+    @classmethod
+    def _view(cls, name: str, sizes: list[Tile], read: Callable[[Sequence[Tile]], Tile]) -> Any:
+        if not sizes:
+            return read(())
+        view = cls.__new__(cls)
+        view._name, view._sizes, view._read, view._dtype = name, sizes, read, None
+        return view
+
+    @property
+    def dtype(self) -> DType:
+        """The element type."""
+        return self._dtype or self._read([full(0, DType.int32)] * self.ndim).dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of dimensions that are left to index."""
+        return len(self._sizes)
+
+    @property
+    def shape(self) -> tuple[Tile | int, ...]:
+        """The sizes: integers where they are known at compile time, and otherwise scalar tiles."""
+        return tuple(size if known(size) is None else known(size) for size in self._sizes)
+
+    def size(self, dim: int | None = None) -> Any:
+        """The shape, or one size of it."""
+        if dim is not None and not -self.ndim <= dim < self.ndim:
+            raise fail(f"{self._name!r} has {self.ndim} dimensions, and no dimension {dim}.")
+        return self.shape if dim is None else self.shape[dim]
+
+    def __getitem__(self, key: Any) -> Any:
+        keys = list(key) if isinstance(key, tuple) else [key]
+        given = sum(each is not Ellipsis for each in keys)
+        if given > self.ndim or len(keys) > given + 1:
+            raise fail(f"{self._name!r} has {self.ndim} dimensions, but is indexed with {len(keys)}.")
+        gap = next((place for place, each in enumerate(keys) if each is Ellipsis), len(keys))
+        keys[gap : gap + 1] = [slice(None)] * (self.ndim - given)
+        fixed = [self._position(each, size) for each, size in zip(keys, self._sizes, strict=True)]
+
+        def read(indices: Sequence[Tile]) -> Tile:
+            rest = iter(indices)
+            return self._read([next(rest) if index is None else index for index in fixed])
+
+        sizes = [size for size, index in zip(self._sizes, fixed, strict=True) if index is None]
+        return self._view(self._name, sizes, read)
+
+    def _position(self, key: Any, size: Tile) -> Tile | None:
+        """An int32 index that is in range unless the size is zero, or None for a dimension that is kept."""
+        if isinstance(key, slice) and key.start is key.stop is key.step is None:
+            return None
+        if key is None or isinstance(key, slice | list):
+            raise fail(f"{self._name!r} takes integers and `:` as indices; got {key!r}. Reshape it before the call.")
+        index = Tile(node_of(key))
+        if not index.dtype.is_integer:
+            raise fail(f"the indices of {self._name!r} must be integers; got {index.dtype}. Convert with .long().")
+        index = index.to(DType.int64 if index.dtype in (DType.uint32, DType.int64) else DType.int32)
+        if index._node.op == "cast" and index._node.args[0].dtype is DType.int32:
+            index = Tile(index._node.args[0])
+        wrapped = where(index < 0, index + size, index)
+        _require((wrapped >= 0) & (wrapped < size), f"an index is out of range for {self._name!r}.")
+        return minimum(maximum(wrapped, 0), size - 1).to(DType.int32)
+
+    def _as_tile(self) -> Tile:
+        if self.ndim:
+            raise fail(
+                f"{self._name!r} has {self.ndim} more dimension{'s' * (self.ndim > 1)} to index. "
+                "A function sees one score at a time, so pick one element, as in slopes[h]."
+            )
+        return self._read(())
+
+    def __repr__(self) -> str:
+        return f"Indexed({self._name!r}, ndim={self.ndim})"
+
+
+def deferred(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """Apply an elementwise function to tensors that broadcast as in torch, once the result is indexed."""
+    tensors = [each for each in operands if isinstance(each, Indexed)]
+    sizes = []
+    for dim in range(-max((tensor.ndim for tensor in tensors), default=0), 0):
+        own = [tensor._sizes[dim] for tensor in tensors if tensor.ndim >= -dim]
+        size = functools.reduce(lambda a, b: where(a == 1, b, a), own)
+        fits = functools.reduce(operator.and_, [(each == size) | (each == 1) for each in own])
+        _require(fits, f"the shapes of {' and '.join(repr(tensor._name) for tensor in tensors)} do not broadcast.")
+        sizes.append(size)
+
+    def element(tensor: Indexed, indices: Sequence[Tile]) -> Tile:
+        trailing = slice(len(sizes) - tensor.ndim, None)
+        triples = zip(indices[trailing], tensor._sizes, sizes[trailing], strict=True)
+        return tensor._read([i if own._node is joint._node else minimum(i, own - 1) for i, own, joint in triples])
+
+    def read(indices: Sequence[Tile]) -> Any:
+        return function(*(element(each, indices) if isinstance(each, Indexed) else each for each in operands))
+
+    return Indexed._view(max(tensors, key=lambda tensor: tensor.ndim)._name if tensors else "", sizes, read)
