@@ -1,0 +1,77 @@
+"""CUDA source to a cubin, through NVRTC."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from attnkit._errors import CompileError, Unavailable
+from attnkit.backends.source import KernelSource
+from attnkit.runtime.compilers.compiled import Compiled, Products, Resources, cached_products
+
+_FLAGS = ("-std=c++17", "--fmad=false", "--ptxas-options=-v")
+_ARCHITECTURES = {"sm_90": "sm_90a"}  # wgmma and setmaxnreg exist only with the suffix.
+
+
+def compile_cuda(source: KernelSource) -> Compiled:
+    """Compile for exactly the source's target, so that the driver has nothing left to compile."""
+    nvrtc, version = _nvrtc()
+    flags = [f"-arch={_ARCHITECTURES.get(source.target.name, source.target.name)}", *_FLAGS]
+    if version >= (12, 9):
+        flags.append("--no-cache")  # NVRTC's own cache initialises the driver, after which a process cannot fork.
+    products = cached_products([source.text, repr(flags), f"nvrtc {version}"], lambda: _build(nvrtc, source, flags))
+    if f".entry {source.name}(" not in products.assembly:
+        raise CompileError(f'the source defines no extern "C" kernel called {source.name!r}.')
+
+    def number(pattern: str) -> int:
+        return max(map(int, re.findall(pattern, products.log)), default=0)
+
+    resources = Resources(
+        registers=number(r"Used (\d+) registers"),
+        spills=number(r"(\d+) bytes spill stores") // 4,
+        scratch_bytes=number(r"(\d+) bytes stack frame"),
+        shared_bytes=number(r"(\d+) bytes smem") + source.shared_bytes,
+    )
+    return Compiled(*products, resources)
+
+
+def _nvrtc() -> tuple[Any, tuple[int, ...]]:
+    try:
+        from cuda.bindings import nvrtc
+    except ImportError as error:
+        raise Unavailable(
+            "CUDA source is compiled through cuda-bindings. Run: pip install 'attnkit[nvidia]'"
+        ) from error
+    try:
+        return nvrtc, tuple(nvrtc.nvrtcVersion()[1:])
+    except (RuntimeError, OSError) as error:
+        raise Unavailable(
+            "NVRTC was not found. It comes with PyTorch's CUDA builds; otherwise run: pip install nvidia-cuda-nvrtc"
+        ) from error
+
+
+def _build(nvrtc: Any, source: KernelSource, flags: Sequence[str]) -> Products:
+    def call(function: str, *arguments: object) -> Any:
+        status, *results = getattr(nvrtc, function)(*arguments)
+        if status:
+            raise CompileError(f"{source.name} for {source.target}: {function} answered {status.name}.")
+        return results[0] if results else None
+
+    def fetch(product: str) -> bytes:
+        content = bytearray(call(f"nvrtcGet{product}Size", program))
+        call(f"nvrtcGet{product}", program, content)
+        return bytes(content)
+
+    def fetch_text(product: str) -> str:
+        return fetch(product).rstrip(b"\0").decode(errors="replace")
+
+    program = call("nvrtcCreateProgram", source.text.encode(), b"kernel.cu", 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+        log = fetch_text("ProgramLog")
+        if status == nvrtc.nvrtcResult.NVRTC_ERROR_INVALID_OPTION:
+            raise Unavailable(f"this NVRTC cannot compile for {source.target}. Install a newer one.\n{log}")
+        if status:
+            raise CompileError(f"{source.name} for {source.target} did not compile ({status.name}):\n{log}")
+        return Products(fetch("CUBIN"), fetch_text("PTX"), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

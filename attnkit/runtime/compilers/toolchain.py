@@ -1,0 +1,61 @@
+"""Finds clang and lld, and runs them in subprocesses, because bad source can abort them."""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from attnkit._errors import CompileError, Unavailable
+
+_LOG_CHARACTERS = 6000
+
+
+def zig() -> str:
+    """The executable of the ziglang wheel, which holds clang and lld."""
+    package = importlib.util.find_spec("ziglang")
+    path = package and package.origin and shutil.which("zig", path=os.path.dirname(package.origin))
+    if not path:
+        raise Unavailable("HIP source is compiled by the clang in the ziglang wheel. Run: pip install ziglang==0.17.1")
+    return path
+
+
+def device_clang() -> list[str]:
+    """The command that starts the clang for AMD code: the pinned one, unless `ATTNKIT_CLANG` names another."""
+    name = os.environ.get("ATTNKIT_CLANG")
+    if not name:
+        return [zig(), "clang"]
+    path = shutil.which(name)
+    if path is None:
+        raise Unavailable(f"ATTNKIT_CLANG is {name!r}, which is not an executable. Unset it to use the pinned clang.")
+    return [os.path.abspath(path)]
+
+
+def identity(executable: str) -> str:
+    """Text that changes with a compiler's version, found without starting it."""
+    status = os.stat(executable)
+    return f"{os.path.realpath(executable)} {status.st_size} {status.st_mtime_ns}"
+
+
+@contextlib.contextmanager
+def build_folder() -> Iterator[Path]:
+    """An empty folder that lasts for the block."""
+    with tempfile.TemporaryDirectory(prefix="attnkit-") as name:
+        yield Path(name)
+
+
+def run(command: Sequence[str], folder: Path, subject: str) -> str:
+    """Run one step of a build in `folder`, and return its diagnostics."""
+    # Left alone, zig keeps a copy of all it builds under the home directory, without limit.
+    environment = {**os.environ, "ZIG_GLOBAL_CACHE_DIR": str(folder), "ZIG_LOCAL_CACHE_DIR": str(folder)}
+    try:
+        result = subprocess.run(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
+    except OSError as error:
+        raise Unavailable(f"cannot start {command[0]}: {error.strerror}. Reinstall it.") from error
+    log = (result.stdout + result.stderr).decode(errors="replace")
+    if result.returncode:
+        raise CompileError(f"{subject} did not compile (exit status {result.returncode}):\n{log[:_LOG_CHARACTERS]}")
+    return log
