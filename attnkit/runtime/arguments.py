@@ -1,0 +1,75 @@
+"""Packs a kernel's arguments in the form that CUDA, HIP and the simulator all take."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+
+from attnkit._errors import InvalidInput
+from attnkit.backends.signature import Argument
+from attnkit.runtime.executor import Binding
+from attnkit.targets import DType
+
+_ALIGNMENT = 128  # Tensor maps need 64 bytes; CUDA 13's headers declare them with 128.
+
+
+def pack(arguments: Sequence[Argument], binding: Binding) -> bytes:
+    """The argument block, with zeros in place of pointers and tensor maps."""
+    block = bytearray(max((argument.offset + argument.bytes for argument in arguments), default=0))
+    for argument in arguments:
+        if argument.kind not in ("pointer", "tensor_map"):
+            block[argument.offset : argument.offset + argument.bytes] = _encode(argument, _value(argument, binding))
+    return bytes(block)
+
+
+def _value(argument: Argument, binding: Binding) -> float:
+    match argument.kind:
+        case "stride":
+            return binding.tensors[argument.source].strides[argument.dim]
+        case "size":
+            return binding.tensors[argument.source].shape[argument.dim]
+        case "scalar":
+            return binding.scalars[argument.source]
+        case "processors":
+            return binding.processors
+        case _:
+            return binding.cubes
+
+
+def _encode(argument: Argument, value: float) -> bytes:
+    dtype = argument.dtype
+    if dtype.is_integer:
+        try:
+            return int(value).to_bytes(dtype.bytes, "little", signed=not dtype.name.startswith("u"))
+        except (OverflowError, ValueError):
+            raise InvalidInput(f"a {argument.kind} of {argument.source!r} is {value}, beyond {dtype}.") from None
+    if dtype is DType.bool:
+        return struct.pack("?", value)
+    if dtype is DType.float32:
+        return bytes(ctypes.c_float(value))  # This overflows to infinity, as torch does; struct would raise.
+    import torch
+
+    return bytes(torch.tensor([value], dtype=getattr(torch, dtype.name), device="cpu").view(torch.uint8).tolist())
+
+
+class ArgumentBlock:
+    """One launch's arguments in memory. Drivers copy them during the call, so the next launch may reuse the block."""
+
+    def __init__(self, arguments: Sequence[Argument], binding: Binding, packed: bytes) -> None:
+        self._memory = (ctypes.c_uint64 * (len(packed) // 8 + _ALIGNMENT // 8 + 1))()
+        padding = -ctypes.addressof(self._memory) % _ALIGNMENT
+        self.address = ctypes.addressof(self._memory) + padding
+        ctypes.memmove(self.address, packed, len(packed))
+        self.parameters = (ctypes.c_void_p * len(arguments))(*[self.address + each.offset for each in arguments])
+        """The address of each argument: the drivers' `kernelParams`."""
+        self._words = memoryview(self._memory).cast("B").cast("Q")
+        self._pointers = [
+            ((padding + argument.offset) // 8, binding.tensors[argument.source].index)
+            for argument in arguments
+            if argument.kind == "pointer"
+        ]
+
+    def point_at(self, addresses: Sequence[int]) -> None:
+        """Fill in the pointers."""
+        words = self._words
+        for word, index in self._pointers:
+            words[word] = addresses[index]

@@ -1,0 +1,56 @@
+"""What the CUDA and HIP drivers have in common, as seen through ctypes."""
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Iterator
+
+from attnkit._errors import LaunchError, Unavailable
+from attnkit.backends.source import KernelSource
+
+_RELAXED_CAPTURE = 2
+
+
+class Driver:
+    """A library whose functions return a status.
+
+    No prototypes are declared, since converting through them would double a launch's cost in ctypes. A Python int is
+    therefore a C int, and anything wider must be passed as a ctypes value.
+    """
+
+    def __init__(self, library: ctypes.CDLL, prefix: str, describe: Callable[[int], str]) -> None:
+        self.library = library
+        self._prefix = prefix
+        self._describe = describe
+
+    def call(self, function: str, *arguments: object) -> None:
+        """Call a function by name, and raise if it fails."""
+        if status := getattr(self.library, function)(*arguments):
+            raise self.error(function, status)
+
+    def error(self, action: str, status: int) -> LaunchError:
+        """The exception for a status that is not success."""
+        return LaunchError(f"{action} failed with error {status}: {self._describe(status)}")
+
+    @contextlib.contextmanager
+    def outside_capture(self) -> Iterator[None]:
+        """Permit calls that allocate, which would otherwise invalidate a graph that is being captured."""
+        exchange, mode = f"{self._prefix}ThreadExchangeStreamCaptureMode", ctypes.c_int(_RELAXED_CAPTURE)
+        self.call(exchange, ctypes.byref(mode))
+        try:
+            yield
+        finally:
+            self.call(exchange, ctypes.byref(mode))
+
+    def load_function(self, binary: bytes, name: str) -> ctypes.c_void_p:
+        """Load a kernel on the current device. It is never unloaded: a captured graph may outlive our references."""
+        module, function = ctypes.c_void_p(), ctypes.c_void_p()
+        with self.outside_capture():
+            self.call(f"{self._prefix}ModuleLoadData", ctypes.byref(module), binary)
+            self.call(f"{self._prefix}ModuleGetFunction", ctypes.byref(function), module, name.encode())
+        return function
+
+
+def require_grid(source: KernelSource, cubes: int, limit: int) -> None:
+    """Refuse a grid that the driver would reject, or that ctypes would silently truncate."""
+    if cubes > limit:
+        raise Unavailable(f"{source.name} needs {cubes} cubes; {source.target} launches {limit}. Split the batch.")

@@ -1,0 +1,124 @@
+// Precedes emitted HIP source on the host. Types are those that clang gives the real builtins, so that
+// conversions happen, or are refused, alike.
+#include "interface.h"
+
+#define AK_HOST
+#define AK_KERNEL(units, waves_per_simd) static_assert((units) == AK_BLOCK, "launched with another block size"); static
+#define AK_DEVICE static inline
+#define AK_SHARED_MEMORY(bytes) attnkit_simulator::declare_shared(bytes, __LINE__)
+#define AK_SHARED_LOAD(T, offset) (T(*(const T*)attnkit_simulator::shared_load(offset, sizeof(T), alignof(T), __LINE__)))
+#define AK_SHARED_STORE(T, offset, ...) attnkit_simulator::put_shared<T>(offset, (__VA_ARGS__), alignof(T), __LINE__)
+#define AK_LOAD(T, pointer) (T(*(const T*)attnkit_simulator::global_load(pointer, sizeof(T), alignof(T), __LINE__)))
+#define AK_STORE(T, pointer, ...) (*(T*)attnkit_simulator::global_store(pointer, sizeof(T), alignof(T), __LINE__) = (__VA_ARGS__))
+#define AK_ATOMIC_ADD(pointer, value) attnkit_simulator::atomic_add(pointer, value, __LINE__)
+#define AK_PIN(x) ((void)0)
+#define AK_CHECK(condition, number) ((condition) ? (void)0 : attnkit_simulator::fail_check(number))
+
+#define __builtin_amdgcn_workitem_id_x() (+attnkit_simulator::running_unit)
+#define __builtin_amdgcn_workgroup_id_x() (+attnkit_simulator::running_cube)
+#define __builtin_amdgcn_s_barrier() attnkit_simulator::barrier(__LINE__)
+#define __builtin_amdgcn_wave_barrier() attnkit_simulator::wave_barrier(__LINE__)
+// Memory here is always coherent, and these others only steer scheduling.
+#define __builtin_amdgcn_fence(...) ((void)0)
+#define __builtin_amdgcn_sched_barrier(mask) ((void)0)
+#define __builtin_amdgcn_sched_group_barrier(mask, size, group) ((void)0)
+#define __builtin_amdgcn_s_setprio(priority) ((void)0)
+
+#define __builtin_amdgcn_readfirstlane(...) attnkit_simulator::read_first_lane(__VA_ARGS__, __LINE__)
+#define __builtin_amdgcn_ballot_w64(...) attnkit_simulator::ballot(__VA_ARGS__, __LINE__)
+#define __builtin_amdgcn_ds_bpermute(...) attnkit_simulator::permute_lanes(__VA_ARGS__, __LINE__)
+#define __builtin_amdgcn_perm attnkit_simulator::permute_bytes
+#define __builtin_amdgcn_exp2f attnkit_simulator::exponential
+#define __builtin_amdgcn_logf attnkit_simulator::logarithm
+#define __builtin_amdgcn_rcpf attnkit_simulator::reciprocal
+#define __builtin_amdgcn_rsqf attnkit_simulator::reciprocal_root
+#define __builtin_amdgcn_sqrtf attnkit_simulator::root
+#define __builtin_amdgcn_sinf attnkit_simulator::sine
+#define __builtin_amdgcn_cosf attnkit_simulator::cosine
+
+#define __builtin_amdgcn_make_buffer_rsrc(...) attnkit_simulator::make_buffer(__VA_ARGS__, __LINE__)
+#define AK_BUFFER_LOAD(T, ...) attnkit_simulator::get_buffer<T>(__VA_ARGS__, __LINE__)
+#define __builtin_amdgcn_raw_buffer_load_b8(...) AK_BUFFER_LOAD(unsigned char, __VA_ARGS__)
+#define __builtin_amdgcn_raw_buffer_load_b16(...) AK_BUFFER_LOAD(unsigned short, __VA_ARGS__)
+#define __builtin_amdgcn_raw_buffer_load_b32(...) AK_BUFFER_LOAD(unsigned, __VA_ARGS__)
+#define __builtin_amdgcn_raw_buffer_load_b64(...) AK_BUFFER_LOAD(attnkit_simulator::TwoWords, __VA_ARGS__)
+#define __builtin_amdgcn_raw_buffer_load_b128(...) AK_BUFFER_LOAD(attnkit_simulator::FourWords, __VA_ARGS__)
+
+#define AK_MFMA(side, depth, format, T, ...) \
+  attnkit_simulator::mfma<side, depth, attnkit_simulator::Format::format, T>(__VA_ARGS__, __LINE__)
+#define __builtin_amdgcn_mfma_f32_32x32x8f16(...) AK_MFMA(32, 8, float16, _Float16, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_f32_16x16x16f16(...) AK_MFMA(16, 16, float16, _Float16, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_f32_32x32x8bf16_1k(...) AK_MFMA(32, 8, bfloat16, short, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(...) AK_MFMA(16, 16, bfloat16, short, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_f32_32x32x2f32(...) AK_MFMA(32, 2, float32, float, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_f32_16x16x4f32(...) AK_MFMA(16, 4, float32, float, __VA_ARGS__)
+#ifdef __gfx950__
+#define __builtin_amdgcn_mfma_f32_32x32x16_f16(...) AK_MFMA(32, 16, float16, _Float16, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_f32_16x16x32_f16(...) AK_MFMA(16, 32, float16, _Float16, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_f32_32x32x16_bf16(...) AK_MFMA(32, 16, bfloat16, __bf16, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_f32_16x16x32_bf16(...) AK_MFMA(16, 32, bfloat16, __bf16, __VA_ARGS__)
+#endif
+
+namespace attnkit_simulator {
+
+// PyTorch's "Numerical accuracy" note: on MI200, 16-bit MFMA flushes denormal inputs and outputs to zero.
+#ifdef __gfx90a__
+constexpr bool narrow_products_flush = true;
+#else
+constexpr bool narrow_products_flush = false;
+#endif
+
+template <class T, int N> struct Registers { typedef T type __attribute__((vector_size(N * sizeof(T)))); };
+template <class T> struct Registers<T, 1> { typedef T type; };
+template <class T, int N> using Vector = typename Registers<T, N>::type;
+using TwoWords = Vector<Word, 2>;
+using FourWords = Vector<Word, 4>;
+
+// These stay out of line because kernels are long and unrolled, and compiling them costs more than running them.
+#define AK_OUT_OF_LINE static __attribute__((noinline))
+
+template <int side, int depth, Format format, class T>
+AK_OUT_OF_LINE auto mfma(Vector<T, side * depth / 64> a, Vector<T, side * depth / 64> b,
+                         Vector<float, side * side / 64> c, int cbsz, int abid, int blgp, int line) {
+  static constexpr Product product{side, depth, format, narrow_products_flush && format != Format::float32};
+  matrix(product, &a, &b, &c, cbsz | abid | blgp, line);
+  return c;
+}
+
+template <class T> AK_OUT_OF_LINE void put_shared(long long offset, T value, Word alignment, int line) {
+  shared_store(offset, &value, sizeof(T), alignment, line);
+}
+
+template <class T> AK_OUT_OF_LINE T get_buffer(const Buffer& buffer, int lane_offset, int wave_offset, int, int line) {
+  T value;
+  __builtin_memcpy(&value, buffer_load(buffer, lane_offset, wave_offset, sizeof(T), line), sizeof(T));
+  return value;
+}
+
+// Only one unit runs at a time.
+template <class T, class U> AK_OUT_OF_LINE T atomic_add(T* pointer, U value, int line) {
+  const T before = *(T*)global_store(pointer, sizeof(T), alignof(T), line);
+  *pointer = before + T(value);
+  return before;
+}
+
+template <Word... bytes> struct Sizes {};
+
+template <Word... bytes, class... Parameters>
+static void enter(void (*kernel)(Parameters...), void** values, Sizes<bytes...>) {
+  static_assert(__is_same(Sizes<sizeof(Parameters)...>, Sizes<bytes...>), "the parameters differ from the signature");
+  struct Call {  // Braces evaluate from left to right; parentheses need not.
+    Call(void (*kernel)(Parameters...), Parameters... arguments) { kernel(arguments...); }
+  };
+  Call{kernel, *static_cast<Parameters*>(*values++)...};
+}
+
+}  // namespace attnkit_simulator
+
+// The host compiler calls these for 16-bit conversions, and kernels are linked against no support library.
+#define AK_SUPPORT extern "C" __attribute__((visibility("hidden")))
+AK_SUPPORT float __extendhfsf2(_Float16 x) { return attnkit_simulator::widen_float16(__builtin_bit_cast(unsigned short, x)); }
+AK_SUPPORT _Float16 __truncsfhf2(float x) { return __builtin_bit_cast(_Float16, attnkit_simulator::round_to_float16(x)); }
+AK_SUPPORT _Float16 __truncdfhf2(double x) { return __builtin_bit_cast(_Float16, attnkit_simulator::round_to_float16(x)); }
+AK_SUPPORT __bf16 __truncsfbf2(float x) { return __builtin_bit_cast(__bf16, attnkit_simulator::round_to_bfloat16(x)); }
+AK_SUPPORT __bf16 __truncdfbf2(double x) { return __builtin_bit_cast(__bf16, attnkit_simulator::round_to_bfloat16(x)); }

@@ -1,0 +1,45 @@
+// What a simulated kernel may ask of the machine. `line` is the caller's line in the emitted source.
+#pragma once
+
+namespace attnkit_simulator {
+
+using Word = unsigned;
+using Wide = unsigned long long;
+
+extern Word running_unit, running_cube;
+
+[[noreturn]] void fail_check(int number);
+void barrier(int line);
+
+void declare_shared(Wide bytes, int line);
+const void* shared_load(long long offset, Word bytes, Word alignment, int line);
+void shared_store(long long offset, const void* value, Word bytes, Word alignment, int line);
+const void* global_load(const void* address, Word bytes, Word alignment, int line);
+void* global_store(const void* address, Word bytes, Word alignment, int line);
+
+struct Buffer {
+  const char* base;
+  Word records;
+};
+Buffer make_buffer(const void* base, short stride, long long records, int flags, int line);
+const void* buffer_load(const Buffer& buffer, Word lane_offset, Word wave_offset, Word bytes, int line);
+
+enum class Format { float16, bfloat16, float32 };
+struct Product {
+  int side, depth;
+  Format format;
+  bool flushes_denormals;
+};
+void matrix(const Product& product, const void* a, const void* b, void* c, int modifiers, int line);
+void wave_barrier(int line);
+int read_first_lane(int value, int line);
+int permute_lanes(int address, int value, int line);
+Wide ballot(bool vote, int line);
+
+Word permute_bytes(Word high, Word low, Word selectors);
+float exponential(float x), logarithm(float x), reciprocal(float x), root(float x), reciprocal_root(float x);
+float sine(float revolutions), cosine(float revolutions);
+float widen_float16(unsigned short bits);
+unsigned short round_to_float16(double x), round_to_bfloat16(double x);
+
+}  // namespace attnkit_simulator
