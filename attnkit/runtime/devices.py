@@ -1,0 +1,30 @@
+"""Chooses the executor for a torch device."""
+
+import functools
+
+import torch
+
+from attnkit._errors import Unavailable
+from attnkit.runtime.executor import Executor
+
+
+def executor_for(device: torch.device) -> Executor:
+    """What runs kernels on tensors of this device. A GPU with no index is the current one."""
+    if device.index is None and device.type == "cuda" and torch.cuda.is_available():
+        device = torch.device("cuda", torch.cuda.current_device())
+    return _executor_for(device)
+
+
+@functools.cache
+def _executor_for(device: torch.device) -> Executor:
+    if device.type == "cpu":
+        from attnkit.runtime import cpu
+
+        return cpu.executor()
+    if device.type != "cuda":
+        raise Unavailable(f"attnkit has no kernels for the device {device}. Use the CPU, or an AMD or NVIDIA GPU.")
+    if not torch.cuda.is_available():
+        raise Unavailable(f"PyTorch cannot reach the device {device}. Install its ROCm or CUDA build, and the driver.")
+    from attnkit.runtime import cuda, hip
+
+    return hip.executor(device.index) if torch.version.hip else cuda.executor(device.index)

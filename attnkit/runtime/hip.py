@@ -1,0 +1,132 @@
+"""Launches on an AMD GPU, through the HIP runtime that ROCm PyTorch has loaded, on torch's current stream."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import attrs
+import torch
+
+from attnkit._errors import Unavailable
+from attnkit.backends.source import KernelSource
+from attnkit.dsl import Kernel
+from attnkit.runtime.arguments import ArgumentBlock, pack
+from attnkit.runtime.compilers import compile_source
+from attnkit.runtime.driver import Driver, require_grid
+from attnkit.runtime.executor import Binding, Launch
+from attnkit.targets import get_target
+
+_MAX_UNITS = 2**32 - 1  # A dispatch packet counts units, not cubes.
+
+
+@functools.cache
+def executor(device_index: int) -> HipExecutor:
+    """The executor of torch's device `cuda:device_index`, which is what ROCm PyTorch calls an AMD GPU."""
+    return HipExecutor(device_index)
+
+
+def _loaded_runtime() -> str:
+    """The path of the runtime in this process. Opening it by name could load a second, that knows no stream of ours."""
+    with contextlib.suppress(FileNotFoundError):
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            path = os.fsdecode(line.split(maxsplit=5)[-1])
+            if os.path.basename(path).startswith("libamdhip64"):
+                return path
+    raise Unavailable("libamdhip64 is not loaded in this process. Install a ROCm build of PyTorch, on Linux.")
+
+
+def _open_driver() -> Driver:
+    library = ctypes.CDLL(_loaded_runtime())
+    library.hipGetErrorString.restype = ctypes.c_char_p
+
+    def describe(status: int) -> str:
+        library.hipGetLastError()  # Clear it, or torch would blame it on its own next kernel.
+        return library.hipGetErrorString(status).decode()
+
+    return Driver(library, "hip", describe)
+
+
+class HipExecutor:
+    """One AMD GPU."""
+
+    def __init__(self, device_index: int) -> None:
+        self.index = device_index
+        self.driver = _open_driver()
+        # From torch, because the layout of hipDeviceProp_t differs between ROCm releases.
+        properties = torch.cuda.get_device_properties(device_index)
+        self.target = get_target(properties.gcnArchName)
+        self._processors: int = properties.multi_processor_count
+        # HIP may read a code object again after loading it, so the bytes must last.
+        self._binaries: list[bytes] = []
+
+    def processors(self) -> int:
+        return self._processors
+
+    def load(self, kernel: Kernel) -> HipFunction:
+        from attnkit.backends.gpu import print_kernel
+
+        return self.load_source(print_kernel(kernel))
+
+    def load_source(self, source: KernelSource) -> HipFunction:
+        """Compile and load source that is already printed."""
+        binary = compile_source(source).binary
+        self._binaries.append(binary)
+        with self.current():
+            return HipFunction(self, source, self.driver.load_function(binary, source.name))
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Make this device the thread's own, for the block."""
+        previous = ctypes.c_int()
+        self.driver.call("hipGetDevice", ctypes.byref(previous))
+        self.driver.call("hipSetDevice", self.index)
+        try:
+            yield
+        finally:
+            self.driver.call("hipSetDevice", previous)
+
+
+@attrs.frozen(eq=False)
+class HipFunction:
+    """A kernel on one GPU."""
+
+    device: HipExecutor
+    source: KernelSource
+    handle: ctypes.c_void_p
+
+    def bind(self, binding: Binding) -> Launch:
+        device, source, handle = self.device, self.source, self.handle
+        require_grid(source, binding.cubes, _MAX_UNITS // source.block)
+        packed = pack(source.arguments, binding)
+        # Each launch takes a block for itself, so threads need no lock. There are as many as have ever run at once.
+        spare = [ArgumentBlock(source.arguments, binding, packed)]
+
+        index, cubes, units = device.index, binding.cubes, source.block
+        launch_kernel = device.driver.library.hipModuleLaunchKernel
+        current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+        def enqueue(block: ArgumentBlock) -> None:
+            stream = ctypes.c_void_p(current_stream(index))
+            # The source declares its shared memory, so none is requested here.
+            if status := launch_kernel(handle, cubes, 1, 1, units, 1, 1, 0, stream, block.parameters, None):
+                raise device.driver.error(f"launching {source.name}", status)
+
+        def launch(addresses: Sequence[int]) -> None:
+            try:
+                block = spare.pop()
+            except IndexError:
+                block = ArgumentBlock(source.arguments, binding, packed)
+            block.point_at(addresses)
+            if current_device() == index:
+                enqueue(block)
+            else:
+                with device.current():
+                    enqueue(block)
+            spare.append(block)
+
+        return launch

@@ -1,0 +1,68 @@
+"""The descriptors through which Hopper's copy engine reads tensors."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+
+from attnkit._errors import InvalidInput
+from attnkit.backends.signature import Argument
+from attnkit.runtime.executor import Geometry
+
+# Values of cuda.h's enumerations. A copy only moves bits, so an unsigned type stands for every dtype of its size.
+_DATA_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+_INTERLEAVE_NONE = 0
+_L2_PROMOTION_128_BYTES = 2
+_FILL_WITH_ZEROS = 0
+
+_STRIDE_ALIGNMENT = 16
+
+
+class TensorMapSlot:
+    """One tensor map within an argument block."""
+
+    def __init__(self, argument: Argument, geometry: Geometry, block_address: int, placeholder: int) -> None:
+        """An empty tensor has no address and no legal sizes, so its map describes an element at `placeholder`."""
+        assert argument.tensor_map is not None
+        rank, empty = len(geometry.shape), 0 in geometry.shape
+        sizes = [1] * rank if empty else geometry.shape[::-1]
+        self._index = geometry.index
+        self._placeholder = placeholder if empty else 0
+        self._map = ctypes.c_void_p(block_address + argument.offset)
+        self._address: int | None = None
+        self._element = (_DATA_TYPES[argument.dtype.bytes], rank)
+        self._layout = (
+            (ctypes.c_uint64 * rank)(*sizes),
+            (ctypes.c_uint64 * rank)(*_byte_strides(argument, sizes, geometry.strides[::-1])),
+            (ctypes.c_uint32 * rank)(*argument.tensor_map.box[::-1]),
+            (ctypes.c_uint32 * rank)(*[1] * rank),
+            _INTERLEAVE_NONE,
+            _SWIZZLES[argument.tensor_map.swizzle_bytes],
+            _L2_PROMOTION_128_BYTES,
+            _FILL_WITH_ZEROS,
+        )
+
+    def point_at(self, addresses: Sequence[int], call: Callable[..., None]) -> None:
+        """Encode the map on first use, and afterwards change only its address. A context must be current."""
+        address = self._placeholder or addresses[self._index]
+        if address == self._address:
+            return
+        if self._address is None:
+            call("cuTensorMapEncodeTiled", self._map, *self._element, ctypes.c_void_p(address), *self._layout)
+        else:
+            call("cuTensorMapReplaceAddress", self._map, ctypes.c_void_p(address))
+        self._address = address
+
+
+def _byte_strides(argument: Argument, sizes: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The strides of all dimensions but the innermost, which comes first here and must be contiguous."""
+    result, extent = [], sizes[0] * argument.dtype.bytes
+    for size, stride in zip(sizes[1:], strides[1:], strict=True):
+        # torch leaves any stride on a dimension of size 1, but the driver checks it.
+        result.append(stride * argument.dtype.bytes if size > 1 else extent + -extent % _STRIDE_ALIGNMENT)
+        extent = max(extent, size * result[-1])
+    if (sizes[0] > 1 and strides[0] != 1) or any(stride % _STRIDE_ALIGNMENT for stride in result):
+        raise InvalidInput(
+            f"{argument.source!r} has strides {tuple(strides[::-1])}; a bulk copy needs a last stride of 1, and the "
+            f"others in multiples of {_STRIDE_ALIGNMENT} bytes. Make it contiguous, or choose another stage memory."
+        )
+    return result
