@@ -1,0 +1,100 @@
+"""Where each value of a kernel is kept while a cube runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import attrs
+
+from attnkit.backends.cpu import job
+from attnkit.backends.cpu.code import Cell, Code
+from attnkit.backends.cpu.patterns import has_lanes, space
+from attnkit.backends.cpu.plan import Plan
+from attnkit.backends.cpu.values import INT32, POINTER, Index, Type, Value
+from attnkit.backends.signature import Argument, pointer_of
+from attnkit.dsl import ir
+from attnkit.dsl.ir import Node
+from attnkit.layout import Axis
+from attnkit.targets.cpu import Processor
+
+CACHE_LINE = 64
+
+
+@attrs.frozen
+class Storage:
+    """A tile in the scratch arena: one vector, or one scalar, for each register."""
+
+    offset: int
+    type: Type
+    strides: Mapping[Axis, int]
+    """In elements."""
+
+
+class Frame:
+    """The state of the function being written."""
+
+    def __init__(self, plan: Plan, processor: Processor, arguments: tuple[Argument, ...]) -> None:
+        self.code, self.plan, self.processor, self.lanes = Code(), plan, processor, plan.lanes
+        self.cube = Value(self.code, INT32, "%cube")
+        self.singles: dict[Node, Value] = {}
+        """The values that fit in one register."""
+        self.cells: dict[Node, Cell] = {}
+        """The variables that do."""
+        self.stored: set[Node] = set()
+        """The larger values that are used outside the nest that computes them."""
+        self.checks: list[str] = []
+        self.scratch_bytes = 0
+        self._storage: dict[Node, Storage] = {}
+        self._buffers: dict[ir.Buffer, int] = {}
+        self._arguments = {attrs.evolve(each, offset=0): self._read_argument(each) for each in arguments}
+        self.zeros = Value(self.code, POINTER, "@zeros")
+        """Where a masked-off load reads."""
+        self.discard = self._scratch(self._allocate(8 * self.lanes))
+        """Where a masked-off store writes."""
+
+    def argument(self, argument: Argument) -> Value:
+        return self._arguments[argument]
+
+    def field(self, offset: int) -> Value:
+        """A pointer into the job."""
+        return Value(self.code, POINTER, "%job").advanced("i8", offset)
+
+    def base(self, memory: ir.TensorSpec | ir.Buffer) -> Value:
+        """A pointer to the first element."""
+        if isinstance(memory, ir.TensorSpec):
+            return self.argument(pointer_of(memory))
+        if memory not in self._buffers:
+            self._buffers[memory] = self._allocate(memory.slots * memory.slot_bytes)
+        return self._scratch(self._buffers[memory])
+
+    def type_of(self, node: Node, across: Axis | None = None) -> Type:
+        return Type.of(node.dtype, self.lanes if across in node.axes or has_lanes(node.axes) else 1)
+
+    def storage(self, node: Node) -> Storage:
+        """The home of a variable or a stored value."""
+        if node not in self._storage:
+            held = self.type_of(node)
+            strides, elements = {}, held.lanes
+            for axis in reversed(self.plan.ordered(space(node))):
+                strides[axis] = elements
+                elements *= axis.registers
+            # A vector taken across the last registers of a tile overhangs it.
+            self._storage[node] = Storage(self._allocate((elements + self.lanes) * node.dtype.bytes), held, strides)
+        return self._storage[node]
+
+    def address(self, storage: Storage, registers: Mapping[Axis, Index]) -> Value:
+        offset = sum(registers[axis] * stride for axis, stride in storage.strides.items())
+        return self._scratch(storage.offset).advanced(storage.type.element, offset)
+
+    def _read_argument(self, argument: Argument) -> Value:
+        held = POINTER if argument.kind == "pointer" else Type.of(argument.dtype)
+        self.code.line(f"; {argument.kind} {argument.source!r} {argument.dim}")
+        return self.code.load(held, self.field(job.ARGUMENTS + argument.offset))
+
+    def _allocate(self, size: int) -> int:
+        offset = self.scratch_bytes
+        self.scratch_bytes += -(-size // CACHE_LINE) * CACHE_LINE
+        return offset
+
+    def _scratch(self, offset: int) -> Value:
+        return Value(self.code, POINTER, "%scratch").advanced("i8", offset)

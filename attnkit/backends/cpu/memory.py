@@ -1,0 +1,112 @@
+"""Masked reads and writes of one vector."""
+
+from __future__ import annotations
+
+import attrs
+
+from attnkit.backends.cpu.casts import cast
+from attnkit.backends.cpu.code import Cell
+from attnkit.backends.cpu.frame import Frame
+from attnkit.backends.cpu.lanes import any_lane, every_lane
+from attnkit.backends.cpu.values import INT32, Type, Value
+from attnkit.targets import DType
+
+
+@attrs.frozen
+class Location:
+    """Where the lanes of one access point. Masked-off lanes are sent to harmless memory rather than branched round."""
+
+    frame: Frame
+    dtype: DType
+    pointer: Value
+    """A vector of pointers, or a pointer to `width` consecutive elements."""
+    width: int
+    masks: tuple[Value, ...]
+    """Scalars and vectors, all of which must hold."""
+
+    def masked(self, *masks: Value) -> Location:
+        return attrs.evolve(self, masks=(*self.masks, *masks))
+
+    def load(self) -> Value:
+        code, held = self.frame.code, self._held
+        pointer, mask = self._guarded(self.frame.zeros)
+        if pointer.type.lanes > 1:
+            name = f"llvm.masked.gather.{held.suffix}.{pointer.type.suffix}"
+            value = code.call(held, name, pointer, self._alignment, self._all_lanes, code.constant(held, 0))
+        elif mask is None:
+            value = code.load(held, pointer)
+        elif self.width == 1:
+            value = mask.select(code.load(held, any_lane(mask).select(pointer, self.frame.zeros)), 0)
+        else:
+            value = self._masked_load(held, pointer, mask)
+        return value.differs(0) if self.dtype is DType.bool else value
+
+    def store(self, value: Value) -> None:
+        """The location must be as wide as the value and the masks."""
+        code, held = self.frame.code, self._held
+        value = value.convert("zext", held.element).splat(self.width)
+        pointer, mask = self._guarded(self.frame.discard)
+        if pointer.type.lanes > 1:
+            name = f"llvm.masked.scatter.{held.suffix}.{pointer.type.suffix}"
+            code.perform(name, value, pointer, self._alignment, self._all_lanes)
+            return
+        if mask is None:
+            code.store(value, pointer)
+            return
+
+        def masked() -> None:
+            code.perform(f"llvm.masked.store.{held.suffix}.p0", value, pointer, self._alignment, mask)
+
+        if self.frame.processor.masks_memory:
+            masked()
+        else:
+            code.either(every_lane(mask), lambda: code.store(value, pointer), masked)
+
+    def add(self, value: Value) -> None:
+        """Add to memory; the caller holds the lock."""
+        if self.pointer.type.lanes > 1:
+            # One lane at a time, since several may point at one element.
+            with self.frame.code.loop(0, self.width) as lane:
+                masks = tuple(mask.lane(lane) for mask in self.masks)
+                Location(self.frame, self.dtype, self.pointer.lane(lane), 1, masks).add(value.lane(lane))
+            return
+        processor = self.frame.processor
+        wide = DType.float32 if self.dtype.is_float and self.dtype.bytes < 4 else self.dtype
+        a, b = (cast(each, self.dtype, wide, processor) for each in (self.load(), value))
+        total = a | b if wide is DType.bool else a + b
+        self.store(cast(total, wide, self.dtype, processor))
+
+    def _masked_load(self, held: Type, pointer: Value, mask: Value) -> Value:
+        code = self.frame.code
+        zero = code.constant(held, 0)
+
+        def masked() -> Value:
+            return code.call(held, f"llvm.masked.load.{held.suffix}.p0", pointer, self._alignment, mask, zero)
+
+        if self.frame.processor.masks_memory:
+            return masked()
+        result = Cell(zero)
+        code.either(every_lane(mask), lambda: result.set(code.load(held, pointer)), lambda: result.set(masked()))
+        return result.get()
+
+    def _guarded(self, harmless: Value) -> tuple[Value, Value | None]:
+        """The pointer, redirected where masks fail, and the mask that could not be applied in that way."""
+        pointer, left = self.pointer, None
+        for mask in self.masks:
+            if mask.type.lanes <= pointer.type.lanes:
+                pointer = mask.select(pointer, harmless)
+            else:
+                left = mask if left is None else left & mask
+        return pointer, left
+
+    @property
+    def _held(self) -> Type:
+        return Type.of(DType.uint8 if self.dtype is DType.bool else self.dtype, self.width)
+
+    @property
+    def _alignment(self) -> Value:
+        return self.frame.code.constant(INT32, 1)
+
+    @property
+    def _all_lanes(self) -> Value:
+        return self.frame.code.constant(Type("i1", self.width), 1)

@@ -1,0 +1,167 @@
+"""Evaluates tiles at one choice of registers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from attnkit.backends.cpu import elementwise
+from attnkit.backends.cpu.frame import Frame
+from attnkit.backends.cpu.memory import Location
+from attnkit.backends.cpu.patterns import Pattern, is_affine, pattern, space
+from attnkit.backends.cpu.rewrite import Place
+from attnkit.backends.cpu.values import Index, Type, Value
+from attnkit.backends.signature import argument_of
+from attnkit.dsl.ir import Node
+from attnkit.layout import Axis, Owner
+
+
+@attrs.frozen
+class Point:
+    """A register of each axis that the enclosing loops run over, and the values already at hand there.
+
+    A tile that is the same in all lanes may evaluate to a scalar, whatever its axes.
+    """
+
+    frame: Frame
+    across: Axis | None = None
+    """An axis without lanes, of which a vector of registers is taken at a time."""
+    registers: Mapping[Axis, Index] = attrs.Factory(dict)
+    _known: dict[Any, Value] = attrs.Factory(dict)
+
+    def at(self, registers: Mapping[Axis, Index]) -> Point:
+        """A neighbour in the same straight-line code."""
+        return Point(self.frame, self.across, {**self.registers, **registers}, self._known)
+
+    def inside(self, registers: Mapping[Axis, Index]) -> Point:
+        """A point within a new loop, whose values are not at hand once that ends."""
+        return Point(self.frame, self.across, {**self.registers, **registers}, dict(self._known))
+
+    @contextlib.contextmanager
+    def loops(self, axes: Sequence[Axis]) -> Iterator[Point]:
+        """Visit every register of these axes."""
+        with contextlib.ExitStack() as stack:
+            code = self.frame.code
+            yield self.inside(
+                {axis: stack.enter_context(code.loop(0, axis.registers, self.step(axis))) for axis in axes}
+            )
+
+    def step(self, axis: Axis) -> int:
+        """How many registers of an axis one point covers."""
+        return self.frame.lanes if axis == self.across else 1
+
+    def value(self, node: Node) -> Value:
+        """An operand's value here."""
+        frame = self.frame
+        if node in frame.singles:
+            return frame.singles[node]
+        key = self._key(node)
+        if key not in self._known:
+            if node in frame.plan.inlined:
+                self._known[key] = self.compute(node)
+            else:
+                self._known[key] = self.read(node.args[0] if node in frame.plan.views else node)
+        return self._known[key]
+
+    def define(self, node: Node, value: Value) -> None:
+        """Make a node's value here available to its users."""
+        if not space(node):
+            self.frame.singles[node] = value
+            return
+        self._known[self._key(node)] = value
+        if node in self.frame.stored:
+            self.write(node, value)
+
+    def compute(self, node: Node) -> Value:
+        """Write the instructions of a leaf, a read, a load or an elementwise node."""
+        frame = self.frame
+        match node.op:
+            case "const":
+                return frame.code.constant(Type.of(node.dtype), node.attrs["value"])
+            case "cube_index":
+                return frame.cube
+            case "iota":
+                return self._iota(node.axes[0])
+            case "read":
+                return self.read(node.args[0])
+            case "load":
+                return self.locate(node).load()
+        if argument := argument_of(node):
+            return frame.argument(argument)
+        return elementwise.compute(node, [self.value(arg) for arg in node.args], frame.processor)
+
+    def read(self, node: Node) -> Value:
+        """Fetch from a variable or a stored value."""
+        return self.frame.cells[node].get() if node in self.frame.cells else self._home(node).load()
+
+    def write(self, node: Node, value: Value) -> None:
+        if node in self.frame.cells:
+            self.frame.cells[node].set(value)
+        else:
+            self._home(node).store(value)
+
+    def locate(self, node: Node) -> Location:
+        """Where an access points."""
+        frame, place = self.frame, node.attrs["place"]
+        found, width = pattern(place, frame.lanes, self.across), frame.type_of(node, self.across).lanes
+        scattered = found is Pattern.SCATTERED or (found is Pattern.UNIFORM and width > 1 and node.op != "load")
+        offset = self.offset(place, first_lane=not scattered)
+        pointer = frame.base(place.memory).advanced(Type.of(node.dtype).element, offset)
+        if scattered:
+            pointer = pointer.splat(width)
+        elif found is Pattern.UNIFORM:
+            width = 1
+        return Location(frame, node.dtype, pointer, width, tuple(self.value(mask) for mask in place.masks))
+
+    def offset(self, place: Place, *, first_lane: bool) -> Index:
+        """The element that each lane points at, or just the first lane."""
+        terms: list[Index] = []
+        for index, stride in place.terms:
+            uniform = self.frame.type_of(index, self.across).lanes == 1
+            count = self._first_lane(index) if first_lane or uniform else self.value(index).convert("sext", "i64")
+            terms.append(count * (stride if isinstance(stride, int) else self.frame.argument(stride)))
+        return sum(sorted(terms, key=lambda term: term.type.lanes if isinstance(term, Value) else 0))
+
+    def _first_lane(self, node: Node) -> Index:
+        """Coordinates are worked out in 64 bits, where LLVM can turn them into advancing pointers."""
+        if node.op == "const":
+            return node.attrs["value"]
+        if node.op == "iota":
+            return self._coordinate(node.axes[0])
+        if node not in self.frame.plan.inlined or not is_affine(node) or not node.static:
+            return self.value(node).lane(0).convert("sext", "i64")
+        a, b = self._first_lane(node.args[0]), self._first_lane(node.args[-1])
+        return a + b if node.op == "add" else a - b if node.op == "sub" else a * b if node.op == "mul" else a
+
+    def _coordinate(self, axis: Axis) -> Index:
+        """That of the first lane."""
+        digits = [(digit.size, stride) for digit, stride in axis.strides() if digit.owner is Owner.REGISTER]
+        left = self.registers.get(axis, 0)
+        total: Index = 0
+        for size, stride in digits[:-1]:
+            total, left = total + left % size * stride, left // size
+        return total + left * digits[-1][1] if digits else 0
+
+    def _iota(self, axis: Axis) -> Value:
+        code, lanes = self.frame.code, np.arange(self.frame.lanes)
+        first = code.index(self._coordinate(axis)).convert("trunc", "i32")
+        steps = lanes if axis == self.across else axis.coordinate(lane=lanes)
+        return first + code.vector("i32", steps.tolist()) if steps.any() else first
+
+    def _home(self, node: Node) -> Location:
+        frame = self.frame
+        storage = frame.storage(node)
+        pointer, width = frame.address(storage, self.registers), frame.type_of(node, self.across).lanes
+        if self.across and storage.strides.get(self.across, 1) != 1:
+            # Lanes past the end of the axis repeat its last register.
+            left = frame.code.index(self.across.registers - 1 - self.registers[self.across])
+            steps = frame.code.intrinsic("smin", frame.code.vector("i64", range(width)), left)
+            pointer = pointer.advanced(storage.type.element, steps * storage.strides[self.across])
+        return Location(frame, node.dtype, pointer, width, ())
+
+    def _key(self, node: Node) -> tuple[Any, ...]:
+        return (node, *(self.registers.get(axis) for axis in node.axes))

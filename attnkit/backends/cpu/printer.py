@@ -1,0 +1,139 @@
+"""Writes a whole module: the function that runs one cube, and the entry point that each thread calls."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+
+from attnkit.backends.cpu import job
+from attnkit.backends.cpu.code import Cell
+from attnkit.backends.cpu.frame import CACHE_LINE, Frame
+from attnkit.backends.cpu.nests import write_nest
+from attnkit.backends.cpu.patterns import space
+from attnkit.backends.cpu.plan import Plan
+from attnkit.backends.cpu.point import Point
+from attnkit.backends.cpu.products import write_product
+from attnkit.backends.cpu.rewrite import rewrite
+from attnkit.backends.cpu.scans import write_scan
+from attnkit.backends.cpu.schedule import Step, schedule
+from attnkit.backends.cpu.transposed import write_transposed
+from attnkit.backends.signature import signature
+from attnkit.backends.source import KernelSource
+from attnkit.dsl import ir
+from attnkit.dsl.ir import Node
+from attnkit.targets.cpu import Processor, host_processor
+
+_MODULE = """\
+target triple = "{processor.triple}"
+
+@zeros = internal constant [{zeros} x i8] zeroinitializer, align {line}
+
+define internal void @cube(ptr %job, ptr noalias align {line} %scratch, i32 %cube) noinline #0 {{
+{body}
+}}
+
+; Any number of threads call this with one job, and each takes cubes until none is left.
+define void @{name}(ptr %job) #0 {{
+entry:
+  %next = getelementptr i8, ptr %job, i64 {job.NEXT_CUBE}
+  %count = getelementptr i8, ptr %job, i64 {job.CUBES}
+  %cubes = load i32, ptr %count
+  %arena = call ptr @malloc(i64 {arena})
+  %failed = icmp eq ptr %arena, null
+  %padded = getelementptr i8, ptr %arena, i64 {line}
+  %scratch = call ptr @llvm.ptrmask.p0.i64(ptr %padded, i64 -{line})
+  br i1 %failed, label %fail, label %take
+take:
+  %cube = atomicrmw add ptr %next, i32 1 monotonic
+  %more = icmp ult i32 %cube, %cubes
+  br i1 %more, label %run, label %finish
+run:
+  call void @cube(ptr %job, ptr %scratch, i32 %cube)
+  br label %take
+finish:
+  call void @free(ptr %arena)
+  ret void
+fail:
+  %status = getelementptr i8, ptr %job, i64 {job.STATUS}
+  store atomic i32 {job.OUT_OF_MEMORY}, ptr %status monotonic, align 4
+  ret void
+}}
+
+declare ptr @malloc(i64)
+declare void @free(ptr)
+declare ptr @llvm.ptrmask.p0.i64(ptr, i64)
+{declarations}
+
+attributes #0 = {{ nounwind "no-builtins" "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}" \
+"target-cpu"="{processor.name}" "target-features"="{processor.features}" }}
+
+{metadata}
+"""
+
+
+def print_kernel(kernel: ir.Kernel, processor: Processor | None = None) -> KernelSource:
+    """The LLVM IR of a kernel, for the host unless another processor is given.
+
+    Its entry point takes a pointer to a job (see `job`). `shared_bytes` is the scratch memory of each thread.
+    """
+    processor = processor or host_processor()
+    body, arguments = rewrite(kernel), signature(kernel)
+    frame = Frame(Plan(body, kernel.target.plane_size), processor, arguments)
+    _Printer(frame, body).block(None)
+    name = "attnkit_" + re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
+    text = _MODULE.format(
+        name=name,
+        processor=processor,
+        job=job,
+        line=CACHE_LINE,
+        zeros=8 * frame.lanes,
+        arena=frame.scratch_bytes + CACHE_LINE,
+        bits=8 * processor.vector_bytes,
+        body=frame.code.body(),
+        declarations="\n".join(frame.code.declarations),
+        metadata="\n".join(frame.code.metadata),
+    )
+    return KernelSource(name, kernel.target, text, arguments, frame.lanes, frame.scratch_bytes, tuple(frame.checks))
+
+
+class _Printer:
+    def __init__(self, frame: Frame, body: Sequence[Node]) -> None:
+        self._frame = frame
+        self._steps: dict[Node | None, list[Step]] = {None: schedule(body, frame.plan)}
+        self._steps |= {node: schedule(node.body, frame.plan) for node in ir.walk(body) if node.op in ("loop", "when")}
+        for steps in self._steps.values():
+            for step in steps:
+                used = {source for node in step.nodes for source in frame.plan.sources(node)}
+                frame.stored |= used.difference(step.nodes)
+
+    def block(self, region: Node | None) -> None:
+        for step in self._steps[region]:
+            last = step.nodes[-1]
+            place = f"{os.path.basename(last.origin.file)}:{last.origin.line} {last.origin.function}"
+            self._frame.code.line(f"; {' '.join(node.op for node in step.nodes)} at {place!a}")
+            if step.space is None:
+                self._alone(last)
+            else:
+                write_nest(self._frame, step.nodes, step.space)
+
+    def _alone(self, node: Node) -> None:
+        frame, code = self._frame, self._frame.code
+        match node.op:
+            case "variable":
+                if not space(node):
+                    frame.cells[node] = Cell(code.constant(frame.type_of(node), 0))
+            case "loop":
+                start, stop = (Point(frame).value(limit).convert("sext", "i64") for limit in node.args)
+                with code.loop(start, stop, node.attrs["step"]) as index:
+                    frame.singles[node] = code.index(index).convert("trunc", "i32")
+                    self.block(node)
+            case "when":
+                with code.when(Point(frame).value(node.args[0]), rare=node.attrs["rare"]):
+                    self.block(node)
+            case "product":
+                write_product(frame, node)
+            case "scan":
+                write_scan(frame, node)
+            case _:
+                write_transposed(frame, node)

@@ -1,0 +1,129 @@
+"""Copies a kernel into the smaller language that this back end lowers.
+
+Shared and global accesses both become `load`, `store` and `atomic_add` with a `Place`, a product's operands are
+always tiles, and what only orders planes is dropped. One operation is new: `position`, the offset of its operands'
+coordinates in a memory layout that strides cannot describe.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from attnkit._errors import Unavailable
+from attnkit.backends.signature import Argument, stride_of
+from attnkit.dsl import ir
+from attnkit.dsl.ir import Node
+from attnkit.layout import Axis, Owner
+from attnkit.targets import DType
+
+_DROPPED = frozenset({"barrier", "hint", "product_wait"})
+_KEPT = ir.VALUES | {"variable", "assign", "loop", "when", "check", "store", "atomic_add", "shared_store", "product"}
+
+
+@attrs.frozen(eq=False)
+class Place:
+    """Element Σ index · stride of a tensor or a buffer, where all the masks hold."""
+
+    memory: ir.TensorSpec | ir.Buffer
+    terms: tuple[tuple[Node, int | Argument], ...]
+    masks: tuple[Node, ...] = ()
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return (*(index for index, _ in self.terms), *self.masks)
+
+
+def rewrite(kernel: ir.Kernel) -> list[Node]:
+    """The body of the copy. Raises `Unavailable` for what a CPU cannot do."""
+    if kernel.target.vendor != "cpu" or kernel.planes != 1:
+        raise Unavailable(
+            f"the kernel {kernel.name!r} has {kernel.planes} planes of {kernel.target}; the CPU runs one plane of cpu."
+        )
+    return _Rewriter(kernel.target.plane_size).block(kernel.body)
+
+
+class _Rewriter:
+    def __init__(self, lanes: int) -> None:
+        self._lanes = lanes
+        self._copies: dict[Node, Node] = {}
+
+    def block(self, body: Sequence[Node]) -> list[Node]:
+        block: list[Node] = []
+        for node in body:
+            if node.op not in _DROPPED:
+                self._require_available(node)
+                copy = attrs.evolve(node, args=tuple(self._copies[arg] for arg in node.args))
+                self._copies[node] = copy = _simplified(copy, block)
+                copy.body = self.block(node.body)
+                block.append(copy)
+        return block
+
+    def _require_available(self, node: Node) -> None:
+        where = f"{node.origin.file}:{node.origin.line}"
+        if node.op not in _KEPT:
+            raise Unavailable(f"{where}: the CPU has no {node.op}. Choose components that copy through registers.")
+        if node.op == "product" and node.attrs["product"].instruction:
+            raise Unavailable(f"{where}: the CPU has no matrix instructions. Multiply without one.")
+        for axis in node.axes:
+            if axis.owned_by(Owner.PLANE) or any(self._lanes % (d.size * d.step) for d in axis.owned_by(Owner.LANE)):
+                raise Unavailable(f"{where}: the layout {axis} does not divide one plane of {self._lanes} lanes.")
+
+
+def _simplified(node: Node, block: list[Node]) -> Node:
+    if node.op in ("load", "store", "atomic_add"):
+        tensor, access = node.attrs["tensor"], ir.Access.of(node)
+        terms = [
+            (index, stride_of(tensor, dim) or 1)
+            for indices in (access.starts, access.offsets)
+            for dim, index in enumerate(indices)
+        ]
+        place = Place(tensor, _nonzero(terms), access.masks)
+        return _access(node, node.op, place, () if node.op == "load" else node.args[-1:])
+    if node.op in ("shared_load", "shared_store"):
+        place = _shared_place(node, node.attrs["buffer"], node.args[0], block)
+        return _access(node, node.op.removeprefix("shared_"), place, node.args[1:])
+    if node.op == "product":
+        product, operands = node.attrs["product"], []
+        for operand, buffer, axis in zip(node.args[1:], product.buffers, (product.m, product.n), strict=True):
+            if buffer is not None:
+                load = attrs.evolve(node, dtype=buffer.dtype, axes=(axis, product.k))
+                operand = _access(load, "load", _shared_place(load, buffer, operand, block), ())
+                block.append(operand)
+            for dtype in (DType.float32, node.dtype) if node.dtype.is_float else (node.dtype,):
+                if operand.dtype not in (dtype, node.dtype):
+                    operand = _append(block, node, "cast", (operand,), dtype, operand.axes)
+            operands.append(operand)
+        node.args = (node.args[0], *operands)
+    return node
+
+
+def _access(node: Node, op: str, place: Place, value: tuple[Node, ...]) -> Node:
+    return Node(op, (*place.nodes, *value), {"place": place}, node.dtype, node.axes, node.origin, [])
+
+
+def _shared_place(node: Node, buffer: ir.Buffer, slot: Node, block: list[Node]) -> Place:
+    layout = buffer.layout
+    coordinates = {axis.name: _append(block, node, "iota", (), DType.int32, (axis,)) for axis in node.axes}
+    terms = [(slot, buffer.slot_bytes // buffer.dtype.bytes)]
+    if layout.swizzle is None and len(layout.digits) == len(coordinates):
+        terms += [(coordinates[digit.axis], digit.stride) for digit in layout.digits]
+    else:
+        operands, names = tuple(coordinates.values()), tuple(coordinates)
+        terms.append(
+            (_append(block, node, "position", operands, DType.int32, node.axes, layout=layout, names=names), 1)
+        )
+    return Place(buffer, _nonzero(terms))
+
+
+def _append(
+    block: list[Node], user: Node, op: str, args: tuple[Node, ...], dtype: DType, axes: tuple[Axis, ...], **facts: Any
+) -> Node:
+    block.append(Node(op, args, facts, dtype, axes, user.origin, []))
+    return block[-1]
+
+
+def _nonzero(terms: Sequence[tuple[Node, int | Argument]]) -> tuple[tuple[Node, int | Argument], ...]:
+    return tuple((index, stride) for index, stride in terms if index.op != "const" or index.attrs["value"])

@@ -1,0 +1,48 @@
+"""Accesses whose lanes run down the rows of memory: each lane's row moves as a vector, and blocks are transposed."""
+
+from attnkit.backends.cpu.frame import Frame
+from attnkit.backends.cpu.lanes import transpose
+from attnkit.backends.cpu.memory import Location
+from attnkit.backends.cpu.nests import locked, originals
+from attnkit.backends.cpu.patterns import space, split
+from attnkit.backends.cpu.point import Point
+from attnkit.backends.cpu.values import Index, Type
+from attnkit.dsl.ir import Node
+from attnkit.layout import Axis
+
+
+def write_transposed(frame: Frame, node: Node) -> None:
+    """Write a load, store or atomic addition that the plan found to be transposed."""
+    axis, lanes = frame.plan.transposed[node], frame.lanes
+    with locked(frame, [node]), Point(frame).loops(frame.plan.ordered(space(node) - {axis})) as outer:
+        for first, count in frame.code.blocks(axis.size, lanes):
+            block = outer.inside({})
+            rows = _rows(block, node, axis, first, count)
+            points = [block.at({axis: first + column}) for column in range(count)]
+            if node.op == "load":
+                for point, column in zip(points, transpose([row.load() for row in rows]), strict=False):
+                    point.write(node, column)
+                continue
+            columns = [point.value(node.args[-1]).splat(lanes) for point in points]
+            for row, value in zip(rows, transpose(columns + columns[-1:] * (lanes - count)), strict=True):
+                if node.op == "store":
+                    row.store(value)
+                else:
+                    row.add(value)
+
+
+def _rows(point: Point, node: Node, axis: Axis, first: Index, count: int) -> list[Location]:
+    """Where each lane finds `count` columns."""
+    frame, lanes = point.frame, point.frame.lanes
+    down, along = split(node.attrs["place"], axis)
+    across = Point(frame, axis, {**point.registers, axis: first})
+    column_masks = [across.value(mask) for mask in along.masks]
+    if count < lanes:
+        column_masks.append(frame.code.vector("i1", [column < count for column in range(lanes)]))
+    row_masks = [*map(point.value, down.masks), *(originals(frame, node) if node.op == "atomic_add" else ())]
+    element = Type.of(node.dtype).element
+    base = frame.base(down.memory).advanced(element, across.offset(along, first_lane=True))
+    pointers = base.advanced(element, point.offset(down, first_lane=False)).splat(lanes)
+    for mask in row_masks:
+        pointers = mask.select(pointers, frame.zeros if node.op == "load" else frame.discard)
+    return [Location(frame, node.dtype, pointers.lane(lane), lanes, tuple(column_masks)) for lane in range(lanes)]

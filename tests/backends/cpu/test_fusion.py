@@ -1,0 +1,82 @@
+import random
+
+import pytest
+import torch
+
+from attnkit import dsl
+from attnkit.backends.cpu.plan import Plan
+from attnkit.backends.cpu.rewrite import rewrite
+from attnkit.backends.cpu.schedule import schedule
+from attnkit.layout import Axis, lane, register
+from attnkit.targets import DType
+
+
+def random_program(seed, lanes):
+    """Reads, writes, reductions, loops and branches in any order. Small integers keep the arithmetic exact."""
+
+    def body(x, out):
+        chance = random.Random(seed)
+        rows = Axis("row", chance.choice([[lane(lanes), register(2)], [lane(lanes)], [register(3)]]))
+        columns, inner = Axis("column", [register(chance.choice([5, 16]))]), Axis("inner", [register(2)])
+        row, column = dsl.iota(rows), dsl.iota(columns)
+        shapes = [(rows, columns), (rows, columns), (rows,), (columns,), ()]
+        variables = [dsl.Variable.of("v", x.load(*map(dsl.iota, s), *[0] * (2 - len(s)))) for s in shapes]
+
+        def fitted(tile, axes):
+            for axis in [axis for axis in tile.axes if axis not in axes]:
+                tile = chance.choice([dsl.reduce_sum, dsl.reduce_max])(tile, axis)
+            return tile & 63
+
+        def block(values, length, depth):
+            for _ in range(length):
+                a, b, variable = chance.choice(values[-4:]), chance.choice(values), chance.choice(variables)
+                match chance.randrange(11 if depth < 2 else 9):
+                    case 0 | 1:
+                        values.append(variable.get())
+                    case 2 | 3:
+                        values.append(chance.choice([a + b, a - b, a ^ b, dsl.where(a < b, a, b + 1)]))
+                    case 4 | 5:
+                        variable.set(fitted(a, variable.axes))
+                    case 6:
+                        dsl.barrier()
+                        out.store(a, 5, row, column)
+                        dsl.barrier()
+                    case 7:
+                        values.append(out.load(5, row, columns.size - 1 - column))
+                    case 8:
+                        left = (fitted(a, (rows,)) + dsl.iota(inner)).broadcast(rows, inner)
+                        right = x.load(column, dsl.iota(inner))
+                        values.append(dsl.product(variables[0], left, right, over=inner).wait())
+                    case 9:
+                        for index in dsl.loop(2):
+                            block([*values, index], 6, depth + 1)
+                    case 10:
+                        with dsl.when(dsl.any_in_plane(a > b)):
+                            block(list(values), 6, depth + 1)
+
+        block([row, column, *(variable.get() for variable in variables)], 30, 0)
+        for place, variable in enumerate(variables):
+            out.store(variable.get(), place, row, column)
+
+    return body
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_reordering_keeps_the_meaning_of_random_programs(host, seed):
+    x, out = torch.randint(0, 64, (32, 16)).int(), torch.zeros(6, 32, 16, dtype=torch.int32)
+    host.agrees(random_program(seed, host.lanes), x=x, out=out)
+
+
+def test_a_softmax_update_takes_two_passes_and_copies_no_variable(host):
+    rows, columns = Axis("row", [lane(host.lanes), register(4)]), Axis("column", [register(64)])
+
+    def body(x, out):
+        scores = dsl.Variable("scores", DType.float32, rows, columns).get()
+        weights = dsl.exp2(scores * x.load(dsl.iota(columns)) - dsl.reduce_max(scores, columns))
+        out.store(weights, dsl.iota(columns), dsl.iota(rows))
+        out.store(dsl.reduce_sum(weights, columns), 0, dsl.iota(rows))
+
+    nodes = rewrite(host.trace(body, x=torch.zeros(64), out=torch.zeros(64, 64)))
+    steps = schedule(nodes, Plan(nodes, host.lanes))
+    passes = [[node.op for node in step.nodes] for step in steps if step.space == {rows, columns}]
+    assert passes == [["reduce"], ["fma", "exp2", "store", "reduce"]]
