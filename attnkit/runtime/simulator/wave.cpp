@@ -39,9 +39,9 @@ float item_of(const Product& product, const void* registers, int item) {
   return product.flushes_denormals ? flushed(value, half ? 0x1p-14f : 0x1p-126f) : value;
 }
 
-// D = A·B + C, for a single square block. The formulas go from a matrix element to its lane and item, as AMD
-// states them; attnkit.targets goes the other way, and the two share nothing. Both are tested against the output
-// of AMD's matrix instruction calculator.
+// D = A·B + C, for a single square block. The formulas go from a matrix element to its lane and item;
+// attnkit.targets goes the other way, and the two share nothing. Both are tested against the output of AMD's matrix
+// instruction calculator.
 //   A[i, k] is item k % run of lane i + side · (k / run), where run = depth / (64 / side). B[k, j] is alike, in j.
 //   D[i, j] is item i % 4 + 4 · (i / (4 · groups)) of lane j + side · (i / 4 % groups), where groups = 64 / side.
 // `Sum` holds a product of two inputs exactly.
@@ -84,7 +84,7 @@ void wave_barrier(int line) {
   converge("a wave barrier", line, [](void* const*) { order_wave(running_unit / LANES); }, nullptr);
 }
 
-// The lowest active lane's value (LLVM's AMDGPUUsage, llvm.amdgcn.readfirstlane).
+// The lowest active lane's value (MLIR's rocdl.readfirstlane).
 int read_first_lane(int value, int line) {
   Exchange exchange{Word(value), 0, 0};
   converge("readfirstlane", line, gather, &exchange);
@@ -98,7 +98,7 @@ int permute_lanes(int address, int value, int line) {
   return exchange.result;
 }
 
-// Bit n is lane n's vote (the HIP language extensions' __ballot).
+// Bit n is lane n's vote (LLVM's review D65088, of llvm.amdgcn.ballot; Rust's core::arch::amdgpu::inverse_ballot).
 Wide ballot(bool vote, int line) {
   Exchange exchange{vote, 0, 0};
   converge("a ballot", line, count_votes, &exchange);
