@@ -28,18 +28,12 @@ class Location:
         return attrs.evolve(self, masks=(*self.masks, *masks))
 
     def load(self) -> Value:
-        code, held = self.frame.code, self._held
-        pointer, mask = self._guarded(self.frame.zeros)
-        if pointer.type.lanes > 1:
-            name = f"llvm.masked.gather.{held.suffix}.{pointer.type.suffix}"
-            value = code.call(held, name, pointer, self._alignment, self._all_lanes, code.constant(held, 0))
-        elif mask is None:
-            value = code.load(held, pointer)
-        elif self.width == 1:
-            value = mask.select(code.load(held, any_lane(mask).select(pointer, self.frame.zeros)), 0)
-        else:
-            value = self._masked_load(held, pointer, mask)
-        return value.differs(0) if self.dtype is DType.bool else value
+        if self.pointer.type.lanes == 1:
+            return self._load()
+        result = Cell(self.frame.code.constant(Type.of(self.dtype, self.width), 0))
+        consecutive, run = self._as_run()
+        self.frame.code.either(consecutive, lambda: result.set(run.load()), lambda: result.set(self._load()))
+        return result.get()
 
     def store(self, value: Value) -> None:
         """The location must be as wide as the value and the masks."""
@@ -65,16 +59,40 @@ class Location:
     def add(self, value: Value) -> None:
         """Add to memory; the caller holds the lock."""
         if self.pointer.type.lanes > 1:
-            # One lane at a time, since several may point at one element.
-            with self.frame.code.loop(0, self.width) as lane:
-                masks = tuple(mask.lane(lane) for mask in self.masks)
-                Location(self.frame, self.dtype, self.pointer.lane(lane), 1, masks).add(value.lane(lane))
+            consecutive, run = self._as_run()
+            self.frame.code.either(consecutive, lambda: run.add(value), lambda: self._add_each_lane(value))
             return
         processor = self.frame.processor
         wide = DType.float32 if self.dtype.is_float and self.dtype.bytes < 4 else self.dtype
         a, b = (cast(each, self.dtype, wide, processor) for each in (self.load(), value))
         total = a | b if wide is DType.bool else a + b
         self.store(cast(total, wide, self.dtype, processor))
+
+    def _load(self) -> Value:
+        code, held = self.frame.code, self._held
+        pointer, mask = self._guarded(self.frame.zeros)
+        if pointer.type.lanes > 1:
+            name = f"llvm.masked.gather.{held.suffix}.{pointer.type.suffix}"
+            value = code.call(held, name, pointer, self._alignment, self._all_lanes, code.constant(held, 0))
+        elif mask is None:
+            value = code.load(held, pointer)
+        elif self.width == 1:
+            value = mask.select(code.load(held, any_lane(mask).select(pointer, self.frame.zeros)), 0)
+        else:
+            value = self._masked_load(held, pointer, mask)
+        return value.differs(0) if self.dtype is DType.bool else value
+
+    def _add_each_lane(self, value: Value) -> None:
+        """In turn, since several may point at one element."""
+        with self.frame.code.loop(0, self.width) as lane:
+            masks = tuple(mask.lane(lane) for mask in self.masks)
+            Location(self.frame, self.dtype, self.pointer.lane(lane), 1, masks).add(value.lane(lane))
+
+    def _as_run(self) -> tuple[Value, Location]:
+        """Whether the pointers turn out to be consecutive, as clamped indices mostly are, and the location if so."""
+        first = self.pointer.lane(0)
+        run = first.advanced(self._held.element, self.frame.code.vector("i64", range(self.width)))
+        return every_lane(run.equals(self.pointer)), attrs.evolve(self, pointer=first)
 
     def _masked_load(self, held: Type, pointer: Value, mask: Value) -> Value:
         code = self.frame.code

@@ -39,12 +39,27 @@ def write_nest(frame: Frame, nodes: Sequence[Node], axes: frozenset[Axis]) -> No
             _write_inner_loop(outer, nodes, order[-1], flags)
         else:
             for node in nodes:
-                _write_node(outer, node, flags)
+                _write_or_flag(outer, node, flags)
     for node, flag in flags.items():
         if node.op == "any":
             start.define(node, any_lane(flag.get()))
         else:
             _report(frame, node.attrs["message"], any_lane(flag.get()))
+
+
+def write_node(point: Point, node: Node) -> None:
+    """Write one register's worth of a node that carries nothing from one register to the next."""
+    match node.op:
+        case "assign":
+            point.write(node.args[0], point.value(node.args[1]))
+        case "store":
+            point.locate(node).store(point.value(node.args[-1]))
+        case "atomic_add":
+            point.locate(node).masked(*originals(point.frame, node)).add(point.value(node.args[-1]))
+        case "reduce":
+            _finish_reduction(point, node, point.value(node.args[0]))
+        case _:
+            point.define(node, point.compute(node))
 
 
 @contextlib.contextmanager
@@ -99,26 +114,17 @@ def _write_inner_loop(outer: Point, nodes: Sequence[Node], axis: Axis, flags: di
                     total = totals[node][copy]
                     total.set(_combine(node, point.value(node.args[0]), total.get()))
                 else:
-                    _write_node(point, node, flags)
+                    _write_or_flag(point, node, flags)
     for node, cells in totals.items():
         _finish_reduction(outer, node, functools.reduce(functools.partial(_combine, node), map(Cell.get, cells)))
 
 
-def _write_node(point: Point, node: Node, flags: dict[Node, Cell]) -> None:
-    match node.op:
-        case "assign":
-            point.write(node.args[0], point.value(node.args[1]))
-        case "store":
-            point.locate(node).store(point.value(node.args[-1]))
-        case "atomic_add":
-            point.locate(node).masked(*originals(point.frame, node)).add(point.value(node.args[-1]))
-        case "any" | "check":
-            condition = point.value(node.args[0])
-            flags[node].set(flags[node].get() | (condition if node.op == "any" else ~condition))
-        case "reduce":
-            _finish_reduction(point, node, point.value(node.args[0]))
-        case _:
-            point.define(node, point.compute(node))
+def _write_or_flag(point: Point, node: Node, flags: dict[Node, Cell]) -> None:
+    if node in flags:
+        condition = point.value(node.args[0])
+        flags[node].set(flags[node].get() | (condition if node.op == "any" else ~condition))
+    else:
+        write_node(point, node)
 
 
 def _finish_reduction(point: Point, node: Node, folded: Value) -> None:

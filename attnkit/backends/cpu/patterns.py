@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from attnkit.backends.cpu.rewrite import Place
-from attnkit.dsl.ir import Node
+from attnkit.dsl.ir import Node, TensorSpec
 from attnkit.layout import Axis, Owner
 
 ACCESSES = frozenset({"load", "store", "atomic_add"})
@@ -80,12 +80,15 @@ def split(place: Place, axis: Axis) -> tuple[Place, Place]:
     return rows, columns
 
 
-def contiguous_axis(node: Node, lanes: int) -> Axis | None:
-    """An axis with no lanes whose neighbouring registers an access finds side by side in memory."""
+def column_axis(node: Node, lanes: int) -> Axis | None:
+    """An axis without lanes whose neighbouring registers an access finds side by side in memory, or is likely to."""
+    place, likely = node.attrs["place"], None
     for axis in node.axes:
-        if not has_lanes([axis]) and axis.size >= 4:
-            columns = split(node.attrs["place"], axis)[1]
-            separate = not any(has_lanes(each.axes) for each in columns.nodes)
-            if separate and pattern(columns, lanes, axis) is Pattern.CONTIGUOUS:
-                return axis
-    return None
+        columns = split(place, axis)[1]
+        if axis.size < 4 or not columns.terms or any(has_lanes(each.axes) for each in columns.nodes):
+            continue
+        if pattern(columns, lanes, axis) is Pattern.CONTIGUOUS:
+            return axis
+        if isinstance(place.memory, TensorSpec) and place.terms[-1][0].axes == (axis,):
+            likely = axis
+    return likely

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from attnkit.backends.cpu.patterns import ACCESSES, Pattern, contiguous_axis, has_lanes, pattern, space
+from attnkit.backends.cpu.patterns import ACCESSES, Pattern, column_axis, has_lanes, pattern, space
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
 from attnkit.layout import Axis
@@ -62,9 +62,9 @@ class Plan:
 
     def _classify(self, node: Node) -> None:
         if not has_lanes(node.axes):
-            if axis := contiguous_axis(node, self.lanes):
+            if axis := column_axis(node, self.lanes):
                 self._contiguous.add(axis)
-        elif self._scattered(node) and (axis := contiguous_axis(node, self.lanes)):
+        elif self._scattered(node) and (axis := column_axis(node, self.lanes)):
             self.transposed[node] = axis
 
     def _scattered(self, node: Node) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from attnkit.backends.cpu import job
 from attnkit.backends.cpu.code import Cell
 from attnkit.backends.cpu.frame import CACHE_LINE, Frame
+from attnkit.backends.cpu.lookahead import look_ahead
 from attnkit.backends.cpu.nests import write_nest
 from attnkit.backends.cpu.patterns import space
 from attnkit.backends.cpu.plan import Plan
@@ -79,6 +80,7 @@ def print_kernel(kernel: ir.Kernel, processor: Processor | None = None) -> Kerne
     """
     processor = processor or host_processor()
     body, arguments = rewrite(kernel), signature(kernel)
+    look_ahead(body, kernel.target.plane_size)
     frame = Frame(Plan(body, kernel.target.plane_size), processor, arguments)
     _Printer(frame, body).block(None)
     name = "attnkit_" + re.sub(r"\W", "_", kernel.name, flags=re.ASCII)

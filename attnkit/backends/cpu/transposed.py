@@ -1,39 +1,57 @@
 """Accesses whose lanes run down the rows of memory: each lane's row moves as a vector, and blocks are transposed."""
 
+import functools
+
 from attnkit.backends.cpu.frame import Frame
-from attnkit.backends.cpu.lanes import transpose
+from attnkit.backends.cpu.lanes import every_lane, transpose
 from attnkit.backends.cpu.memory import Location
-from attnkit.backends.cpu.nests import locked, originals
-from attnkit.backends.cpu.patterns import space, split
+from attnkit.backends.cpu.nests import locked, originals, write_node
+from attnkit.backends.cpu.patterns import Pattern, pattern, space, split
 from attnkit.backends.cpu.point import Point
 from attnkit.backends.cpu.values import Index, Type
 from attnkit.dsl.ir import Node
-from attnkit.layout import Axis
 
 
 def write_transposed(frame: Frame, node: Node) -> None:
     """Write a load, store or atomic addition that the plan found to be transposed."""
-    axis, lanes = frame.plan.transposed[node], frame.lanes
+    code, axis, lanes = frame.code, frame.plan.transposed[node], frame.lanes
+    along = split(node.attrs["place"], axis)[1]
     with locked(frame, [node]), Point(frame).loops(frame.plan.ordered(space(node) - {axis})) as outer:
-        for first, count in frame.code.blocks(axis.size, lanes):
-            block = outer.inside({})
-            rows = _rows(block, node, axis, first, count)
-            points = [block.at({axis: first + column}) for column in range(count)]
-            if node.op == "load":
-                for point, column in zip(points, transpose([row.load() for row in rows]), strict=False):
-                    point.write(node, column)
+        for first, count in code.blocks(axis.size, lanes):
+            as_block = functools.partial(_write_block, outer, node, first, count)
+            if pattern(along, lanes, axis) is Pattern.CONTIGUOUS:
+                as_block()
                 continue
-            columns = [point.value(node.args[-1]).splat(lanes) for point in points]
-            for row, value in zip(rows, transpose(columns + columns[-1:] * (lanes - count)), strict=True):
-                if node.op == "store":
-                    row.store(value)
-                else:
-                    row.add(value)
+            offsets = code.index(Point(frame, axis, {**outer.registers, axis: first}).offset(along, first_lane=False))
+            columns = code.vector("i64", range(lanes))
+            consecutive = every_lane(offsets.equals(offsets.lane(0) + columns) | (columns >= count))
+            code.either(consecutive, as_block, functools.partial(_write_columns, outer, node, first, count))
 
 
-def _rows(point: Point, node: Node, axis: Axis, first: Index, count: int) -> list[Location]:
+def _write_columns(outer: Point, node: Node, first: Index, count: int) -> None:
+    with outer.frame.code.loop(0, count) as column:
+        write_node(outer.inside({outer.frame.plan.transposed[node]: first + column}), node)
+
+
+def _write_block(outer: Point, node: Node, first: Index, count: int) -> None:
+    block, axis, lanes = outer.inside({}), outer.frame.plan.transposed[node], outer.frame.lanes
+    rows = _rows(block, node, first, count)
+    points = [block.at({axis: first + column}) for column in range(count)]
+    if node.op == "load":
+        for point, column in zip(points, transpose([row.load() for row in rows]), strict=False):
+            point.define(node, column)
+        return
+    columns = [point.value(node.args[-1]).splat(lanes) for point in points]
+    for row, value in zip(rows, transpose(columns + columns[-1:] * (lanes - count)), strict=True):
+        if node.op == "store":
+            row.store(value)
+        else:
+            row.add(value)
+
+
+def _rows(point: Point, node: Node, first: Index, count: int) -> list[Location]:
     """Where each lane finds `count` columns."""
-    frame, lanes = point.frame, point.frame.lanes
+    frame, lanes, axis = point.frame, point.frame.lanes, point.frame.plan.transposed[node]
     down, along = split(node.attrs["place"], axis)
     across = Point(frame, axis, {**point.registers, axis: first})
     column_masks = [across.value(mask) for mask in along.masks]

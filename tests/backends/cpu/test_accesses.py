@@ -96,3 +96,26 @@ def test_rows_of_memory_move_as_vectors(host, layout):
     text = host.text(body, x=torch.zeros(2, 2), out=torch.zeros(2, 2))
     assert f"<{host.lanes} x float>" in text
     assert "gather" not in text and "scatter" not in text
+
+
+@pytest.mark.parametrize("layout", ["along-columns", "down-rows", "no-lanes"])
+def test_clamped_indices_hold_whether_or_not_they_are_consecutive(machine, layout):
+    def body(x, out):
+        row, column = coordinates(layout, machine.lanes)
+        clamped = dsl.minimum(column, 20)
+        out.atomic_add(x.load(row, clamped) + column, row, clamped, bounded=[0])
+
+    machine.agrees(body, x=numbers(32, 21), out=numbers(30, 21))
+
+
+def test_loops_prefetch_the_next_page_without_reading_past_the_table(host):
+    def body(x, table, out):
+        row, column = coordinates("along-columns", host.lanes)
+        for turn in dsl.loop(0, table.size(0), 2):
+            out.store(x.load(table.load(table.load(turn)), row, column), turn, row, column)
+
+    # An entry past the end would send the second look-up far outside the table.
+    table = torch.tensor([2, 0, 3, 1, 2**31 - 1], dtype=torch.int32)[:4]
+    tensors = {"x": numbers(4, 32, 48), "table": table, "out": torch.zeros(4, 32, 48)}
+    assert "prefetch" in host.text(body, **tensors)
+    host.agrees(body, **tensors)

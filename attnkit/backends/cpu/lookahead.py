@@ -1,0 +1,66 @@
+"""Finds where a loop's loads will read on its next turn, so that they can prefetch it.
+
+Hardware prefetchers lose track of tiles whose rows lie far apart, and of pages.
+"""
+
+from collections.abc import Sequence
+
+import attrs
+
+from attnkit.backends.cpu.patterns import Pattern, pattern
+from attnkit.backends.cpu.rewrite import Place
+from attnkit.dsl import ir
+from attnkit.dsl.ir import Node
+from attnkit.targets import DType
+
+
+def look_ahead(body: Sequence[Node], lanes: int) -> None:
+    """Give the vector loads that stand directly in a loop an `ahead` place, where that can be worked out."""
+    for loop in [node for node in ir.walk(body) if node.op == "loop"]:
+        prologue = _next_index(loop)
+        inside, later, block = set(loop.body), {loop: prologue[-1]}, prologue
+        for node in loop.body:
+            if _reads_constant_tensor(node) and pattern(node.attrs["place"], lanes) is Pattern.CONTIGUOUS:
+                indices = [index for index, _ in node.attrs["place"].terms]
+                chain = [each for each in ir.ancestors(indices) if each in inside]
+                if all(each.op in ir.ELEMENTWISE or _reads_constant_tensor(each) for each in chain):
+                    _repeat(chain, later, block)
+                    if any(index in later for index in indices):
+                        ahead = attrs.evolve(_moved(node.attrs["place"], later), masks=())
+                        node.attrs["ahead"], node.args = ahead, (*node.args, *ahead.nodes)
+            block.append(node)
+        loop.body = block
+
+
+def _next_index(loop: Node) -> list[Node]:
+    """It stops at the last turn, so that a load repeated with it reads nothing that the loop would not."""
+
+    def scalar(op: str, *args: Node, dtype: DType = DType.int32) -> Node:
+        return Node(op, args, {}, dtype, (), loop.origin, [])
+
+    step = attrs.evolve(scalar("const"), attrs={"value": loop.attrs["step"]})
+    left, following = scalar("sub", loop.args[1], loop), scalar("add", loop, step)
+    more = scalar("lt", step, left, dtype=DType.bool)
+    return [step, left, following, more, scalar("select", more, following, loop)]
+
+
+def _reads_constant_tensor(node: Node) -> bool:
+    memory = node.attrs["place"].memory if node.op == "load" else None
+    return isinstance(memory, ir.TensorSpec) and not memory.writable
+
+
+def _repeat(chain: Sequence[Node], later: dict[Node, Node], block: list[Node]) -> None:
+    """Append a copy, for the next turn, of each node that changes from turn to turn."""
+    for node in chain:
+        if node not in later and any(arg in later for arg in node.args):
+            if node.op == "load":
+                place = _moved(node.attrs["place"], later)
+                later[node] = attrs.evolve(node, args=place.nodes, attrs={"place": place})
+            else:
+                later[node] = attrs.evolve(node, args=tuple(later.get(arg, arg) for arg in node.args))
+            block.append(later[node])
+
+
+def _moved(place: Place, later: dict[Node, Node]) -> Place:
+    terms = tuple((later.get(index, index), stride) for index, stride in place.terms)
+    return Place(place.memory, terms, tuple(later.get(mask, mask) for mask in place.masks))
