@@ -1,6 +1,8 @@
 """The tile language. Python runs at compile time; operations on tiles are traced into a kernel."""
 
+from attnkit.dsl.composite import watch
 from attnkit.dsl.control import Turns, Variable, barrier, check, keep_order, loop, plane_count, role, when
+from attnkit.dsl.derivatives import loads_behind, vjp
 from attnkit.dsl.functions import (
     Value,
     bitcast,
@@ -29,12 +31,15 @@ from attnkit.dsl.ir import Kernel
 from attnkit.dsl.products import Pending, product
 from attnkit.dsl.reductions import any_in_plane, reduce_max, reduce_min, reduce_sum, running_sum
 from attnkit.dsl.shared import Shared, SharedBuffer, Signal, commit_copies, wait_copies
+from attnkit.dsl.solving import Intervals, depends_on, intervals, symbol
+from attnkit.dsl.special import log1p, sigmoid, softplus
 from attnkit.dsl.tensor import Tensor
-from attnkit.dsl.tile import Tile
+from attnkit.dsl.tile import Tile, as_tile
 from attnkit.dsl.tracing import cube_count, cube_index, kernel, launch, processors, scalar, target
 
 __all__ = [
     "Indexed",
+    "Intervals",
     "Kernel",
     "Pending",
     "Shared",
@@ -46,6 +51,7 @@ __all__ = [
     "Value",
     "Variable",
     "any_in_plane",
+    "as_tile",
     "barrier",
     "bitcast",
     "ceil_div",
@@ -54,17 +60,21 @@ __all__ = [
     "cos",
     "cube_count",
     "cube_index",
+    "depends_on",
     "exp",
     "exp2",
     "factor",
     "floor",
     "full",
+    "intervals",
     "iota",
     "keep_order",
     "kernel",
     "known",
     "launch",
+    "loads_behind",
     "log",
+    "log1p",
     "log2",
     "loop",
     "maximum",
@@ -80,12 +90,17 @@ __all__ = [
     "rsqrt",
     "running_sum",
     "scalar",
+    "sigmoid",
     "sin",
+    "softplus",
     "sqrt",
+    "symbol",
     "tanh",
     "target",
     "valid_where",
+    "vjp",
     "wait_copies",
+    "watch",
     "when",
     "where",
 ]

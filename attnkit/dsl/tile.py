@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
 
 from attnkit.dsl import elementwise
 from attnkit.dsl.builder import current, fail
+from attnkit.dsl.capture import capturer, is_torch_tensor, resolve
 from attnkit.dsl.elementwise import Operand
 from attnkit.dsl.ir import Node
+from attnkit.dsl.torch_like import TorchLike
 from attnkit.layout import Axis
 from attnkit.targets import DType
 
@@ -17,13 +22,20 @@ from attnkit.targets import DType
 def operand(value: Any) -> Operand:
     """The node of a tile, or a Python number."""
     if isinstance(value, Tile):
-        return value._node
+        node, installed = value._node, capturer.get()
+        if installed and node.dtype.is_float and node.op != "const" and not installed.tracks_gradients():
+            return value.detach()._node
+        return node
     if isinstance(value, bool | int | float):
         return value
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, np.bool_):
+        return bool(value)
+    if is_torch_tensor(value):
+        return operand(resolve(value))
     if hasattr(value, "_as_tile"):
-        return value._as_tile()._node
+        return operand(value._as_tile())
     raise fail(f"expected a traced value or a number; got {type(value).__name__}.")
 
 
@@ -33,23 +45,47 @@ def node_of(value: Any, dtype: DType | None = None) -> Node:
     return elementwise.cast(value, dtype or elementwise.promote([value]))
 
 
+def as_tile(value: Any) -> Tile:
+    """A tile, a Python number or an element of a tensor, as a tile."""
+    return Tile(node_of(value))
+
+
 def apply(op: str, *values: Any) -> Tile:
     """Trace an elementwise operation."""
     return Tile(elementwise.build(op, *map(operand, values)))
 
 
+def _divide(a: Any, b: Any) -> tuple[Tile, Tile]:
+    """Python's divmod. The half that goes unused is dead code."""
+    dtype = elementwise.promote([operand(a), operand(b)])
+    if not dtype.is_float:
+        return apply("floordiv", a, b), apply("mod", a, b)
+    x, y = (Tile(node_of(each, elementwise.computed_as(dtype))) for each in (a, b))
+    whole = apply("floor", x / y)
+    left = apply("select", abs(y) == math.inf, x + whole, apply("fma", -whole, y, x))
+    # A quotient that rounds up to a whole number leaves a remainder of the wrong sign.
+    over = (left != 0) & ((left < 0) != (y < 0))
+    quotient = apply("select", (left != left) & (y != 0), left, apply("select", over, whole - 1, whole))
+    return quotient.to(dtype), apply("select", over, left + y, left).to(dtype)
+
+
 def _operator(op: str, swapped: bool = False) -> Callable[[Tile, Any], Tile]:
     def method(self: Tile, other: Any) -> Tile:
-        return apply(op, other, self) if swapped else apply(op, self, other)
+        if not isinstance(other, Tile) and hasattr(other, "__torch_function__") and other.ndim:
+            return NotImplemented  # a whole tensor, whose own operator defers the work until it is indexed
+        a, b = (other, self) if swapped else (self, other)
+        return _divide(a, b)[op == "mod"] if op in ("floordiv", "mod") else apply(op, a, b)
 
     return method
 
 
-class Tile:
-    """A value in a kernel: a scalar, or an array over named axes. Operators mean what they do in torch."""
+class Tile(TorchLike):
+    """A value in a kernel: a scalar, or an array over named axes. Operators mean what they do in torch.
+
+    So do torch's elementwise functions and tensor methods, for which a tile stands for one element.
+    """
 
     __slots__ = ("_node",)
-    __array_ufunc__ = None
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -64,9 +100,11 @@ class Tile:
         """The axes along which it varies."""
         return self._node.axes
 
-    def to(self, dtype: Any) -> Tile:
-        """Convert to a `DType` or a torch dtype, rounding to nearest."""
-        return Tile(elementwise.cast(self._node, DType.of(dtype)))
+    def to(self, dtype: Any = None, *args: Any, **kwargs: Any) -> Tile:
+        """Convert to a `DType` or a torch dtype, rounding to nearest. Takes whatever `torch.Tensor.to` does."""
+        if isinstance(dtype, DType):
+            return Tile(node_of(self, dtype))
+        return self._torch("to", self, dtype, *args, **kwargs)
 
     def broadcast(self, *axes: Axis) -> Tile:
         """The same values over exactly these axes, in this order."""
@@ -92,25 +130,16 @@ class Tile:
     __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
     __lt__, __gt__ = _operator("lt"), _operator("lt", True)
     __le__, __ge__ = _operator("le"), _operator("le", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
     __hash__ = object.__hash__
 
-    def __eq__(self, other: Any) -> Tile:  # type: ignore[override]
-        return apply("eq", self, other)
+    if TYPE_CHECKING:
 
-    def __ne__(self, other: Any) -> Tile:  # type: ignore[override]
-        return apply("ne", self, other)
-
-    def __floordiv__(self, other: Any) -> Tile:
-        return _divide(self, other)[0]
-
-    def __rfloordiv__(self, other: Any) -> Tile:
-        return _divide(other, self)[0]
-
-    def __mod__(self, other: Any) -> Tile:
-        return _divide(self, other)[1]
-
-    def __rmod__(self, other: Any) -> Tile:
-        return _divide(other, self)[1]
+        def __eq__(self, other: Any) -> Tile: ...  # type: ignore[override]
+        def __ne__(self, other: Any) -> Tile: ...  # type: ignore[override]
+    else:
+        __eq__, __ne__ = _operator("eq"), _operator("ne")
 
     def __neg__(self) -> Tile:
         return apply("neg", self)
@@ -124,22 +153,8 @@ class Tile:
     def __invert__(self) -> Tile:
         return apply("not", self)
 
-    def __bool__(self) -> NoReturn:
-        raise fail(
-            "a traced value has no truth value while the kernel is built. "
-            "Write where(condition, a, b) for `if`, and &, |, ~ for `and`, `or`, `not`."
-        )
+    def __getitem__(self, key: Any) -> NoReturn:
+        raise fail("a traced value stands for one element, so it has no dimensions to index. Use it as it is.")
 
     def __repr__(self) -> str:
         return f"Tile({self.dtype}[{', '.join(f'{axis.name}={axis.size}' for axis in self.axes)}])"
-
-
-def _divide(a: Any, b: Any) -> tuple[Tile, Tile]:
-    """Python's divmod. The half that goes unused is dead code."""
-    if not elementwise.promote([operand(a), operand(b)]).is_float:
-        return apply("floordiv", a, b), apply("mod", a, b)
-    # A quotient that rounds up to a whole number leaves a remainder of the wrong sign.
-    whole = apply("floor", apply("div", a, b))
-    left = apply("fma", -whole, b, a)
-    over = (left != 0) & ((left < 0) != apply("lt", b, 0))
-    return apply("select", over, whole - 1, whole), apply("select", over, left + b, left)

@@ -1,0 +1,57 @@
+"""Lowers tile IR to the code of one unit, and prints it as HIP or CUDA."""
+
+from attnkit._errors import Unavailable
+from attnkit.backends.gpu import hopper
+from attnkit.backends.gpu.code import Code, comment, identifier
+from attnkit.backends.gpu.cuda import Cuda
+from attnkit.backends.gpu.dialect import C_TYPES, Dialect
+from attnkit.backends.gpu.hip import Hip
+from attnkit.backends.gpu.statements import Statements
+from attnkit.backends.gpu.values import Values, parameter_name
+from attnkit.backends.signature import Argument, signature
+from attnkit.backends.source import KernelSource
+from attnkit.dsl import ir
+
+
+def print_kernel(kernel: ir.Kernel) -> KernelSource:
+    """The source of a kernel that was traced for a GPU."""
+    code, target, arguments = Code(), kernel.target, signature(kernel)
+    dialect: Dialect = Hip(code, target) if target.vendor == "amd" else Cuda(code, target)
+    statements = Statements(Values(kernel, arguments, dialect))
+    shared = statements.memory.bytes
+    if shared > target.shared_bytes:
+        raise Unavailable(f"{kernel.name} needs {shared} bytes of shared memory; {target} has {target.shared_bytes}.")
+    if kernel.signals:
+        hopper.initialise_signals(statements.memory)
+    statements.body(kernel.body)
+
+    name, size = f"attnkit_{identifier(kernel.name)}", target.plane_size
+    first = "".join(f"cube_plane >= {r.attrs['first']} ? {r.attrs['first']} : " for r in statements.roles[:0:-1])
+    opening = [
+        *([f"AK_SHARED_MEMORY({shared});"] if shared else []),
+        f"const u32 unit = {dialect.unit_index}, lane = unit % {size};",
+        f"const u32 cube_plane = {dialect.uniform(f'unit / {size}')}, plane = cube_plane{f' - ({first}0)' if first else ''};",
+        *(f"const int {constant} = {expression};" for expression, constant in code.constants.items()),
+    ]
+    parameters = ",\n".join(f"    {_declaration(kernel, argument)}" for argument in arguments)
+    lines = [
+        comment(f"{kernel.name} for {target}, traced by attnkit. Comments name the component behind each part."),
+        dialect.prelude,
+        *code.helpers.values(),
+        f"\n{dialect.entry(kernel)} void {name}(\n{parameters}) {{",
+        *(f"  {line}" for line in opening),
+        *code.lines,
+        "}\n",
+    ]
+    return KernelSource(
+        name, target, "\n".join(lines), arguments, kernel.planes * size, shared, tuple(statements.checks)
+    )
+
+
+def _declaration(kernel: ir.Kernel, argument: Argument) -> str:
+    name, kind = parameter_name(argument), C_TYPES[argument.dtype]
+    if argument.kind == "tensor_map":
+        return f"const __grid_constant__ ak_tensor_map {name}"
+    if argument.kind == "pointer":
+        return f"{kind}* {name}" if kernel.tensors[argument.source].writable else f"const {kind}* __restrict {name}"
+    return f"{kind} {name}"

@@ -1,0 +1,116 @@
+"""Loads and stores of global memory, as wide as the layout and the tensor allow."""
+
+from __future__ import annotations
+
+from attnkit.backends.access import contiguous_run
+from attnkit.backends.gpu.dialect import C_TYPES
+from attnkit.backends.gpu.indices import Index, each_register, first_copy, shifted
+from attnkit.backends.gpu.values import Values, memory_type, total, widest_run
+from attnkit.backends.signature import pointer_of, stride_of
+from attnkit.dsl import ir
+from attnkit.dsl.ir import Node
+from attnkit.layout import Axis, Owner
+from attnkit.targets import DType
+
+
+class GlobalAccess:
+    """The addresses and masks of one load, store or copy. Creating it declares the base pointer."""
+
+    def __init__(self, values: Values, node: Node) -> None:
+        self._values, self._node = values, node
+        self._tensor: ir.TensorSpec = node.attrs["tensor"]
+        self._access = ir.Access.of(node)
+        self.axis, self.width = self._widest()
+        self.narrow = self._tensor.narrow and all(each.static and each.low >= 0 for each in self._access.offsets)
+        starts = [
+            self._scaled(values.element(start, {}), dim, "i64")
+            for dim, start in enumerate(self._access.starts)
+            if not _is_zero(start)
+        ]
+        self.base = values.code.fresh(f"{self._tensor.name}_at")
+        pointer = values.parameter(pointer_of(self._tensor))
+        values.code.line(f"auto* {self.base} = {' + '.join([pointer, *starts])};")
+
+    def _widest(self) -> tuple[Axis | None, int]:
+        best: tuple[Axis | None, int] = (None, 1)
+        for axis in self._node.axes:
+            if self._node.op != "atomic_add" and axis.digits and axis.digits[0].owner is Owner.REGISTER:
+                held = axis.digits[0].size & -axis.digits[0].size
+                width = min(held, widest_run(self._tensor.dtype), contiguous_run(self._node, axis, aligned=True))
+                best = (axis, width) if width > best[1] else best
+        return best
+
+    def _scaled(self, value: str, dim: int, kind: str) -> str:
+        stride = stride_of(self._tensor, dim)
+        if stride is None:
+            return value
+        return f"{value} * {'(int)' if kind == 'int' else ''}{self._values.parameter(stride)}"
+
+    def offsets(self, index: Index) -> list[str]:
+        """Elements from the base: the part that differs between units, then the part between registers."""
+        kind, parts = "int" if self.narrow else "i64", []
+        split = [self._values.linear(offset, index) for offset in self._access.offsets]
+        for side in (1, 0):
+            terms = [f"+ {self._scaled(total(each[side]), dim, kind)}" for dim, each in enumerate(split) if each[side]]
+            parts += [total(terms)] if terms else []
+        return parts
+
+    def pointer(self, index: Index) -> str:
+        return " + ".join([self.base, *self.offsets(index)])
+
+    def conditions(self, index: Index) -> list[str]:
+        return [self._values.element(mask, index) for mask in self._access.masks]
+
+    def run(self, index: Index) -> list[Index]:
+        """The registers that one access covers."""
+        return shifted(index, self.axis, self.width) if self.axis else [index]
+
+    @property
+    def steps(self) -> dict[str, int]:
+        return {self.axis.name: self.width} if self.axis else {}
+
+
+def _is_zero(node: Node) -> bool:
+    return node.op == "const" and node.attrs["value"] == 0
+
+
+def load(values: Values, node: Node) -> None:
+    code, access = values.code, GlobalAccess(values, node)
+    storage = values.allocate(node)
+    code.line(storage.declaration(storage.needs_zeroing(access.axis, access.width)))
+    kind, size = memory_type(node.dtype, access.width), node.dtype.bytes
+    buffer = None
+    if values.dialect.has_buffer_loads and access.narrow and node.axes and size < 8:
+        buffer = code.fresh("buffer")
+        code.line(
+            f"auto {buffer} = __builtin_amdgcn_make_buffer_rsrc((void*){access.base}, 0, 0x7fffffff, 0x00020000);"
+        )
+    with each_register(code, node.axes, access.steps) as index:
+        condition = " & ".join(access.conditions(index))
+        if buffer:
+            offset = f"({' + '.join(access.offsets(index)) or 0}) * {size}"
+            if condition:  # an offset past the buffer's end reads zero, with no branch
+                offset = f"{condition} ? {offset} : (int)0x80000000"
+            value = f"__builtin_amdgcn_raw_buffer_load_b{8 * size * access.width}({buffer}, {offset}, 0, 0)"
+        else:
+            value = f"AK_LOAD({kind}, {access.pointer(index)})"
+            value = f"{condition} ? {value} : {kind}{{}}" if condition else value
+        if not node.axes and node.dtype is DType.int32 and values.dialect.has_buffer_loads:
+            value = values.dialect.uniform(value)  # a buffer's base must lie in scalar registers
+        loaded = code.fresh("loaded")
+        code.line(f"const {kind} {loaded} = {value};")
+        code.line(" ".join(storage.unpack(access.run(index), loaded)))
+
+
+def store(values: Values, node: Node) -> None:
+    code, access = values.code, GlobalAccess(values, node)
+    owner = first_copy(node.axes, values.kernel.target.plane_size, values.planes)
+    with each_register(code, node.axes, access.steps) as index:
+        if node.op == "atomic_add":
+            value = values.element(node.args[-1], index)
+            statement = f"AK_ATOMIC_ADD({access.pointer(index)}, ({C_TYPES[node.dtype]}){value});"
+        else:
+            value = values.for_memory(node.args[-1], access.run(index))
+            statement = f"AK_STORE({memory_type(node.dtype, access.width)}, {access.pointer(index)}, {value});"
+        condition = " && ".join([*owner, *access.conditions(index)])
+        code.line(f"if ({condition}) {statement}" if condition else statement)

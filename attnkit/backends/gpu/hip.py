@@ -1,0 +1,163 @@
+"""HIP for AMD's CDNA chips, with no header: clang's attributes and builtins alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from attnkit.backends.gpu.code import Code
+from attnkit.backends.gpu.dialect import TYPEDEFS, WORD_TYPES
+from attnkit.dsl import ir
+from attnkit.layout import Axis
+from attnkit.targets import DType, Feature, MatrixInstruction, Target
+
+_PRELUDE = (
+    """\
+#ifndef AK_HOST  // a simulator defines these for itself
+#define AK_KERNEL(units, waves) \\
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(units, units), amdgpu_waves_per_eu(waves)))
+#define AK_DEVICE static inline __attribute__((device, always_inline))
+#define AK_SHARED_MEMORY(bytes) __attribute__((shared, aligned(16))) char ak_shared[bytes]
+#define AK_SHARED_LOAD(T, offset) (*(const T*)(ak_shared + (offset)))
+#define AK_SHARED_STORE(T, offset, value) (*(T*)(ak_shared + (offset)) = (value))
+#define AK_LOAD(T, pointer) (*(const T*)(pointer))
+#define AK_STORE(T, pointer, value) (*(T*)(pointer) = (value))
+#define AK_ATOMIC_ADD(pointer, value) __scoped_atomic_fetch_add(pointer, value, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE)
+#define AK_PIN(x) asm volatile("" : "+v"(x))
+#define AK_CHECK(condition, number)
+#endif
+"""
+    + TYPEDEFS
+    + """\
+template <class T, int N> using ak_vector = T __attribute__((ext_vector_type(N)));
+typedef ak_vector<u32, 2> u32x2;
+typedef ak_vector<u32, 4> u32x4;
+AK_DEVICE float ak_float(u32 x) { return __builtin_bit_cast(float, x); }
+AK_DEVICE u32 ak_bits(float x) { return __builtin_bit_cast(u32, x); }
+// Half `i` of word `a` below half `j` of word `b`.
+AK_DEVICE u32 ak_permute(u32 a, int i, u32 b, int j) {
+  return __builtin_amdgcn_perm(b, a, 0x05040100 + i * 0x0202 + j * 0x02020000);
+}
+"""
+)
+
+_BUILTINS = {"min": "fminf", "max": "fmaxf", "abs": "fabsf", "fma": "fmaf", "floor": "floorf", "round": "rintf"}
+_BUILTINS |= {"exp2": "amdgcn_exp2f", "log2": "log2f", "sqrt": "sqrtf"}
+_ON_LOOSE = {"log2": "amdgcn_logf", "sqrt": "amdgcn_sqrtf", "rsqrt": "amdgcn_rsqf"}
+_ROUGH_TANH = "1.0f - 2.0f * __builtin_amdgcn_rcpf(__builtin_amdgcn_exp2f(x * 2.88539008f) + 1.0f)"
+# The hardware takes revolutions; 1/2π comes in two parts so that large angles keep their fraction.
+_TURNS = "__builtin_fmaf(x, 6.42063824e-9f, __builtin_fmaf(x, 0.159154937f, -__builtin_rintf(x * 0.159154937f)))"
+_COMPOSED = {
+    "rsqrt": "return 1.0f / __builtin_sqrtf(x);",
+    "rough_tanh": f"return {_ROUGH_TANH};",
+    "tanh": f"""
+  const float s = x * x;  // near zero the closed form cancels, and the Taylor series serves
+  float p = -0.00145583438f;
+  p = __builtin_fmaf(p, s, 0.00359212804f);
+  p = __builtin_fmaf(p, s, -0.00886323553f);
+  p = __builtin_fmaf(p, s, 0.0218694885f);
+  p = __builtin_fmaf(p, s, -0.0539682540f);
+  p = __builtin_fmaf(p, s, 0.133333333f);
+  p = __builtin_fmaf(p, s, -0.333333333f);
+  return s < 0.25f ? __builtin_fmaf(p * s, x, x) : {_ROUGH_TANH};
+""",
+    "sin": f"return __builtin_amdgcn_sinf({_TURNS});",
+    "cos": f"return __builtin_amdgcn_cosf({_TURNS});",
+    "erf": """
+  const float t = 1.0f / __builtin_fmaf(__builtin_fabsf(x), 0.3275911f, 1.0f), s = x * x;  // Abramowitz and Stegun 7.1.26
+  const float p = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  const float series = x * (1.12837917f + s * (-0.376126389f + s * (0.112837917f + s * (-0.0268661706f + s * 0.00522397763f))));
+  return s < 0.125f ? series : __builtin_copysignf(1.0f - p * __builtin_amdgcn_exp2f(s * -1.44269504f), x);
+""",
+}
+
+
+class Hip:
+    """See `Dialect`."""
+
+    prelude = _PRELUDE
+    unit_index = "__builtin_amdgcn_workitem_id_x()"
+    cube_index = "(int)__builtin_amdgcn_workgroup_id_x()"
+    has_buffer_loads = True
+
+    def __init__(self, code: Code, target: Target) -> None:
+        self.code, self._target = code, target
+
+    def entry(self, kernel: ir.Kernel) -> str:
+        waves = max(1, kernel.planes * kernel.resident_cubes // 4)  # a compute unit has four SIMDs
+        return f"AK_KERNEL({kernel.planes * self._target.plane_size}, {waves})"
+
+    def uniform(self, value: str) -> str:
+        return f"__builtin_amdgcn_readfirstlane({value})"
+
+    def function(self, op: str, args: Sequence[str], *, loose: bool, rough: bool) -> str:
+        if op == "div":
+            return f"({args[0]} * __builtin_amdgcn_rcpf({args[1]}))" if loose else f"({args[0]} / {args[1]})"
+        builtin = _ON_LOOSE.get(op) if loose and op in _ON_LOOSE else _BUILTINS.get(op)
+        if builtin:
+            return f"__builtin_{builtin}({', '.join(args)})"
+        op = "rough_tanh" if op == "tanh" and rough else op
+        self.code.helper(f"ak_{op}", f"AK_DEVICE float ak_{op}(float x) {{ {_COMPOSED[op]} }}".replace(" \n", "\n"))
+        return f"ak_{op}({args[0]})"
+
+    def pack(self, dtype: DType, low: str, high: str, *, weights: bool) -> str:
+        name = f"ak_pack_{dtype}"
+        if dtype is DType.float16 or Feature.PACKED_BFLOAT16 in self._target.features:
+            narrow = "ak_vector<_Float16, 2>" if dtype is DType.float16 else "ak_vector<__bf16, 2>"
+            body = f"  return __builtin_bit_cast(u32, __builtin_convertvector(ak_vector<float, 2>{{x, y}}, {narrow}));"
+        else:
+            body = (
+                "  u32 a = ak_bits(x), b = ak_bits(y);\n  a += 0x7fff + (a >> 16 & 1), b += 0x7fff + (b >> 16 & 1);\n"
+            )
+            if weights:
+                name += "_weights"
+                body += "  // The carry spares every NaN that arithmetic makes, or that a 16-bit input holds.\n"
+            else:
+                body += "  a = x == x ? a : 0x7fc00000, b = y == y ? b : 0x7fc00000;\n"
+            body += "  return ak_permute(a, 1, b, 1);"
+        self.code.helper(name, f"AK_DEVICE u32 {name}(float x, float y) {{\n{body}\n}}")
+        return f"{name}({low}, {high})"
+
+    def widen(self, dtype: DType, word: str, half: str) -> str:
+        value = "ak_float(half ? word & 0xffff0000 : word << 16)"
+        if dtype is DType.float16:
+            value = "__builtin_bit_cast(_Float16, (u16)(word >> 16 * half))"
+        name = f"ak_widen_{dtype}"
+        self.code.helper(name, f"AK_DEVICE float {name}(u32 word, int half) {{ return {value}; }}")
+        return f"{name}({word}, {half})"
+
+    def exchange(self, bits: str, lanes: int) -> str:
+        return f"(u32)__builtin_amdgcn_ds_bpermute((lane ^ {lanes}) * 4, {bits})"
+
+    def any(self, condition: str) -> str:
+        return f"__builtin_amdgcn_ballot_w64({condition}) != 0"
+
+    def barrier(self, scope: str) -> str:
+        reach, wait = ("wavefront", "wave_barrier") if scope == "plane" else ("workgroup", "s_barrier")
+        self.code.helper(
+            f"ak_{reach}_barrier",
+            f"AK_DEVICE void ak_{reach}_barrier() {{\n"
+            f'  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "{reach}");\n'
+            f"  __builtin_amdgcn_{wait}();\n"
+            f'  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "{reach}");\n}}',
+        )
+        return f"ak_{reach}_barrier();"
+
+    def keep_order(self) -> str:
+        return "__builtin_amdgcn_sched_barrier(0);"
+
+    def multiply(self, instruction: MatrixInstruction) -> str:
+        name = f"ak_{instruction.mnemonic}"
+        results, depth = Axis("m", instruction.c_m).registers, Axis("k", instruction.k).registers
+        words = WORD_TYPES[depth * instruction.dtype.bytes]
+        element = "_Float16" if instruction.dtype is DType.float16 else "short" if depth == 4 else "__bf16"
+        typed = "float" if instruction.dtype is DType.float32 else f"ak_vector<{element}, {depth}>"
+        return self.code.helper(
+            name,
+            f"AK_DEVICE void {name}(float* c, int m_stride, int, {words} a, {words} b) {{\n"
+            f"  typedef {typed} operand;\n"
+            f"  ak_vector<float, {results}> sum;\n"
+            f"  AK_UNROLL for (int i = 0; i < {results}; i++) sum[i] = c[i * m_stride];\n"
+            f"  sum = __builtin_amdgcn_{instruction.mnemonic}(\n"
+            "      __builtin_bit_cast(operand, a), __builtin_bit_cast(operand, b), sum, 0, 0, 0);\n"
+            f"  AK_UNROLL for (int i = 0; i < {results}; i++) c[i * m_stride] = sum[i];\n}}",
+        )

@@ -1,0 +1,99 @@
+"""Reductions, scans and votes, which fold registers and then exchange between lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from attnkit.backends.gpu.dialect import C_TYPES
+from attnkit.backends.gpu.indices import Counter, each_register
+from attnkit.backends.gpu.storage import Storage
+from attnkit.backends.gpu.values import Values
+from attnkit.dsl.ir import Node
+from attnkit.layout import Axis, Digit, Owner, register
+from attnkit.targets import DType
+
+
+def _bits(digit: Digit) -> Iterator[int]:
+    """The bits of the lane index that make up a digit."""
+    return (digit.step << bit for bit in range(digit.size.bit_length() - 1))
+
+
+def _other_lane(values: Values, dtype: DType, value: str, bit: int) -> str:
+    exchange = values.dialect.exchange
+    if dtype.is_float:
+        return f"ak_float({exchange(f'ak_bits({value})', bit)})"
+    if dtype.bytes == 8:
+        return f"((i64){exchange(f'(u32)({value} >> 32)', bit)} << 32 | {exchange(f'(u32){value}', bit)})"
+    return f"({C_TYPES[dtype]}){exchange(f'(u32){value}', bit)}"
+
+
+def _combine(values: Values, kind: str, dtype: DType, a: str, b: str) -> str:
+    if kind == "sum":
+        return f"{a} + {b}"
+    if dtype.is_float:
+        return values.dialect.function(kind, [a, b], loose=True, rough=False)
+    return values.integer_function(kind, dtype, [a, b])
+
+
+def across_lanes(values: Values, kind: str, storage: Storage, axis: Axis) -> None:
+    """Combine an array with those of the other lanes along an axis, leaving the result in all of them."""
+    for bit in (bit for digit in axis.owned_by(Owner.LANE) for bit in _bits(digit)):
+        with each_register(values.code, storage.axes) as index:
+            entry = storage.entry(index)
+            other = _other_lane(values, storage.dtype, entry, bit)
+            values.code.line(f"{entry} = {_combine(values, kind, storage.dtype, entry, other)};")
+
+
+def reduce(values: Values, node: Node) -> None:
+    source, axis, kind = node.args[0], node.attrs["axis"], node.attrs["kind"]
+    storage = values.allocate(node)
+    values.code.line(storage.declaration())
+    with each_register(values.code, source.axes) as index:
+        entry, value = storage.entry({**index, axis.name: Counter()}), values.code.fresh("term")
+        values.code.line(f"const {C_TYPES[node.dtype]} {value} = {values.element(source, index)};")
+        values.code.line(
+            f"{entry} = {index[axis.name]} == 0 ? {value} : {_combine(values, kind, node.dtype, entry, value)};"
+        )
+    if not any(each.name == axis.name and each.owned_by(Owner.LANE) for each in node.axes):
+        across_lanes(values, kind, storage, axis)
+
+
+def vote(values: Values, node: Node) -> None:
+    name = values.allocate(node).name
+    values.code.line(f"bool {name} = false;")
+    with each_register(values.code, node.args[0].axes) as index:
+        values.code.line(f"{name} |= {values.element(node.args[0], index)};")
+    values.code.line(f"{name} = {values.dialect.any(name)};")
+
+
+def scan(values: Values, node: Node) -> None:
+    """Digit by digit from the least: each run adds the totals of the runs before it, and totals merge."""
+    code, axis, reverse = values.code, node.attrs["axis"], node.attrs["reverse"]
+    result = values.allocate(node)
+    totals = Storage(code.fresh("totals"), node.dtype, node.axes)
+    code.line(result.declaration(zeroed=True))
+    code.line(totals.declaration())
+    values.fill(totals, node.args[0])
+    others, kind, run = [each for each in node.axes if each != axis], C_TYPES[node.dtype], 1
+    for digit in axis.digits:
+        span = run * digit.size if digit.owner is Owner.REGISTER else run
+        groups = Axis(axis.name, [register(axis.registers)])
+        with each_register(code, [*others, groups], {axis.name: span}) as index:
+
+            def at(storage: Storage, offset: int, index: dict[str, Counter] = dict(index)) -> str:  # noqa: B006
+                return storage.entry({**index, axis.name: index[axis.name].plus(offset)})
+
+            if digit.owner is Owner.REGISTER:
+                before = code.fresh("before")
+                code.line(f"{kind} {before} = 0;")
+                for start in range(0, span, run)[:: -1 if reverse else 1]:
+                    adds = " ".join(f"{at(result, start + each)} += {before};" for each in range(run))
+                    code.line(f"{adds} {before} += {at(totals, start)};")
+                code.line(f"{at(totals, 0)} = {before};")
+            for bit in _bits(digit) if digit.owner is Owner.LANE else ():
+                other = code.fresh("other")
+                code.line(f"const {kind} {other} = {_other_lane(values, node.dtype, at(totals, 0), bit)};")
+                adds = " ".join(f"{at(result, each)} += {other};" for each in range(run))
+                code.line(f"if ((lane & {bit}) {'==' if reverse else '!='} 0) {{ {adds} }}")
+                code.line(f"{at(totals, 0)} += {other};")
+        run = span

@@ -1,0 +1,104 @@
+"""Synchronous matrix products: one matrix instruction after another, or plain FMA."""
+
+from __future__ import annotations
+
+import itertools
+
+from attnkit.backends.gpu.indices import Counter, Index, each_register, shifted
+from attnkit.backends.gpu.lanes import across_lanes
+from attnkit.backends.gpu.shared_memory import Fragments, SharedMemory
+from attnkit.backends.gpu.storage import Storage
+from attnkit.backends.gpu.values import Values
+from attnkit.dsl import ir
+from attnkit.dsl.ir import Node
+from attnkit.dsl.products import operand_axis
+from attnkit.layout import Axis, Owner
+
+
+class Operand:
+    """One side of a product, in registers or on its way there."""
+
+    def __init__(self, memory: SharedMemory, node: Node, side: int, axes: tuple[Axis, Axis]) -> None:
+        values, arg, buffer = memory.values, node.args[1 + side], node.attrs["product"].buffers[side]
+        self.fragments = None
+        if buffer is None:
+            self.storage = values.storage[arg]
+        else:
+            self.storage = Storage(values.code.fresh(buffer.name), buffer.dtype, axes)
+            self.fragments = Fragments(memory, buffer, arg, self.storage)
+
+    def require(self, indices: list[Index]) -> None:
+        for index in indices if self.fragments else ():
+            assert self.fragments
+            self.fragments.require(index)
+
+    def words(self, values: Values, free: Axis, over: Axis, first: Index, rows: int, depth: int) -> str:
+        """The registers of one instruction: word by word along `over`, and within that row by row."""
+        per_word = 4 // self.storage.dtype.bytes
+        indices = [
+            index
+            for start in shifted(first, over, depth)[::per_word]
+            for row in shifted(start, free, rows)
+            for index in shifted(row, over, per_word)
+        ]
+        self.require(indices)
+        return values.for_memory(self.storage, indices)
+
+
+def _clear(values: Values, storage: Storage) -> None:
+    with each_register(values.code, storage.axes) as index:
+        values.code.line(f"{storage.entry(index)} = 0;")
+
+
+def with_instruction(memory: SharedMemory, node: Node) -> None:
+    values, result = memory.values, memory.values.storage[node.args[0]]
+    spec: ir.Product = node.attrs["product"]
+    instruction, m, n, k = spec.instruction, spec.m, spec.n, spec.k
+    assert instruction is not None
+    a_m, b_n = operand_axis(m, instruction.c_m, instruction.a_m), operand_axis(n, instruction.c_n, instruction.b_n)
+    a, b = Operand(memory, node, 0, (a_m, k)), Operand(memory, node, 1, (b_n, k))
+    digits = (instruction.a_m, instruction.b_n, instruction.c_m, instruction.c_n, instruction.k)
+    a_rows, b_rows, c_rows, c_columns, depth = (Axis("", each).registers for each in digits)
+    if not spec.accumulate:
+        _clear(values, result)
+    multiply = values.dialect.multiply(instruction)
+    # Consecutive instructions go to different accumulators, so that none waits for the last.
+    for step, j, i in itertools.product(
+        range(0, k.registers, depth), range(n.registers // c_columns), range(m.registers // c_rows)
+    ):
+        left = a.words(values, a_m, k, {m.name: Counter(i * a_rows), k.name: Counter(step)}, a_rows, depth)
+        right = b.words(values, b_n, k, {n.name: Counter(j * b_rows), k.name: Counter(step)}, b_rows, depth)
+        corner = result.entry({m.name: Counter(i * c_rows), n.name: Counter(j * c_columns)})
+        values.code.line(f"{multiply}(&{corner}, {result.stride(m)}, {result.stride(n)}, {left}, {right});")
+
+
+def with_fma(memory: SharedMemory, node: Node) -> None:
+    values, result = memory.values, memory.values.storage[node.args[0]]
+    spec: ir.Product = node.attrs["product"]
+    m, n, k = spec.m, spec.n, spec.k
+    sums = result
+    if spec.accumulate and k.owned_by(Owner.LANE):
+        sums = Storage(values.code.fresh("sums"), result.dtype, result.axes)
+        values.code.line(sums.declaration())
+    if sums is not result or not spec.accumulate:
+        _clear(values, sums)
+    # The rows of a shared operand are taken one at a time, so that only one need be in registers.
+    buffer = spec.buffers[1] or spec.buffers[0]
+    outer = k if buffer is None or buffer.layout.digits[0].axis != k.name else n if spec.buffers[1] else m
+    pairs = [(k, free) if outer is k else (free, k) for free in (m, n)]
+    operands = [Operand(memory, node, side, axes) for side, axes in enumerate(pairs)]
+    for at in range(outer.registers):
+        for operand, axes in zip(operands, pairs, strict=True):
+            ranges = [[at] if axis is outer else range(axis.registers) for axis in axes]
+            operand.require(
+                [{axes[0].name: Counter(i), axes[1].name: Counter(j)} for i, j in itertools.product(*ranges)]
+            )
+        with each_register(values.code, [axis for axis in (k, m, n) if axis is not outer]) as inner:
+            index = {**inner, outer.name: Counter(at)}
+            terms = [values.stored_element(operand.storage, index) for operand in operands]
+            entry = sums.entry(index)
+            values.code.line(f"{entry} = {values.dialect.function('fma', [*terms, entry], loose=True, rough=False)};")
+    across_lanes(values, "sum", sums, k)
+    if sums is not result:
+        with each_register(values.code, result.axes) as index:
+            values.code.line(f"{result.entry(index)} += {sums.entry(index)};")

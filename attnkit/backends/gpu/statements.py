@@ -1,0 +1,161 @@
+"""Walks a kernel's nodes in trace order, and writes the statement for each."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+
+from attnkit.backends.gpu import global_memory, hopper, lanes, products, shared_memory
+from attnkit.backends.gpu.code import comment
+from attnkit.backends.gpu.dialect import C_TYPES
+from attnkit.backends.gpu.indices import each_register
+from attnkit.backends.gpu.shared_memory import SharedMemory
+from attnkit.backends.gpu.values import Values, unsupported
+from attnkit.dsl import ir
+from attnkit.dsl.ir import Node
+from attnkit.targets import DType
+
+_ON_VALUES: dict[str, Callable[[Values, Node], None]] = {
+    "load": global_memory.load,
+    "store": global_memory.store,
+    "atomic_add": global_memory.store,
+    "reduce": lanes.reduce,
+    "scan": lanes.scan,
+    "any": lanes.vote,
+}
+_ON_MEMORY: dict[str, Callable[[SharedMemory, Node], None]] = {
+    "shared_load": shared_memory.load,
+    "shared_store": shared_memory.store,
+    "copy_async": shared_memory.copy_async,
+    "bulk_load": hopper.bulk_load,
+    "arrive": hopper.arrive,
+    "signal_wait": hopper.signal_wait,
+    "product_wait": hopper.product_wait,
+}
+
+
+class Statements:
+    """Writes the body of one kernel."""
+
+    def __init__(self, values: Values) -> None:
+        self.values, self.code, self.memory = values, values.code, SharedMemory(values)
+        self.checks: list[str] = []
+        self.roles = [node for node in values.kernel.body if node.op == "role"]
+        self._current_role: Node | None = None
+        self._function = ""
+        specs = [node.attrs["product"] for node in values.placement.order if node.op == "product"]
+        asynchronous = {b for spec in specs if spec.instruction and spec.instruction.asynchronous for b in spec.buffers}
+        self._needs_proxy_fence = any(
+            node.op in ("shared_store", "copy_async") and node.attrs["buffer"] in asynchronous
+            for node in values.placement.order
+        )
+
+    def body(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            if node in self.values.placement.aliases:
+                self.values.storage[node] = self.values.storage[node.args[0]]
+            elif node not in self.values.placement.inlined:
+                self._credit(node)
+                self._statement(node)
+
+    def _credit(self, node: Node) -> None:
+        """Name the component whose code follows."""
+        function = node.origin.function.partition(".<locals>")[0]
+        if function != self._function:
+            self._function = function
+            self.code.line(comment(f"{function} ({os.path.basename(node.origin.file)}:{node.origin.line})"))
+
+    def _statement(self, node: Node) -> None:
+        if (node.dtype is DType.float64 and node.op != "load") or (node.op == "atomic_add" and node.dtype.bytes < 4):
+            raise unsupported(node, self.values.kernel.target)
+        if node.op in _ON_VALUES:
+            _ON_VALUES[node.op](self.values, node)
+        elif node.op in _ON_MEMORY:
+            _ON_MEMORY[node.op](self.memory, node)
+        elif node.op in ir.ELEMENTWISE or node.op == "read":
+            self._value(node)
+        else:
+            getattr(self, f"_{node.op}")(node)
+
+    def _value(self, node: Node) -> None:
+        values, reading = self.values, node.op == "read"
+        if not node.axes and node.dtype.bytes != 2:
+            value = values.element(node.args[0] if reading else node, {})
+            self.code.line(f"const {C_TYPES[node.dtype]} {values.allocate(node).name} = {value};")
+            return
+        storage = values.allocate(node)
+        self.code.line(storage.declaration())
+        values.fill(storage, node.args[0] if reading else node, computing=not reading)
+
+    def _variable(self, node: Node) -> None:
+        self.code.line(self.values.allocate(node).declaration())
+
+    def _assign(self, node: Node) -> None:
+        variable, value = node.args
+        if self.values.storage.get(value) is not self.values.storage[variable]:
+            self.values.fill(self.values.storage[variable], value)
+
+    def _loop(self, node: Node) -> None:
+        start, stop = (self.values.element(arg, {}) for arg in node.args)
+        name = self.values.allocate(node).name
+        self.code.line('_Pragma("unroll 1")')
+        with self.code.block(f"for (int {name} = {start}; {name} < {stop}; {name} += {node.attrs['step']})"):
+            self.body(node.body)
+
+    def _when(self, node: Node) -> None:
+        condition = self.values.element(node.args[0], {})
+        with self.code.block(f"if (__builtin_expect({condition}, 0))" if node.attrs["rare"] else f"if ({condition})"):
+            self.body(node.body)
+
+    def _role(self, node: Node) -> None:
+        kernel, position = self.values.kernel, self.roles.index(node)
+        last = node is self.roles[-1]
+        end = kernel.planes if last else self.roles[position + 1].attrs["first"]
+        with self.code.block(("else " if position else "") + ("" if last else f"if (cube_plane < {end})")):
+            if registers := node.attrs["registers"]:
+                share = kernel.target.processor_registers // (
+                    kernel.planes * kernel.target.plane_size * kernel.resident_cubes
+                )
+                self.code.line(
+                    f'asm volatile("setmaxnreg.{"inc" if registers > share else "dec"}.sync.aligned.u32 {registers};");'
+                )
+            self._current_role, self.values.planes = node, node.attrs["planes"]
+            idle = node.attrs["first"] + node.attrs["planes"] < end
+            with self.code.block(f"if (plane < {node.attrs['planes']})" if idle else ""):
+                self.body(node.body)
+
+    def _barrier(self, node: Node) -> None:
+        if self._needs_proxy_fence:
+            self.code.line(hopper.PROXY_FENCE)
+        if self._current_role is None or node.attrs["scope"] == "plane":
+            self.code.line(self.values.dialect.barrier(node.attrs["scope"]))
+        else:
+            self.code.line(
+                hopper.named_barrier("sync", str(1 + self.roles.index(self._current_role)), self.values.planes)
+            )
+
+    def _product(self, node: Node) -> None:
+        instruction = node.attrs["product"].instruction
+        if instruction is None:
+            products.with_fma(self.memory, node)
+        elif instruction.asynchronous:
+            hopper.product(self.memory, node)
+        else:
+            products.with_instruction(self.memory, node)
+
+    def _copy_commit(self, node: Node) -> None:
+        self.code.line('asm volatile("cp.async.commit_group;" ::: "memory");')
+
+    def _copy_wait(self, node: Node) -> None:
+        self.code.line(f'asm volatile("cp.async.wait_group {node.attrs["pending"]};" ::: "memory");')
+
+    def _hint(self, node: Node) -> None:
+        if node.attrs["kind"] == "keep_order":
+            self.code.line(self.values.dialect.keep_order())
+        elif self.roles:
+            hopper.turn(self.values, node)
+
+    def _check(self, node: Node) -> None:
+        with each_register(self.code, node.axes) as index:
+            self.code.line(f"AK_CHECK({self.values.element(node.args[0], index)}, {len(self.checks)});")
+        self.checks.append(node.attrs["message"])

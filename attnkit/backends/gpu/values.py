@@ -1,0 +1,236 @@
+"""One element of a tile, as a C expression."""
+
+from __future__ import annotations
+
+import linecache
+import math
+import re
+import struct
+from collections.abc import Sequence
+
+from attnkit._errors import Unavailable
+from attnkit.backends.gpu.code import Code, identifier
+from attnkit.backends.gpu.dialect import C_TYPES, HALVES, WORD_TYPES, Dialect
+from attnkit.backends.gpu.indices import Counter, Index, UnitPart, each_register, register_part, shifted
+from attnkit.backends.gpu.placement import Placement
+from attnkit.backends.gpu.storage import Storage
+from attnkit.backends.signature import Argument, argument_of
+from attnkit.dsl import ir
+from attnkit.dsl.ir import Node
+from attnkit.targets import DType, Target
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+_INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_ON_INTEGERS = {
+    "min": "a < b ? a : b",
+    "max": "a > b ? a : b",
+    "floordiv": "b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0))",
+    "mod": "b == 0 ? 0 : a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0)",
+}
+
+
+def parameter_name(argument: Argument) -> str:
+    """The name of a kernel parameter. The offset keeps apart users' names that clean up alike."""
+    detail = {"pointer": "data", "tensor_map": "map", "stride": f"stride{argument.dim}", "size": f"size{argument.dim}"}
+    stem = f"{argument.source}_{detail.get(argument.kind, argument.kind)}"
+    plain = argument.kind != "tensor_map" and identifier(stem) == stem
+    return stem if plain else f"{identifier(stem)}_at{argument.offset}"
+
+
+def unsupported(node: Node, target: Target) -> Unavailable:
+    """The error for an operation in a type that GPU kernels do not compute in."""
+    return Unavailable(
+        f"{node.origin.file}:{node.origin.line}: {target} kernels have no {node.op} in {node.dtype}. "
+        "Convert the value or the tensor to float32."
+    )
+
+
+def literal(value: float, dtype: DType) -> str:
+    if dtype is DType.bool:
+        return "true" if value else "false"
+    if dtype.is_integer:
+        text = f"{value}{'ll' if dtype is DType.int64 else 'u' if dtype is DType.uint32 else ''}"
+        return f"({value + 1} - 1)" if value in (-(2**31), -(2**63)) else f"({text})" if value < 0 else text
+    if not math.isfinite(value):
+        return f"ak_float({struct.unpack('I', struct.pack('f', value))[0]:#x})"
+    digits = f"{value:.9g}"
+    digits += "f" if "." in digits or "e" in digits else ".0f"
+    return f"({digits})" if digits[0] == "-" else digits
+
+
+class Values:
+    """Knows where every node's elements are, and how to compute those that are stored nowhere."""
+
+    def __init__(self, kernel: ir.Kernel, arguments: Sequence[Argument], dialect: Dialect) -> None:
+        self.kernel, self.dialect = kernel, dialect
+        self.code: Code = dialect.code
+        self.placement = Placement(kernel)
+        self.storage: dict[Node, Storage] = {}
+        self.planes = kernel.planes
+        """The planes that run the code being written."""
+        self._parameters = {(a.kind, a.source, a.dim, a.tensor_map): parameter_name(a) for a in arguments}
+
+    def parameter(self, argument: Argument) -> str:
+        return self._parameters[argument.kind, argument.source, argument.dim, argument.tensor_map]
+
+    def allocate(self, node: Node) -> Storage:
+        """Name a node's array after the Python variable that its line assigns to."""
+        target = re.match(r"\s*(?:for )?(\w+) (?:=|in) ", linecache.getline(node.origin.file, node.origin.line))
+        stem = node.attrs.get("name") or (target[1] if target else node.op)
+        self.storage[node] = Storage(self.code.fresh(stem), node.dtype, node.axes)
+        return self.storage[node]
+
+    def fill(self, storage: Storage, node: Node, *, computing: bool = False) -> None:
+        """Write all of a node's elements into an array; `computing` if that array is the node's own."""
+        last = storage.axes[-1] if storage.axes else None
+        if not storage.packed:
+            with each_register(self.code, storage.axes) as index:
+                value = self._compute(node, index) if computing else self.element(node, index)
+                self.code.line(f"{storage.entry(index)} = {value};")
+            return
+        with each_register(self.code, storage.axes, {last.name: 2} if last else None) as index:
+            high = index
+            if last and last.registers > 1:
+                high = shifted(index, last, 2)[1]
+                if last.registers % 2:  # the last word's upper half repeats the first element
+                    high = {**index, last.name: Counter(variable=f"({high[last.name]} % {last.registers})")}
+            word = self._compute_word(node, index, high) if computing else self.word(node, index, high)
+            self.code.line(f"{storage.entry(index)} = {word};")
+
+    def element(self, node: Node, index: Index) -> str:
+        """An element; a 16-bit float comes widened."""
+        if node in self.storage:
+            return self.stored_element(self.storage[node], index)
+        if node.dtype in HALVES:
+            return self.dialect.widen(node.dtype, self.word(node, index, index), "0")
+        return self._compute(node, index)
+
+    def stored_element(self, storage: Storage, index: Index) -> str:
+        entry = storage.entry(index)
+        return self.dialect.widen(storage.dtype, entry, storage.half(index)) if storage.packed else entry
+
+    def word(self, node: Node, low: Index, high: Index) -> str:
+        """Two 16-bit elements in one word."""
+        storage = self.storage.get(node)
+        return self.stored_word(storage, low, high) if storage else self._compute_word(node, low, high)
+
+    @staticmethod
+    def stored_word(storage: Storage, low: Index, high: Index) -> str:
+        if storage.is_word(low, high):
+            return storage.entry(low)
+        return f"ak_permute({storage.entry(low)}, {storage.half(low)}, {storage.entry(high)}, {storage.half(high)})"
+
+    def for_memory(self, source: Node | Storage, indices: Sequence[Index]) -> str:
+        """Elements side by side, as a value of `memory_type`."""
+        dtype = source.dtype
+        if dtype in HALVES:
+            pairs = zip(indices[::2], indices[1::2] or indices, strict=True)
+            words = [self.word(source, *p) if isinstance(source, Node) else self.stored_word(source, *p) for p in pairs]
+        else:
+            words = [self.element(source, i) if isinstance(source, Node) else source.entry(i) for i in indices]
+            words = [f"ak_bits({word})" if dtype is DType.float32 else word for word in words]
+        kind = memory_type(dtype, len(indices))
+        if len(words) == 1:
+            return words[0] if kind == "u32" and dtype.is_float else f"({kind}){words[0]}"
+        return f"({kind}{{{', '.join(word if dtype.is_float else f'(u32){word}' for word in words)}}})"
+
+    def linear(self, node: Node, index: Index, sign: str = "+") -> tuple[list[str], list[str]]:
+        """An integer as signed terms: those that unrolling makes constant, and the rest."""
+        if node.op == "iota":
+            axis = node.axes[0]
+            parts = register_part(axis, index[axis.name]), UnitPart.of(axis).text(self.code, axis.name)
+            return [f"{sign} ({parts[0]})"] * (parts[0] != "0"), [f"{sign} {parts[1]}"] * (parts[1] != "0")
+        if node not in self.placement.affine or node in self.storage:
+            terms = [f"{sign} {self.element(node, index)}"]
+            return (terms * bool(node.attrs["value"]), []) if node.op == "const" else ([], terms)
+        flipped = "-" if sign == "+" else "+"
+        signs = {"sub": (sign, flipped), "neg": (flipped,)}.get(node.op, (sign, sign))
+        split = [self.linear(arg, index, each) for arg, each in zip(node.args, signs, strict=False)]
+        return [term for part in split for term in part[0]], [term for part in split for term in part[1]]
+
+    def _compute_word(self, node: Node, low: Index, high: Index) -> str:
+        source = node.args[0]
+        if node.op != "cast":
+            return self.word(source, low, high)
+        weights = all(user.op == "product" for user in self.placement.users[node])
+        return self.dialect.pack(node.dtype, self.element(source, low), self.element(source, high), weights=weights)
+
+    def _compute(self, node: Node, index: Index) -> str:
+        op, dtype = node.op, node.dtype
+        if dtype is DType.float64:
+            raise unsupported(node, self.kernel.target)
+        if op == "const":
+            return literal(node.attrs["value"], dtype)
+        if op == "cube_index":
+            return self.dialect.cube_index
+        if argument := argument_of(node):
+            return self.parameter(argument)
+        if node in self.placement.affine and (op == "iota" or node not in self.storage):
+            constant, rest = self.linear(node, index)
+            return total(rest + constant)
+        if special := self._on_coordinates(node, index):
+            return special
+        args = [self.element(arg, index) for arg in node.args]
+        if op in _INFIX:
+            return f"({args[0]} {_INFIX[op]} {args[1]})"
+        if op in ("identity", "detach") or (op == "cast" and node.args[0].dtype in HALVES):
+            return args[0]
+        if op == "select":
+            return f"({args[0]} ? {args[1]} : {args[2]})"
+        if op in ("neg", "not"):
+            return f"({'-' if op == 'neg' else '!' if dtype is DType.bool else '~'}{args[0]})"
+        if op == "bitcast" and dtype.is_float != node.args[0].dtype.is_float:
+            return f"ak_float({args[0]})" if dtype.is_float else f"({C_TYPES[dtype]})ak_bits({args[0]})"
+        if op in ("cast", "bitcast"):
+            return f"({C_TYPES[dtype]}){args[0]}"
+        if dtype.is_float:
+            return self.dialect.function(op, args, loose=node.loose, rough=node.loose and self.kernel.half_precision)
+        return self._on_integers(node, args)
+
+    def _on_coordinates(self, node: Node, index: Index) -> str | None:
+        """Keep the part of a coordinate that differs between registers as an immediate operand."""
+        affine = self.placement.affine
+        if node.op in ir.COMPARISONS and any(arg in affine for arg in node.args):
+            left, right = node.args
+            rest = self.linear(left, index)[1] + self.linear(right, index, "-")[1]
+            constant = self.linear(left, index, "-")[0] + self.linear(right, index)[0]
+            if all(arg in affine or (arg.op != "const" and not arg.axes) or abs(arg.low) < 2**30 for arg in node.args):
+                return f"({total(rest)} {_INFIX[node.op]} {total(constant)})"
+        if node.op == "cast" and node.dtype is DType.float32 and self.kernel.half_precision:
+            source = node.args[0]
+            absolute = source.op == "abs" and source not in self.storage
+            inner = source.args[0] if absolute else source
+            if inner in affine:
+                constant, rest = self.linear(inner, index)
+                value = f"((float){total(rest)} + (float){total(constant)})"
+                return self.dialect.function("abs", [value], loose=False, rough=False) if absolute else value
+        return None
+
+    def _on_integers(self, node: Node, args: list[str]) -> str:
+        op, kind = node.op, C_TYPES[node.dtype]
+        if op == "abs":
+            op, args = "max", [args[0], f"-{args[0]}"]
+        elif op in ("floordiv", "mod") and node.args[0].low >= 0 and node.args[1].low >= 0:
+            unsigned = "u64" if node.dtype is DType.int64 else "u32"
+            divisor = args[1] if node.args[1].low > 0 else f"({args[1]} + !{args[1]})"
+            return f"({kind})(({unsigned}){args[0]} {'/' if op == 'floordiv' else '%'} ({unsigned}){divisor})"
+        return self.integer_function(op, node.dtype, args)
+
+    def integer_function(self, op: str, dtype: DType, args: Sequence[str]) -> str:
+        definition = f"template <class T> AK_DEVICE T ak_{op}(T a, T b) {{ return {_ON_INTEGERS[op]}; }}"
+        return f"{self.code.helper(f'ak_{op}', definition)}<{C_TYPES[dtype]}>({', '.join(args)})"
+
+
+def total(terms: Sequence[str]) -> str:
+    """The sum of signed terms."""
+    return f"({' '.join(terms).removeprefix('+ ')})" if terms else "0"
+
+
+def memory_type(dtype: DType, count: int) -> str:
+    """The type through which `count` adjacent elements move."""
+    return C_TYPES[dtype] if dtype.bytes == 8 else WORD_TYPES[count * dtype.bytes]
+
+
+def widest_run(dtype: DType) -> int:
+    """The most elements that move at once."""
+    return 16 // dtype.bytes if dtype in HALVES or dtype.bytes == 4 else 1

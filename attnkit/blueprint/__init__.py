@@ -1,0 +1,8 @@
+"""Blueprints, their expansion into configs, their files, and the registry of components and routines."""
+
+from attnkit.blueprint.blueprint import Blueprint, Implementation
+from attnkit.blueprint.config import Config
+from attnkit.blueprint.registry import register
+from attnkit.blueprint.routine import Proposal, Routine, register_routine
+
+__all__ = ["Blueprint", "Config", "Implementation", "Proposal", "Routine", "register", "register_routine"]

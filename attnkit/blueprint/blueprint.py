@@ -1,0 +1,158 @@
+"""What to compute and, optionally, how."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import attrs
+
+from attnkit._errors import InvalidConfig
+from attnkit.targets import get_target
+from attnkit.traits import (
+    Batch,
+    Input,
+    Mask,
+    MaskFunction,
+    Partitioner,
+    Precision,
+    Reader,
+    RunningState,
+    Schedule,
+    Score,
+    StageAttention,
+    StageMemory,
+    TileAttention,
+    Tiling,
+    Writer,
+)
+from attnkit.traits.hooks import COORDINATES, All, keywords, leaves
+
+T = TypeVar("T")
+
+
+def _satisfies(trait: Any) -> Callable[[object, attrs.Attribute[Any], object], None]:
+    def validate(_: object, field: attrs.Attribute[Any], value: object) -> None:
+        if isinstance(value, type):
+            raise InvalidConfig(f"{field.name}: got the class {value.__name__}. Write {value.__name__}().")
+        if value is not None and not isinstance(value, trait):
+            raise InvalidConfig(f"{field.name}: {value!r} is not a {trait.__name__}.")
+
+    return validate
+
+
+def _one_level(_: object, field: attrs.Attribute[Any], value: object) -> None:
+    if value is not None and (type(value) is not Implementation or value.backward is not None):
+        raise InvalidConfig(f"backward: expected an Implementation with no backward of its own; got {value!r}.")
+
+
+def overlay(top: T, bottom: T) -> T:
+    """`top`, with what it leaves as None taken from `bottom`. Tilings and precisions merge field by field."""
+    if top is None or bottom is None:
+        return bottom if top is None else top
+    if type(top) is type(bottom) and type(top).__module__ in (Tiling.__module__, __name__):
+        fields: Iterable[attrs.Attribute[Any]] = attrs.fields(type(top))  # type: ignore[arg-type]
+        return type(top)(**{f.name: overlay(getattr(top, f.name), getattr(bottom, f.name)) for f in fields})
+    return top
+
+
+@attrs.frozen(kw_only=True)
+class Implementation:
+    """How to compute. What is left as None is inferred for the target; what is set is used or refused."""
+
+    tile: TileAttention | None = attrs.field(default=None, validator=_satisfies(TileAttention))
+    partitioner: Partitioner | None = attrs.field(default=None, validator=_satisfies(Partitioner))
+    stage: StageAttention | None = attrs.field(default=None, validator=_satisfies(StageAttention))
+    tiling: Tiling | None = attrs.field(default=None, validator=_satisfies(Tiling))
+    precision: Precision | None = attrs.field(default=None, validator=_satisfies(Precision))
+    memory: StageMemory | None = attrs.field(default=None, validator=_satisfies(StageMemory))
+    schedule: Schedule | None = attrs.field(default=None, validator=_satisfies(Schedule))
+    batch: Batch | None = attrs.field(default=None, validator=_satisfies(Batch))
+    backward: Implementation | None = attrs.field(default=None, validator=_one_level)
+    """What the backward pass forces. Of the fields above, it inherits only `precision`."""
+
+
+def _scores(value: Score | Iterable[Score] | None) -> tuple[Score, ...]:
+    return () if value is None else tuple(value) if isinstance(value, list | tuple) else (value,)  # type: ignore[arg-type]
+
+
+def _mask(value: MaskFunction | Mask | Iterable[MaskFunction | Mask] | None) -> MaskFunction | Mask | None:
+    if isinstance(value, list | tuple):
+        return None if not value else value[0] if len(value) == 1 else All(value)
+    return value  # type: ignore[return-value]
+
+
+def _targets(value: Mapping[str, Implementation] | Iterable[tuple[str, Implementation]]) -> tuple[Any, ...]:
+    tables = {get_target(name).name: table for name, table in dict(value).items()}
+    for name, table in tables.items():
+        if not isinstance(table, Implementation):
+            raise InvalidConfig(f"target.{name}: expected an Implementation; got {table!r}.")
+    return tuple(sorted(tables.items()))
+
+
+@attrs.frozen(kw_only=True)
+class Blueprint(Implementation):
+    """An attention variant. Its fields from `Implementation` apply to every target, and `target` overrides them."""
+
+    score: tuple[Score, ...] = attrs.field(default=(), converter=_scores)
+    """Applied in order, to the scaled score."""
+    mask: MaskFunction | Mask | None = attrs.field(default=None, converter=_mask)
+    state: RunningState | None = attrs.field(default=None, validator=_satisfies(RunningState))
+    """Softmax, if None."""
+    scale: float | None = None
+    """One over the square root of the head size, if None."""
+    dropout: float = 0.0
+    """The probability of dropping a weight, in training."""
+    deterministic: bool = attrs.field(default=False, validator=_satisfies(bool))
+    """Whether gradients must be the same, bit for bit, in every run."""
+    query_reader: Reader | None = None
+    key_reader: Reader | None = None
+    value_reader: Reader | None = None
+    writer: Writer | None = None
+    target: tuple[tuple[str, Implementation], ...] = attrs.field(default=(), converter=_targets)
+    """Given as a mapping from a target's name."""
+    name: str | None = attrs.field(default=None, validator=_satisfies(str))
+    _source: str | None = attrs.field(default=None, eq=False, repr=False, alias="_source")
+    """The file that it came from, for errors."""
+
+    def __attrs_post_init__(self) -> None:
+        hooks = [("score", each) for each in self.score]
+        hooks += [
+            (name, getattr(self, name)) for name in ("mask", "query_reader", "key_reader", "value_reader", "writer")
+        ]
+        for name, hook in hooks:
+            if isinstance(hook, type):
+                raise InvalidConfig(f"{name}: got the class {hook.__name__}. Write {hook.__name__}().")
+            if (hook is not None or name == "score") and not callable(hook) and not isinstance(hook, Mask):
+                raise InvalidConfig(f"{name}: expected a component or a function; got {hook!r}.")
+        if self.scale is not None and (type(self.scale) not in (int, float) or not math.isfinite(self.scale)):
+            raise InvalidConfig(f"scale: expected a finite number; got {self.scale!r}.")
+        if type(self.dropout) not in (int, float) or not 0 <= self.dropout <= 1:
+            raise InvalidConfig(f"dropout: expected a probability from 0 to 1; got {self.dropout!r}.")
+
+
+def hooks_of(blueprint: Blueprint) -> Iterator[Callable[..., Any]]:
+    """Every score, mask, reader and writer."""
+    yield from blueprint.score
+    yield from leaves(blueprint.mask)
+    others = (blueprint.query_reader, blueprint.key_reader, blueprint.value_reader, blueprint.writer)
+    yield from (hook for hook in others if hook is not None)
+
+
+def inputs_of(blueprint: Blueprint) -> dict[str, Input]:
+    """The run-time inputs that a blueprint takes, by name."""
+    wanted = [each for hook in hooks_of(blueprint) for name, each in keywords(hook).items() if name not in COORDINATES]
+    found: dict[str, Input] = {}
+    for each in [*wanted, *getattr(blueprint.state, "inputs", {}).values()]:
+        known = found.setdefault(each.name, each)
+        if known.dims != each.dims and None not in (known.dims, each.dims):
+            raise InvalidConfig(f"two components take the input {each.name!r}, in different shapes. Rename one.")
+        found[each.name] = attrs.evolve(each if each.dims else known, required=known.required or each.required)
+    return found
+
+
+def forced_for(blueprint: Blueprint, target: str) -> Implementation:
+    """What a blueprint forces on a target."""
+    common = Implementation(**{name: getattr(blueprint, name) for name in attrs.fields_dict(Implementation)})
+    return overlay(dict(blueprint.target).get(target, Implementation()), common)

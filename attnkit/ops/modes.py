@@ -1,0 +1,48 @@
+"""Sends CPU tensors through the simulator or the interpreter, in this thread or task."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+import torch
+
+from attnkit._errors import InvalidInput, Unavailable
+from attnkit.runtime.devices import executor_for
+from attnkit.runtime.executor import Executor
+from attnkit.targets import Target, get_target
+
+override: contextvars.ContextVar[Executor | None] = contextvars.ContextVar("attnkit_executor", default=None)
+
+
+@contextlib.contextmanager
+def running_on(executor: Executor | None) -> Iterator[None]:
+    token = override.set(executor)
+    try:
+        yield
+    finally:
+        override.reset(token)
+
+
+def simulate(target: str | Target, *, seed: int = 0) -> contextlib.AbstractContextManager[None]:
+    """Within the block, CPU tensors run through the HIP source for an AMD target. `seed` orders the waves."""
+    from attnkit.runtime import simulator
+
+    chip = get_target(target)
+    if chip.vendor != "amd":
+        raise Unavailable(f'simulate: only AMD targets are simulated; got {chip}. Use interpret("{chip}").')
+    return running_on(simulator.executor(chip, seed))
+
+
+def interpret(target: str | Target = "cpu") -> contextlib.AbstractContextManager[None]:
+    """Within the block, CPU tensors run through the reference interpreter, with the components of `target`."""
+    from attnkit.runtime import interpreter
+
+    return running_on(interpreter.executor(get_target(target)))
+
+
+def choose_executor(device: torch.device) -> Executor:
+    """What runs kernels for tensors on this device, here and now."""
+    executor = override.get()
+    if executor is not None and device.type != "cpu":
+        raise InvalidInput(f"simulate and interpret take CPU tensors; these are on {device}. Move them with .cpu().")
+    return executor or executor_for(device)

@@ -1,0 +1,95 @@
+"""Kernels bound to shapes, so that a call has only to allocate and launch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from attnkit._errors import Unavailable
+from attnkit.backends.host import host_function
+from attnkit.dsl import Kernel
+from attnkit.ops.call import View
+from attnkit.runtime.executor import Binding, Executor, Geometry
+
+_MOST_CUBES = 2**31 - 1
+_MOST_AMD_UNITS = 2**32 - 1
+
+
+class Workspace(NamedTuple):
+    """A contiguous tensor that lives for one call."""
+
+    name: str
+    view: View
+    dtype: torch.dtype
+    zeroed: bool
+
+
+class Sizing:
+    """The part of some kernels' launches that the host computes."""
+
+    def __init__(self, kernels: Sequence[Kernel]) -> None:
+        self._kernels = kernels
+        self._cubes = [host_function(kernel.cubes) for kernel in kernels if kernel.cubes]
+        self._shapes = {
+            name: (workspace, [host_function(size) for size in workspace.shape])
+            for kernel in kernels
+            for name, workspace in kernel.workspaces.items()
+        }
+
+    def __call__(
+        self, views: Mapping[str, View], scalars: Mapping[str, float], processors: int
+    ) -> tuple[list[Workspace], list[int]]:
+        """The workspaces, and the cubes of each kernel."""
+        shapes = {name: view.shape for name, view in views.items()}
+        workspaces = []
+        for name, (spec, sizes) in self._shapes.items():
+            shapes[name] = tuple(size(shapes, scalars, processors) for size in sizes)
+            dtype = getattr(torch, spec.tensor.dtype.name)
+            workspaces.append(Workspace(name, View.contiguous(*shapes[name]), dtype, spec.zeroed))
+        return workspaces, list(self._checked([cubes(shapes, scalars, processors) for cubes in self._cubes]))
+
+    def _checked(self, counts: Sequence[int]) -> Iterator[int]:
+        for kernel, cubes in zip(self._kernels, counts, strict=True):
+            target = kernel.target
+            most = _MOST_AMD_UNITS // (kernel.planes * target.plane_size) if target.vendor == "amd" else _MOST_CUBES
+            if cubes > most:
+                raise Unavailable(f"{kernel.name} would take {cubes} cubes; {target} launches {most}. Split the batch.")
+            yield cubes
+
+
+class Runnable:
+    """Kernels that are loaded on an executor."""
+
+    def __init__(self, kernels: Sequence[Kernel], executor: Executor) -> None:
+        self.executor, self.sizing = executor, Sizing(kernels)
+        self.loaded = [executor.load(kernel) for kernel in kernels]
+
+
+class Plan:
+    """Launches kernels on tensors that are laid out as `views` says, and given in its order."""
+
+    def __init__(
+        self, runnable: Runnable, views: Mapping[str, View], scalars: Mapping[str, float], device: torch.device
+    ) -> None:
+        processors = runnable.executor.processors()
+        self._device = device
+        self._workspaces, counts = runnable.sizing(views, scalars, processors)
+        views = {**views, **{workspace.name: workspace.view for workspace in self._workspaces}}
+        tensors = {name: Geometry(index, *view) for index, (name, view) in enumerate(views.items())}
+        self._launches = [
+            loaded.bind(Binding(tensors, scalars, processors, cubes))
+            for loaded, cubes in zip(runnable.loaded, counts, strict=True)
+            if cubes > 0
+        ]
+
+    def run(self, addresses: list[int]) -> None:
+        if self._workspaces:
+            scratch = [
+                (torch.zeros if each.zeroed else torch.empty)(each.view.shape, dtype=each.dtype, device=self._device)
+                for each in self._workspaces
+            ]
+            addresses += [tensor.data_ptr() for tensor in scratch]
+        for launch in self._launches:
+            launch(addresses)

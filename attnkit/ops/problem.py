@@ -1,0 +1,66 @@
+"""A call, described without its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import torch
+
+from attnkit._errors import InvalidInput
+from attnkit.blueprint import Blueprint
+from attnkit.blueprint.blueprint import inputs_of
+from attnkit.ops.call import Call, describe_call
+from attnkit.targets import DType
+
+
+def _count(_: object, field: attrs.Attribute[Any], value: object) -> None:
+    if type(value) is not int or value < 0:
+        raise InvalidInput(f"Problem: {field.name} must be a whole number, zero or more; got {value!r}.")
+
+
+def _torch_dtype(dtype: object) -> torch.dtype:
+    return dtype if isinstance(dtype, torch.dtype) else getattr(torch, DType.of(dtype).name)
+
+
+def _same_as(name: str) -> Any:
+    return attrs.field(default=attrs.Factory(lambda self: getattr(self, name), takes_self=True), validator=_count)
+
+
+@attrs.frozen(kw_only=True)
+class Problem:
+    """The shapes and types of a call on contiguous tensors.
+
+    Lengths and counts do not shape a kernel, except that four queries or fewer select one for decoding; they give
+    a program its grid and its workspace.
+    """
+
+    head_dim: int = attrs.field(validator=_count)
+    dtype: torch.dtype = attrs.field(converter=_torch_dtype)
+    value_dim: int = _same_as("head_dim")
+    batch: int = attrs.field(default=1, validator=_count)
+    heads: int = attrs.field(default=1, validator=_count)
+    kv_heads: int = _same_as("heads")
+    q_len: int = attrs.field(default=1024, validator=_count)
+    kv_len: int = _same_as("q_len")
+    scale: float | None = None
+    inputs: Mapping[str, Any] = attrs.field(factory=dict, converter=dict, hash=False)
+    """An example of each run-time input; meta tensors will do. Standard components' default to float32 or bool."""
+
+
+def call_of(problem: Problem, blueprint: Blueprint) -> Call:
+    """The call that a problem stands for."""
+
+    def tensor(*shape: int, dtype: torch.dtype = problem.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    q = tensor(problem.batch, problem.heads, problem.q_len, problem.head_dim)
+    k, v = (tensor(problem.batch, problem.kv_heads, problem.kv_len, d) for d in (problem.head_dim, problem.value_dim))
+    inputs = {
+        name: tensor(dtype=torch.bool if wanted.kind == "bool" else torch.float32)
+        for name, wanted in inputs_of(blueprint).items()
+        if wanted.dims is not None
+    }
+    inputs |= {name: x.to("meta") if isinstance(x, torch.Tensor) else x for name, x in problem.inputs.items()}
+    return describe_call(blueprint, q, k, v, inputs, problem.scale)

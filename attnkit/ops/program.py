@@ -1,0 +1,74 @@
+"""Emitted kernels, for reading or for use elsewhere."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from attnkit.backends import cpu, gpu
+from attnkit.backends.host import describe
+from attnkit.backends.signature import Argument
+from attnkit.backends.source import KernelSource
+from attnkit.blueprint import Config
+from attnkit.dsl import Kernel
+from attnkit.ops.call import View
+from attnkit.ops.plan import Sizing
+from attnkit.runtime.compilers import Compiled, compile_source
+
+
+@attrs.frozen
+class EmittedKernel:
+    """One kernel and its launch. Grids and blocks have one dimension."""
+
+    name: str
+    source: str
+    signature: tuple[Argument, ...]
+    grid: int
+    """Cubes, for the problem that was given."""
+    grid_rule: str
+    """Cubes, as a formula."""
+    block: int
+    shared_bytes: int
+    _printed: KernelSource = attrs.field(repr=False)
+
+    def compile(self) -> Compiled:
+        """The machine code of a GPU kernel, with its assembly and the resources that it takes."""
+        return compile_source(self._printed)
+
+
+@attrs.frozen
+class Program:
+    """The kernels of one call, in launch order."""
+
+    config: Config = attrs.field(repr=False)
+    kernels: tuple[EmittedKernel, ...]
+    workspace_bytes: int
+
+    @property
+    def source(self) -> str:
+        """The source of the main kernel, which is the last. Each kernel is a translation unit of its own."""
+        return self.kernels[-1].source
+
+    def compile(self) -> Compiled:
+        """Compile every kernel, and return the main one's machine code. No GPU is needed."""
+        return [kernel.compile() for kernel in self.kernels][-1]
+
+
+def emit(
+    config: Config, kernels: Sequence[Kernel], views: Mapping[str, View], scalars: Mapping[str, float], processors: int
+) -> Program:
+    """Print traced kernels."""
+    workspaces, counts = Sizing(kernels)(views, scalars, processors)
+    emitted = []
+    for kernel, cubes in zip(kernels, counts, strict=True):
+        assert kernel.cubes is not None
+        printed = (cpu if kernel.target.vendor == "cpu" else gpu).print_kernel(kernel)
+        rule = describe(kernel.cubes)
+        emitted.append(
+            EmittedKernel(
+                printed.name, printed.text, printed.arguments, cubes, rule, printed.block, printed.shared_bytes, printed
+            )
+        )
+    return Program(config, tuple(emitted), sum(math.prod(each.view.shape) * each.dtype.itemsize for each in workspaces))

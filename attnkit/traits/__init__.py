@@ -1,0 +1,55 @@
+"""One Protocol for each kind of component, and the records that pass between them."""
+
+from attnkit._errors import AttnkitError, InvalidConfig, Unavailable
+from attnkit.traits.batch import Batch, Extent, Work
+from attnkit.traits.hooks import Input, Mask, MaskFunction, Reader, Score, Site, Writer
+from attnkit.traits.pipeline import Job, Phase, Read, Ring, Schedule, ScheduleConfig, StageMemory, Step, Stream
+from attnkit.traits.request import InputSpec, Request, Signature
+from attnkit.traits.stage import StageAttention, StageConfig, StageWork
+from attnkit.traits.state import Fields, Observation, Rows, RunningState, Scores, Summary
+from attnkit.traits.tile import PartitionConfig, Partitioner, TileAttention, TileConfig
+from attnkit.traits.tiling import Precision, Sizes, Tiling
+
+__all__ = [
+    "AttnkitError",
+    "Batch",
+    "Extent",
+    "Fields",
+    "Input",
+    "InputSpec",
+    "InvalidConfig",
+    "Job",
+    "Mask",
+    "MaskFunction",
+    "Observation",
+    "PartitionConfig",
+    "Partitioner",
+    "Phase",
+    "Precision",
+    "Read",
+    "Reader",
+    "Request",
+    "Ring",
+    "Rows",
+    "RunningState",
+    "Schedule",
+    "ScheduleConfig",
+    "Score",
+    "Scores",
+    "Signature",
+    "Site",
+    "Sizes",
+    "StageAttention",
+    "StageConfig",
+    "StageMemory",
+    "StageWork",
+    "Step",
+    "Stream",
+    "Summary",
+    "TileAttention",
+    "TileConfig",
+    "Tiling",
+    "Unavailable",
+    "Work",
+    "Writer",
+]

@@ -1,0 +1,46 @@
+"""Which cube does which tile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Protocol, runtime_checkable
+
+import attrs
+
+from attnkit.dsl import Tile
+
+
+@attrs.frozen(eq=False)
+class Extent:
+    """All the work of a launch: every tile of every head of every sequence."""
+
+    batches: Tile
+    heads: Tile
+    tiles: Tile
+    longest_last: bool = True
+    """Under a causal mask, whether later tiles take longer, as tiles of queries do."""
+
+    @property
+    def total(self) -> Tile:
+        """The number of pieces of work."""
+        return self.batches * self.heads * self.tiles
+
+
+@attrs.frozen(eq=False)
+class Work:
+    """One of them."""
+
+    b: Tile
+    h: Tile
+    tile: Tile
+
+
+@runtime_checkable
+class Batch(Protocol):
+    """Deals work to cubes, each piece exactly once."""
+
+    def cubes(self, extent: Extent, resident_cubes: int) -> Tile:
+        """How many cubes to launch, if `resident_cubes` fit on a processor."""
+
+    def work(self, extent: Extent) -> Iterator[Work]:
+        """This cube's work. It yields once, from within whatever run-time loop it needs."""

@@ -1,0 +1,171 @@
+"""Scores, masks, readers and writers: the mathematics of one element, in logical coordinates.
+
+Each is any callable. Its keyword-only parameters ask for further coordinates (`COORDINATES`) or, by any other name,
+for run-time inputs. A component may describe or rename its inputs in an `inputs` mapping from parameter to `Input`.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+import attrs
+
+from attnkit._errors import InvalidConfig
+from attnkit.dsl import Tile, as_tile, full
+from attnkit.dsl.builder import fail
+from attnkit.targets import DType
+
+Score = Callable[..., Any]
+"""`(score, b, h, q_idx, kv_idx) -> score`."""
+MaskFunction = Callable[..., Any]
+"""`(b, h, q_idx, kv_idx) -> visible`."""
+Reader = Callable[..., Any]
+"""`(load, b, h, token, column) -> value`, where `load(token, column)` reads the tensor, and gives zero outside it."""
+Writer = Callable[..., Any]
+"""`(value, b, h, token, column) -> value`, applied to the output before it is stored."""
+
+COORDINATES = ("q_len", "kv_len", "q_pos", "q_token", "kv_token")
+
+
+@attrs.frozen
+class Input:
+    """A run-time input that a component takes."""
+
+    name: str
+    dims: tuple[Literal["batch", "heads", "queries", "keys"], ...] | None = None
+    """If given, it must be a tensor that broadcasts to these, and it arrives broadcast."""
+    kind: Literal["any", "bool", "float"] = "any"
+    required: bool = True
+
+
+class Mask:
+    """A base class that gives a mask `&`, `|` and `~`. `Mask.of(function)` does so for a plain function."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def of(mask: MaskFunction | Mask) -> Mask:
+        """The same mask, with operators."""
+        return mask if isinstance(mask, Mask) else All((mask,))
+
+    def __and__(self, other: MaskFunction | Mask) -> Mask:
+        return All((*_members(self, All), *_members(other, All)))
+
+    def __rand__(self, other: MaskFunction) -> Mask:
+        return Mask.of(other) & self
+
+    def __or__(self, other: MaskFunction | Mask) -> Mask:
+        return AnyOf((*_members(self, AnyOf), *_members(other, AnyOf)))
+
+    def __ror__(self, other: MaskFunction) -> Mask:
+        return AnyOf((other, *_members(self, AnyOf)))
+
+    def __invert__(self) -> Mask:
+        return Not(self)
+
+    def __bool__(self) -> bool:
+        raise InvalidConfig("mask: `and`, `or` and `not` cannot combine masks. Write &, | and ~.")
+
+
+@attrs.frozen
+class All(Mask):
+    """Visible where every member says so."""
+
+    masks: tuple[MaskFunction | Mask, ...] = attrs.field(converter=tuple)
+
+
+@attrs.frozen
+class AnyOf(Mask):
+    """Visible where some member says so."""
+
+    masks: tuple[MaskFunction | Mask, ...] = attrs.field(converter=tuple)
+
+
+@attrs.frozen
+class Not(Mask):
+    """Visible where the member hides."""
+
+    mask: MaskFunction | Mask
+
+
+def _members(mask: MaskFunction | Mask, kind: type[All | AnyOf]) -> tuple[MaskFunction | Mask, ...]:
+    if not callable(mask) and not isinstance(mask, Mask):
+        raise InvalidConfig(f"mask: a mask combines with masks and functions; got {mask!r}.")
+    return mask.masks if isinstance(mask, kind) else (mask,)
+
+
+def leaves(mask: MaskFunction | Mask | None) -> Iterator[MaskFunction]:
+    """The functions that a combined mask is made of."""
+    if isinstance(mask, All | AnyOf | Not):
+        for member in (mask.mask,) if isinstance(mask, Not) else mask.masks:
+            yield from leaves(member)
+    elif callable(mask):
+        yield mask
+
+
+def keywords(hook: Callable[..., Any]) -> dict[str, Input]:
+    """A hook's keyword-only parameters, coordinates included."""
+    try:
+        parameters = inspect.signature(getattr(hook, "forward", hook)).parameters.values()
+    except ValueError:  # a builtin
+        return {}
+    declared = getattr(hook, "inputs", None)
+    described = declared if isinstance(declared, Mapping) else {}
+    bound = getattr(hook, "keywords", None) or {}  # functools.partial shows what it binds as keyword-only
+    return {
+        p.name: described.get(p.name, Input(p.name, required=p.default is p.empty))
+        for p in parameters
+        if p.kind is p.KEYWORD_ONLY and p.name not in bound
+    }
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Site:
+    """The coordinates at which hooks are being traced, and the call's inputs."""
+
+    b: Any
+    h: Any
+    q_len: Any
+    kv_len: Any
+    inputs: Mapping[str, Any]
+    q_idx: Any = None
+    kv_idx: Any = None
+
+    def at(self, **coordinates: Any) -> Site:
+        """The same site with some coordinates replaced."""
+        return attrs.evolve(self, **coordinates)
+
+    def call(self, hook: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a hook with these arguments, and whatever it asks for by keyword."""
+        extra = {}
+        for name, wanted in keywords(hook).items():
+            if name in COORDINATES:
+                extra[name] = self._coordinate(name, hook)
+            elif wanted.name in self.inputs:
+                extra[name] = self.inputs[wanted.name]
+        return hook(*arguments, **extra)
+
+    def _coordinate(self, name: str, hook: Callable[..., Any]) -> Any:
+        if name in ("q_len", "kv_len"):
+            return getattr(self, name)
+        index = self.kv_idx if name == "kv_token" else self.q_idx
+        if index is None:
+            raise InvalidConfig(f"{hook!r} asks for {name}, which has no meaning for the tensor that it handles.")
+        return index + (self.kv_len - self.q_len) if name == "q_pos" else index
+
+    def visible(self, mask: MaskFunction | Mask | None) -> Tile:
+        """Trace a mask here."""
+        if isinstance(mask, Not):
+            return ~self.visible(mask.mask)
+        if mask is None or isinstance(mask, All | AnyOf):
+            result = full(not isinstance(mask, AnyOf), DType.bool)
+            for member in () if mask is None else mask.masks:
+                result = result | self.visible(member) if isinstance(mask, AnyOf) else result & self.visible(member)
+            return result
+        assert callable(mask)
+        answer = self.call(mask, self.b, self.h, self.q_idx, self.kv_idx)
+        if answer is None or as_tile(answer).dtype is not DType.bool:
+            raise fail(f"the mask {mask!r} must return booleans, True for visible; it returned {answer!r}.")
+        return as_tile(answer)

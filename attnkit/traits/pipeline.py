@@ -1,0 +1,148 @@
+"""Stage memory and schedules. Neither knows any attention: they see streams of tiles, and phases that use them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import attrs
+
+from attnkit.dsl import Shared, Tile
+from attnkit.layout import Axis, MemoryLayout
+from attnkit.targets import DType
+from attnkit.traits.request import Request
+
+Read = Callable[[Axis, Axis], Tile]
+"""Traces the reading of one tile, laid out over a token axis and a column axis."""
+
+
+@attrs.frozen(kw_only=True)
+class Stream:
+    """A sequence of tiles that passes through shared memory."""
+
+    name: str
+    dtype: DType
+    tokens: tuple[str, int]
+    columns: tuple[str, int]
+    layout: MemoryLayout
+    held: bool = False
+    """Whether one tile serves every step of a job."""
+    verbatim: bool = True
+    """Whether tiles are the tensor's own bytes, so that a copy engine can move them."""
+
+    @property
+    def bytes(self) -> int:
+        """The shared memory of one tile."""
+        return self.layout.elements * self.dtype.bytes
+
+
+class Ring(Protocol):
+    """A stream's buffers. Tiles come out in the order in which they went in."""
+
+    def prefetch(self, read: Read) -> None:
+        """Start, if that helps, on the tile that the next `fill` will be given. It needs no free buffer."""
+
+    def acquire(self) -> None:
+        """Wait until the next buffer is free."""
+
+    def fill(self, read: Read) -> None:
+        """Start writing a tile into that buffer."""
+
+    def publish(self) -> None:
+        """Close the fill. It is called even where a branch skipped the fill."""
+
+    def wait(self, newer: int = 0) -> Shared:
+        """The oldest tile, once it has landed. `newer` counts what any ring has published since and may stay in flight."""
+
+    def release(self) -> None:
+        """Give that tile's buffer back."""
+
+
+@runtime_checkable
+class StageMemory(Protocol):
+    """A way to move tiles into shared memory."""
+
+    @property
+    def buffers(self) -> int:
+        """The buffers of each stream that is not held."""
+
+    @property
+    def cooperative(self) -> bool:
+        """Whether the planes that read a ring must also be those that fill it."""
+
+    def expand_config(self, request: Request, streams: Sequence[Stream]) -> int:
+        """The bytes of shared memory that these streams need."""
+
+    def ring(self, request: Request, stream: Stream, readers: int) -> Ring:
+        """Allocate a stream's ring, which `readers` planes read."""
+
+
+@attrs.frozen(eq=False)
+class Step:
+    """What a phase is given."""
+
+    index: Tile
+    tiles: Mapping[str, Shared]
+    """The tile of each stream that it reads."""
+    results: Mapping[str, Any]
+    """The result of each phase that it needs; a pending product has been waited for."""
+
+
+@attrs.frozen(eq=False)
+class Phase:
+    """A part of one step. Phases are listed in an order that works."""
+
+    name: str
+    run: Callable[[Step], Any]
+    needs: tuple[str, ...] = ()
+    """Phases of the same step."""
+    reads: tuple[str, ...] = ()
+    """Streams."""
+    updates: tuple[str, ...] = ()
+    """Accumulators, by any name: it waits for products that are still updating them."""
+    deferrable: bool = False
+    """Whether it may run during the next step. What it needs must then be plain tiles."""
+
+
+class Job(Protocol):
+    """One piece of a cube's work: a loop of steps over streams."""
+
+    @property
+    def steps(self) -> Tile:
+        """How many; perhaps none."""
+
+    def read(self, stream: str, step: Tile) -> Read:
+        """How to read a step's tile."""
+
+    def begin(self) -> Sequence[Phase]:
+        """Trace the prologue, and give the phases of a step."""
+
+    def finish(self) -> None:
+        """Trace the epilogue."""
+
+
+@attrs.frozen
+class ScheduleConfig:
+    """What a schedule asks of the launch."""
+
+    planes: int
+    """In a cube, any that only copy included."""
+    resident_cubes: int = 1
+
+
+@runtime_checkable
+class Schedule(Protocol):
+    """The order and overlap of copies and phases."""
+
+    def expand_config(self, request: Request, memory: StageMemory, planes: int) -> ScheduleConfig:
+        """Plan a cube in which `planes` planes compute."""
+
+    def run(
+        self,
+        request: Request,
+        memory: StageMemory,
+        streams: Sequence[Stream],
+        planes: int,
+        jobs: Callable[[], Iterator[Job]],
+    ) -> None:
+        """Trace the cube's jobs. Each role calls `jobs` for itself."""

@@ -1,0 +1,54 @@
+"""What a component is told when it expands its config."""
+
+from __future__ import annotations
+
+import attrs
+
+from attnkit.targets import DType, Target
+from attnkit.traits.tiling import Precision
+
+
+@attrs.frozen
+class InputSpec:
+    """A run-time input as a kernel sees it."""
+
+    name: str
+    dtype: DType
+    ndim: int | None
+    """None for a Python number."""
+
+
+@attrs.frozen(kw_only=True, cache_hash=True)
+class Signature:
+    """All that a kernel knows of a call. Lengths and counts are not here, so new ones need no new kernel."""
+
+    dtype: DType
+    head_dim: int
+    value_dim: int
+    aligned: bool = True
+    """Whether every row of every tensor starts on a 16-byte boundary."""
+    narrow: bool = True
+    """Whether the rows of one tile lie within 2 GiB."""
+    positive_scale: bool = True
+    """Whether the scale lies between 2⁻²⁰ and 2²⁰, so that it can be folded into an exponent."""
+    few_queries: bool = False
+    """Whether there are at most four queries, as in decoding."""
+    inputs: tuple[InputSpec, ...] = ()
+
+    @property
+    def alignment(self) -> int:
+        """The elements that divide every row's address."""
+        return 16 // self.dtype.bytes if self.aligned else 1
+
+
+@attrs.frozen(kw_only=True)
+class Request:
+    """The target, the call and the dtypes for which a kernel is wanted."""
+
+    target: Target
+    signature: Signature
+    precision: Precision
+
+    def dtype(self, role: str) -> DType:
+        """The dtype of a role of `Precision`."""
+        return DType.of(getattr(self.precision, role))

@@ -1,0 +1,49 @@
+"""The standard library of components, written against the public interface alone."""
+
+from attnkit.components.batch.grid import Grid
+from attnkit.components.batch.persistent import Persistent
+from attnkit.components.mask.bands import Causal, SlidingWindow, Window
+from attnkit.components.mask.tensor import TensorMask
+from attnkit.components.readers.direct import DirectReader
+from attnkit.components.routines import ampere, cdna, cpu, hopper, portable  # noqa: F401  (they register themselves)
+from attnkit.components.schedule.prefetch import Prefetch
+from attnkit.components.schedule.producer_consumer import ProducerConsumer
+from attnkit.components.schedule.sequential import Sequential
+from attnkit.components.score.alibi import Alibi
+from attnkit.components.score.bias import Bias
+from attnkit.components.score.softcap import Softcap
+from attnkit.components.stage.async_copy import AsyncCopy
+from attnkit.components.stage.attention import PartitionedStage
+from attnkit.components.stage.bulk_copy import BulkCopy
+from attnkit.components.stage.partitioners import PlanePartitioner, UnitPartitioner
+from attnkit.components.stage.register_staged import RegisterStaged
+from attnkit.components.state.softmax import Softmax
+from attnkit.components.tile.matrix import MatrixTile
+from attnkit.components.tile.register import RegisterTile
+from attnkit.components.writers.direct import DirectWriter
+
+__all__ = [
+    "Alibi",
+    "AsyncCopy",
+    "Bias",
+    "BulkCopy",
+    "Causal",
+    "DirectReader",
+    "DirectWriter",
+    "Grid",
+    "MatrixTile",
+    "PartitionedStage",
+    "Persistent",
+    "PlanePartitioner",
+    "Prefetch",
+    "ProducerConsumer",
+    "RegisterStaged",
+    "RegisterTile",
+    "Sequential",
+    "SlidingWindow",
+    "Softcap",
+    "Softmax",
+    "TensorMask",
+    "UnitPartitioner",
+    "Window",
+]

@@ -1,0 +1,1 @@
+"""Kernels: which operand stays and which streams, with the prologue and the epilogue."""

@@ -1,0 +1,112 @@
+"""A blueprint's hooks, traced at logical coordinates. Every kernel gets its mathematics from here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from attnkit import dsl
+from attnkit.blueprint import Blueprint
+from attnkit.components.readers.dense import DenseSequences
+from attnkit.components.readers.direct import DirectReader
+from attnkit.components.writers.direct import DirectWriter
+from attnkit.dsl import Tile
+from attnkit.layout import Axis
+from attnkit.targets import DType
+from attnkit.traits import InvalidConfig, Request, Site
+
+
+class _Inputs(Mapping[str, Any]):
+    """Run-time inputs, declared as kernel arguments when they are first used."""
+
+    def __init__(self, request: Request) -> None:
+        self._specs = {spec.name: spec for spec in request.signature.inputs}
+
+    def __getitem__(self, name: str) -> Any:
+        spec = self._specs[name]
+        if spec.ndim is None:
+            number = dsl.scalar(f"input_{name}", DType.int32 if spec.dtype is DType.bool else spec.dtype)
+            return number.to(spec.dtype)
+        return dsl.Indexed(dsl.Tensor(f"input_{name}", spec.dtype, [None] * spec.ndim))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._specs)
+
+    def __len__(self) -> int:
+        return len(self._specs)
+
+
+class Variant:
+    """What one kernel computes."""
+
+    def __init__(self, blueprint: Blueprint, request: Request) -> None:
+        self.blueprint, self.request, self.dtype = blueprint, request, request.dtype("scores")
+        self.sequences = DenseSequences(request.signature)
+        bounds = {"low": 2.0**-20, "high": 2.0**20} if request.signature.positive_scale else {}
+        self.scale = dsl.scalar("scale", self.dtype, **bounds)
+        self._inputs = _Inputs(request)
+
+    def site(self, b: Tile, h: Tile) -> Site:
+        """Where a query head of a sequence is traced."""
+        q_len, kv_len = self.sequences.lengths(b)
+        return Site(b=b, h=h, q_len=q_len, kv_len=kv_len, inputs=self._inputs)
+
+    def inside(self, site: Site) -> Tile:
+        """Where both indices lie within their sequences."""
+        return (site.q_idx < site.q_len) & (site.kv_idx < site.kv_len)
+
+    def mask(self, site: Site) -> Tile:
+        """What the blueprint's mask says; outside the sequences, anything."""
+        with dsl.valid_where(lambda: self.inside(site)):
+            return site.visible(self.blueprint.mask)
+
+    def score(self, site: Site, products: Tile, *, checked: bool = True) -> Tile:
+        """Scale and modify Q·Kᵀ."""
+        score = products * self.scale
+        with dsl.valid_where(lambda: self.inside(site) & self.mask(site) if checked else dsl.full(False, DType.bool)):
+            for modify in self.blueprint.score:
+                score = self._result(modify, site.call(modify, score, site.b, site.h, site.q_idx, site.kv_idx))
+        return score
+
+    def factored_score(self, site: Site, products: Tile) -> Tile:
+        """The score in multiples of `unit`."""
+        return dsl.factor(self.score(site, products))[0].broadcast(*products.axes)
+
+    def unit(self, site: Site) -> Tile:
+        """The positive scalar that every score ends by being multiplied by, which a state can fold into its own."""
+        somewhere = site.at(q_idx=dsl.symbol("query"), kv_idx=dsl.symbol("key"))
+        products = dsl.Variable("products", self.dtype, *somewhere.q_idx.axes, *somewhere.kv_idx.axes).get()
+        return dsl.factor(self.score(somewhere, products, checked=False))[1]
+
+    def read(self, role: str, site: Site, first: Tile, tokens: Axis, columns: Axis) -> Tile:
+        """A tile of queries, keys or values, through its reader; zero outside the tensor."""
+        reader = getattr(self.blueprint, f"{role}_reader") or DirectReader()
+        token, column = first + dsl.iota(tokens), dsl.iota(columns)
+        h, length = (site.h, site.q_len) if role == "query" else (site.h // self.sequences.group, site.kv_len)
+        verbatim = getattr(reader, "verbatim", False)
+
+        def load(token: Any, column: Any) -> Tile:
+            tile = self.sequences.load(role, site.b, h, dsl.as_tile(token), dsl.as_tile(column))
+            return tile if verbatim else tile.to(self.dtype)
+
+        inside = (token < length) & (column < self.columns(role))
+        here = site.at(q_idx=token, kv_idx=None) if role == "query" else site.at(q_idx=None, kv_idx=token)
+        with dsl.valid_where(lambda: inside):
+            tile = here.call(reader, load, site.b, h, token, column)
+        return (tile if verbatim else dsl.where(inside, self._result(reader, tile), 0)).broadcast(tokens, columns)
+
+    def written(self, site: Site, value: Tile, token: Tile, column: Tile) -> Tile:
+        """The output, through its writer."""
+        writer = self.blueprint.writer or DirectWriter()
+        with dsl.valid_where(lambda: (token < site.q_len) & (column < self.columns("value"))):
+            result = site.at(q_idx=token, kv_idx=None).call(writer, value, site.b, site.h, token, column)
+        return result if result is value else self._result(writer, result)
+
+    def columns(self, role: str) -> int:
+        """The head size of queries, keys or values."""
+        return self.request.signature.value_dim if role == "value" else self.request.signature.head_dim
+
+    def _result(self, hook: object, value: Any) -> Tile:
+        if value is None:
+            raise InvalidConfig(f"{hook!r} returned None. It must return the new value.")
+        return dsl.as_tile(value).to(self.dtype)

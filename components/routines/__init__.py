@@ -1,0 +1,1 @@
+"""Routines, where the choices for each chip are made."""

@@ -1,0 +1,32 @@
+"""What several routines ask."""
+
+from attnkit.blueprint import Blueprint, Implementation
+from attnkit.components.tile.matrix import MatrixTile
+from attnkit.targets import MatrixInstruction
+from attnkit.traits import Request, Unavailable
+
+
+def copies_verbatim(request: Request, blueprint: Blueprint) -> bool:
+    """Whether a copy engine can bring in the queries, keys and values."""
+    readers = (blueprint.query_reader, blueprint.key_reader, blueprint.value_reader)
+    plain = all(reader is None or getattr(reader, "verbatim", False) for reader in readers)
+    unconverted = all(request.dtype(role) is request.signature.dtype for role in ("query", "key", "value"))
+    return plain and unconverted and request.signature.aligned
+
+
+def matrix_instruction(request: Request, forced: Implementation) -> MatrixInstruction | str:
+    """The matrix instruction that would be used, or why none would."""
+    if forced.tile is None and forced.partitioner is not None and forced.partitioner.lanes(request.target) == 1:
+        return "the partitioner gives each partition to one unit"
+    tile = forced.tile or MatrixTile()
+    if not isinstance(tile, MatrixTile):
+        return f"the tile is {type(tile).__name__}"
+    try:
+        return tile.find(request, "value") and tile.find(request)
+    except Unavailable as error:
+        return str(error).removeprefix("tile: ")
+
+
+def widest_head(request: Request) -> int:
+    """The larger of the two head sizes."""
+    return max(request.signature.head_dim, request.signature.value_dim)

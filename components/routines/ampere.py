@@ -1,0 +1,44 @@
+"""mma.sync fed by cp.async."""
+
+from collections.abc import Iterator
+
+from attnkit.blueprint import Blueprint, Implementation, Proposal, register_routine
+from attnkit.components.batch.grid import Grid
+from attnkit.components.routines._common import copies_verbatim, matrix_instruction, widest_head
+from attnkit.components.schedule.prefetch import Prefetch
+from attnkit.components.stage.async_copy import AsyncCopy
+from attnkit.components.stage.attention import PartitionedStage
+from attnkit.components.stage.partitioners import PlanePartitioner
+from attnkit.components.stage.register_staged import RegisterStaged
+from attnkit.components.tile.matrix import MatrixTile
+from attnkit.traits import Request
+
+
+class _Ampere:
+    name = "ampere"
+    priority = 10
+
+    def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
+        instruction = matrix_instruction(request, forced)
+        if isinstance(instruction, str):
+            return instruction
+        return None if request.target.vendor == "nvidia" else "the target is not NVIDIA's"
+
+    def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
+        head, verbatim = widest_head(request), copies_verbatim(request, blueprint)
+        # Two tiles of rows to a plane halve the reads of shared memory, which otherwise set the pace.
+        rows = 32 if head <= 128 and verbatim and not request.signature.few_queries else 16
+        most = 128 if head <= 64 and verbatim else 64
+        for planes, columns in ((4 if head <= 128 else 8, most), (4, 64), (4, 32), (2, 16)):
+            components = Implementation(
+                tile=MatrixTile("16x8x16"),
+                partitioner=PlanePartitioner(),
+                stage=PartitionedStage(query="shared"),
+                memory=AsyncCopy() if verbatim else RegisterStaged(),
+                schedule=Prefetch(),
+                batch=Grid(),
+            )
+            yield Proposal(components=components, rows=rows, columns=columns, planes=planes)
+
+
+register_routine(_Ampere())

@@ -1,0 +1,46 @@
+"""MFMA, with keys and values staged through registers."""
+
+from collections.abc import Iterator
+
+from attnkit.blueprint import Blueprint, Implementation, Proposal, register_routine
+from attnkit.components.batch.grid import Grid
+from attnkit.components.routines._common import matrix_instruction, widest_head
+from attnkit.components.schedule.prefetch import Prefetch
+from attnkit.components.stage.attention import PartitionedStage
+from attnkit.components.stage.partitioners import PlanePartitioner
+from attnkit.components.stage.register_staged import RegisterStaged
+from attnkit.components.tile.matrix import MatrixTile
+from attnkit.traits import Request
+
+
+class _Cdna:
+    name = "cdna"
+    priority = 12
+
+    def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
+        instruction = matrix_instruction(request, forced)
+        if isinstance(instruction, str):
+            return instruction
+        return None if instruction.family == "mfma" else "the target has no MFMA"
+
+    def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
+        dtype = request.dtype("key")
+        row_bytes = widest_head(request) * dtype.bytes
+        # The 16-wide instructions halve the registers that a head takes.
+        side = 32 if row_bytes <= 256 and not request.signature.few_queries else 16
+        fitting = [each for each in request.target.instructions if each.dtype is dtype and each.shape[0] == side]
+        planes = 8 if row_bytes <= 512 and not request.signature.few_queries else 4
+        choices = [(each, columns) for columns in (64, 32, 16) for each in fitting if each.shape[2] <= columns]
+        for instruction, columns in choices:
+            components = Implementation(
+                tile=MatrixTile(instruction.name),
+                partitioner=PlanePartitioner(),
+                stage=PartitionedStage(),
+                memory=RegisterStaged(),
+                schedule=Prefetch(),
+                batch=Grid(),
+            )
+            yield Proposal(components=components, rows=side, columns=columns, planes=planes)
+
+
+register_routine(_Cdna())

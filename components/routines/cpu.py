@@ -1,0 +1,38 @@
+"""SIMD on the host."""
+
+from collections.abc import Iterator
+
+from attnkit.blueprint import Blueprint, Implementation, Proposal, register_routine
+from attnkit.components.batch.grid import Grid
+from attnkit.components.schedule.sequential import Sequential
+from attnkit.components.stage.attention import PartitionedStage
+from attnkit.components.stage.partitioners import PlanePartitioner, UnitPartitioner
+from attnkit.components.stage.register_staged import RegisterStaged
+from attnkit.components.tile.register import RegisterTile
+from attnkit.traits import Request
+
+
+class _Cpu:
+    name = "cpu"
+    priority = 8
+
+    def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
+        return None if request.target.vendor == "cpu" else "the target is not the CPU"
+
+    def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
+        # Lanes run along the queries, so that softmax needs no exchange, unless there are too few to fill them.
+        partitioner = forced.partitioner or (PlanePartitioner() if request.signature.few_queries else UnitPartitioner())
+        along_queries = partitioner.lanes(request.target) == 1
+        components = Implementation(
+            tile=RegisterTile(),
+            partitioner=partitioner,
+            stage=PartitionedStage(),
+            memory=RegisterStaged(),
+            schedule=Sequential(),
+            batch=Grid(),
+        )
+        rows = 64 // request.target.plane_size if along_queries else 1 if request.signature.few_queries else 4
+        yield Proposal(components=components, rows=rows, columns=64, planes=1)
+
+
+register_routine(_Cpu())

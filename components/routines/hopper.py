@@ -1,0 +1,53 @@
+"""wgmma fed by TMA."""
+
+from collections.abc import Iterator
+
+from attnkit.blueprint import Blueprint, Implementation, Proposal, register_routine
+from attnkit.components.batch.persistent import Persistent
+from attnkit.components.routines._common import copies_verbatim, matrix_instruction, widest_head
+from attnkit.components.schedule.prefetch import Prefetch
+from attnkit.components.schedule.producer_consumer import ProducerConsumer
+from attnkit.components.stage.attention import PartitionedStage, Place
+from attnkit.components.stage.bulk_copy import BulkCopy
+from attnkit.components.stage.partitioners import PlanePartitioner
+from attnkit.components.stage.register_staged import RegisterStaged
+from attnkit.components.tile.matrix import MatrixTile
+from attnkit.traits import Request, Schedule, StageMemory
+
+
+class _Hopper:
+    name = "hopper"
+    priority = 14
+
+    def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
+        instruction = matrix_instruction(request, forced)
+        if isinstance(instruction, str):
+            return instruction
+        if not instruction.asynchronous:
+            return f"the instruction {instruction.name} is not a warpgroup's"
+        if widest_head(request) > 256 and forced.tile is None:
+            return "the head is wider than 256"
+        return None
+
+    def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
+        head = widest_head(request)
+        produced = copies_verbatim(request, blueprint) if forced.memory is None else not forced.memory.cooperative
+        memory: StageMemory = BulkCopy() if produced else RegisterStaged(2)
+        schedule: Schedule = ProducerConsumer(take_turns=head <= 64) if produced else Prefetch()
+        planes = 4 if request.signature.few_queries else 12 if head <= 64 and produced else 8
+        most = 128 if head <= 128 and produced else 96 if head <= 192 and produced else 80 if produced else 64
+        outputs: tuple[Place, ...] = ("shared", "registers")
+        for columns in (most, 64, 32):
+            for output in outputs:
+                components = Implementation(
+                    tile=MatrixTile(),
+                    partitioner=PlanePartitioner(),
+                    stage=PartitionedStage(query="shared", output=output),
+                    memory=memory,
+                    schedule=schedule,
+                    batch=Persistent(),
+                )
+                yield Proposal(components=components, rows=64, columns=columns, planes=planes)
+
+
+register_routine(_Hopper())

@@ -1,0 +1,38 @@
+"""FMA on any GPU: float32 where there is no exact matrix instruction for it, and tiles that no other routine knows."""
+
+from collections.abc import Iterator
+
+from attnkit.blueprint import Blueprint, Implementation, Proposal, register_routine
+from attnkit.components.batch.grid import Grid
+from attnkit.components.schedule.prefetch import Prefetch
+from attnkit.components.stage.attention import PartitionedStage
+from attnkit.components.stage.partitioners import PlanePartitioner
+from attnkit.components.stage.register_staged import RegisterStaged
+from attnkit.components.tile.register import RegisterTile
+from attnkit.traits import Request, Sizes
+
+
+class _Portable:
+    name = "portable"
+    priority = 4
+
+    def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
+        return "the target is not a GPU" if request.target.vendor == "cpu" else None
+
+    def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
+        tile, partitioner = forced.tile or RegisterTile(), forced.partitioner or PlanePartitioner()
+        lanes = partitioner.lanes(request.target)
+        rows = (tile.expand_config(request, Sizes(), lanes).size.seq_q or 1) * (1 if lanes == 1 else 2)
+        components = Implementation(
+            tile=tile,
+            partitioner=partitioner,
+            stage=PartitionedStage(),
+            memory=RegisterStaged(),
+            schedule=Prefetch(),
+            batch=Grid(),
+        )
+        for columns in (8, 4) if lanes == 1 else (16, 8):
+            yield Proposal(components=components, rows=rows, columns=columns, planes=2 if lanes == 1 else 4)
+
+
+register_routine(_Portable())

@@ -1,0 +1,1 @@
+"""Stage attention, partitioners and stage memory."""

@@ -1,0 +1,42 @@
+"""Stage memory that is filled by each unit's asynchronous copies."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import attrs
+
+from attnkit import dsl
+from attnkit.blueprint import register
+from attnkit.components._validators import whole
+from attnkit.components.stage.ring import Buffers, require_engine, shared_bytes
+from attnkit.targets import Feature
+from attnkit.traits import Read, Request, Ring, Stream
+
+
+@register("memory", "async_copy")
+@attrs.frozen
+class AsyncCopy:
+    """Copy from global to shared memory in the background, with no registers (cp.async)."""
+
+    buffers: int = attrs.field(default=1, validator=whole(1, 8))
+    cooperative: ClassVar[bool] = True
+
+    def expand_config(self, request: Request, streams: Sequence[Stream]) -> int:
+        require_engine("AsyncCopy", Feature.ASYNC_COPY, request, streams)
+        return shared_bytes(streams, self.buffers)
+
+    def ring(self, request: Request, stream: Stream, readers: int) -> Ring:
+        return _AsyncRing(request, stream, self.buffers)
+
+
+class _AsyncRing(Buffers):
+    def fill(self, read: Read) -> None:
+        self.memory[self.head.slot].copy_async(read(*self.copy_axes()))
+        self.head.advance()
+
+    def publish(self) -> None:
+        dsl.commit_copies()
+
+    def wait(self, newer: int = 0) -> dsl.Shared:
+        dsl.wait_copies(newer)
+        return super().wait()

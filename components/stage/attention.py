@@ -1,0 +1,134 @@
+"""The standard stage attention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
+
+import attrs
+
+from attnkit import dsl
+from attnkit.blueprint import register
+from attnkit.components._validators import one_of
+from attnkit.components.stage.layouts import elements, exit_stream, extent, held_axis, store_coalesced
+from attnkit.dsl import Pending, Tile, Variable
+from attnkit.layout import Axis
+from attnkit.traits import (
+    Observation,
+    PartitionConfig,
+    Phase,
+    Read,
+    Request,
+    Rows,
+    RunningState,
+    Sizes,
+    StageConfig,
+    StageWork,
+    Step,
+    Stream,
+    TileConfig,
+    Tiling,
+)
+
+Place = Literal["registers", "shared"]
+
+
+@register("stage", "partitioned")
+@attrs.frozen(kw_only=True)
+class PartitionedStage:
+    """Every partition holds its own queries, and all of them read the same keys and values."""
+
+    query: Place = attrs.field(default="registers", validator=one_of("registers", "shared"))
+    """Where the queries stay."""
+    output: Place = attrs.field(default="registers", validator=one_of("registers", "shared"))
+    """Where the output is stored from."""
+
+    def expand_config(
+        self, request: Request, tile: TileConfig, partitions: PartitionConfig, tiling: Tiling, verbatim: frozenset[str]
+    ) -> StageConfig:
+        sizes = {name: elements(tiling, name) for name in attrs.fields_dict(Sizes)}
+        queries, keys = held_axis("query", tile, partitions, tiling), tile.columns("key", sizes["seq_kv"])
+        head, value = tile.depth("head", sizes["head_dim"]), tile.width("value", sizes["val_dim"])
+
+        def stream(role: str, tokens: Axis, columns: Axis) -> Stream:
+            dtype, place = request.dtype(role), tile.combine_memory if role == "value" else tile.project_memory
+            return Stream(
+                name=role,
+                dtype=dtype,
+                tokens=extent(tokens),
+                columns=extent(columns),
+                layout=place(extent(tokens), extent(columns), dtype),
+                held=role == "query",
+                verbatim=role in verbatim and dtype is request.signature.dtype,
+            )
+
+        leaving = request.signature.dtype if "output" in verbatim else request.dtype("accumulator")
+        return StageConfig(
+            request=request,
+            tile=tile,
+            planes=partitions.planes,
+            queries=queries,
+            keys=keys,
+            head=head,
+            value=value,
+            elements_in_partition=Sizes(**sizes),
+            query_memory=stream("query", queries, head) if self.query == "shared" else None,
+            key_memory=stream("key", keys, head),
+            value_memory=stream("value", keys, value),
+            output_memory=exit_stream("output", leaving, queries, value) if self.output == "shared" else None,
+        )
+
+    def init_state(self, config: StageConfig, state: RunningState, rows: Rows) -> Mapping[str, Variable]:
+        return {name: Variable.of(name, value) for name, value in state.init(rows).items()}
+
+    def init_query(self, config: StageConfig) -> Variable | None:
+        dtype = config.request.dtype("query")
+        return None if config.query_memory else Variable("query", dtype, config.queries, config.head)
+
+    def init_scores(self, config: StageConfig) -> Variable:
+        return Variable("scores", config.request.dtype("scores"), config.queries, config.keys)
+
+    def init_accumulator(self, config: StageConfig) -> Variable:
+        return Variable.of("output", dsl.full(0, config.request.dtype("accumulator"), config.queries, config.value))
+
+    def read_query(self, config: StageConfig, query: Variable, read: Read) -> None:
+        query.set(read(config.queries, config.head))
+
+    def execute(self, config: StageConfig, work: StageWork) -> Sequence[Phase]:
+        def project(step: Step) -> Pending:
+            query = work.query.get() if work.query else step.tiles["query"]
+            return config.tile.project(self.init_scores(config), query, step.tiles["key"], config.head)
+
+        def weigh(step: Step) -> tuple[Observation, Tile]:
+            before = {name: field.get() for name, field in work.fields.items()}
+            seen = work.state.observe(work.rows, before, work.scores(step.results["project"], step.index))
+            after, weights = work.state.weights(work.rows, seen.state, seen.scores)
+            for name, field in work.fields.items():
+                field.set(after[name])
+            return seen, work.thin(weights, step.index)
+
+        def correct(step: Step) -> Tile:
+            seen, weights = step.results["weigh"]
+            if seen.correction is not None:
+                with dsl.when(True if seen.changed is None else seen.changed, rare=True):
+                    self.rescale(config, work.accumulator, seen.correction)
+            return weights.broadcast(config.queries, config.keys).to(config.request.dtype("weights"))
+
+        def combine(step: Step) -> Pending:
+            return config.tile.combine(work.accumulator, step.results["correct"], step.tiles["value"], config.keys)
+
+        return [
+            Phase("project", project, reads=("key",) if work.query else ("key", "query")),
+            Phase("weigh", weigh, needs=("project",)),
+            Phase("correct", correct, needs=("weigh",), updates=("output",)),
+            Phase("combine", combine, needs=("correct",), reads=("value",), updates=("output",), deferrable=True),
+        ]
+
+    def rescale(self, config: StageConfig, accumulator: Variable, factor: Tile) -> None:
+        accumulator.set(accumulator.get() * factor)
+
+    def write(self, config: StageConfig, output: Tile, store: Callable[[Tile, Axis, Axis], None]) -> None:
+        if config.output_memory is None:
+            store(output, config.queries, config.value)
+        else:
+            store_coalesced(config.output_memory, output, store)

@@ -1,0 +1,44 @@
+"""Layouts that every kind of stage derives from its tile and its partitioner."""
+
+from collections.abc import Callable
+
+from attnkit import dsl
+from attnkit.dsl import Tile
+from attnkit.layout import Axis, MemoryLayout, Owner, register, spread
+from attnkit.targets import DType
+from attnkit.traits import PartitionConfig, Stream, TileConfig, Tiling
+
+
+def elements(tiling: Tiling, axis: str) -> int:
+    """The elements of one partition along an axis of `Sizes`."""
+    return int(getattr(tiling.tile, axis) * getattr(tiling.partition, axis))
+
+
+def held_axis(name: str, tile: TileConfig, partitions: PartitionConfig, tiling: Tiling) -> Axis:
+    """The rows of a stage: those of a tile, the tiles of a partition, then the partitions."""
+    return Axis(name, [*tile.rows, register(tiling.partition.seq_q or 1), *partitions.owners])
+
+
+def extent(axis: Axis) -> tuple[str, int]:
+    """An axis without its layout."""
+    return axis.name, axis.size
+
+
+def exit_stream(name: str, dtype: DType, rows: Axis, columns: Axis) -> Stream:
+    """The buffer through which `store_coalesced` passes a result."""
+    layout = MemoryLayout.rows(extent(rows), extent(columns), padding=16 // dtype.bytes)
+    return Stream(name=name, dtype=dtype, tokens=extent(rows), columns=extent(columns), layout=layout, held=True)
+
+
+def store_coalesced(stream: Stream, tile: Tile, store: Callable[[Tile, Axis, Axis], None]) -> None:
+    """Deal each plane's own rows out again, so that its lanes store whole lines of global memory."""
+    rows = tile.axes[0]
+    run = next((stride for digit, stride in rows.strides() if digit.owner is Owner.PLANE), rows.size)
+    lanes, vector = dsl.target().plane_size, 16 // stream.dtype.bytes
+    within, columns = spread((rows.name, run), stream.columns, planes=1, lanes=lanes, vector=vector)
+    rows = Axis(rows.name, [*within.digits, *rows.split(run)[1]])
+    buffer = dsl.SharedBuffer(stream.name, stream.dtype, stream.layout)[0]
+    dsl.barrier(plane_only=True)
+    buffer.store(tile)
+    dsl.barrier(plane_only=True)
+    store(buffer.load(rows, columns), rows, columns)

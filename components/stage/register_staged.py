@@ -1,0 +1,42 @@
+"""Stage memory that is filled through registers."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import attrs
+
+from attnkit import dsl
+from attnkit.blueprint import register
+from attnkit.components._validators import whole
+from attnkit.components.stage.ring import Buffers, shared_bytes
+from attnkit.traits import Read, Request, Ring, Stream
+
+
+@register("memory", "register_staged")
+@attrs.frozen
+class RegisterStaged:
+    """Load into registers, then store. It works on every target, with any reader, and can transpose."""
+
+    buffers: int = attrs.field(default=1, validator=whole(1, 8))
+    cooperative: ClassVar[bool] = True
+
+    def expand_config(self, request: Request, streams: Sequence[Stream]) -> int:
+        return shared_bytes(streams, self.buffers)
+
+    def ring(self, request: Request, stream: Stream, readers: int) -> Ring:
+        return _StagedRing(request, stream, self.buffers)
+
+
+class _StagedRing(Buffers):
+    _staged: dsl.Variable | None = None
+
+    def prefetch(self, read: Read) -> None:
+        axes = self.copy_axes()
+        tile = read(*axes)
+        self._staged = self._staged or dsl.Variable(f"next_{self.stream.name}", tile.dtype, *axes)
+        self._staged.set(tile)
+        dsl.keep_order()  # or the loads sink to their use
+
+    def fill(self, read: Read) -> None:
+        self.memory[self.head.slot].store(self._staged.get() if self._staged else read(*self.copy_axes()))
+        self.head.advance()

@@ -1,0 +1,83 @@
+"""What every kind of stage memory shares."""
+
+from collections.abc import Sequence
+
+from attnkit import dsl
+from attnkit.dsl import Tile
+from attnkit.layout import Axis, spread
+from attnkit.targets import DType, Feature
+from attnkit.traits import InvalidConfig, Read, Request, Stream, Unavailable
+
+
+class Position:
+    """Counts the tiles that have passed one end of a ring."""
+
+    def __init__(self, name: str, slots: int) -> None:
+        self._slots, self._count = slots, dsl.Variable.of(name, dsl.full(0, DType.int32))
+
+    @property
+    def slot(self) -> Tile:
+        """The buffer that is next."""
+        return dsl.nonnegative(self._count.get()) % self._slots
+
+    @property
+    def lap(self) -> Tile:
+        """The parity of the number of times that the ring has been gone round."""
+        return dsl.nonnegative(self._count.get()) // self._slots
+
+    def advance(self) -> None:
+        """Move to the next buffer."""
+        self._count.set(dsl.nonnegative(self._count.get() + 1) % (2 * self._slots))
+
+
+class Buffers:
+    """A stream's shared memory and the two ends of its ring. Transports add how tiles get there."""
+
+    def __init__(self, request: Request, stream: Stream, buffers: int) -> None:
+        self.request, self.stream, self.slots = request, stream, 1 if stream.held else buffers
+        self.memory = dsl.SharedBuffer(stream.name, stream.dtype, stream.layout, self.slots)
+        self.head, self.tail = Position(f"{stream.name}_head", self.slots), Position(f"{stream.name}_tail", self.slots)
+
+    def copy_axes(self) -> tuple[Axis, Axis]:
+        """How the cube's units divide the copying of a tile."""
+        stream, target, planes = self.stream, self.request.target, dsl.plane_count()
+        if target.vendor == "cpu":
+            return spread(stream.tokens, stream.columns, planes=planes, lanes=target.plane_size, vector=1)
+        run = 4 if stream.layout.digits[0].axis == stream.tokens[0] else 1
+        share = stream.tokens[1] * stream.columns[1] // (planes * target.plane_size * run)
+        vector = min(16 // stream.dtype.bytes, 1 << max(share, 2).bit_length() - 1)
+        return spread(stream.tokens, stream.columns, planes=planes, lanes=target.plane_size, vector=vector, run=run)
+
+    def prefetch(self, read: Read) -> None:
+        """Nothing can start before a buffer is free."""
+
+    def acquire(self) -> None:
+        dsl.barrier()
+
+    def publish(self) -> None:
+        """The barrier in `wait` does it."""
+
+    def wait(self, newer: int = 0) -> dsl.Shared:
+        dsl.barrier()
+        return self.memory[self.tail.slot]
+
+    def release(self) -> None:
+        self.tail.advance()
+
+
+def shared_bytes(streams: Sequence[Stream], buffers: int) -> int:
+    """The memory of these streams' rings."""
+    return sum(-(-stream.bytes // 128) * 128 * (1 if stream.held else buffers) for stream in streams)
+
+
+def require_engine(name: str, feature: Feature, request: Request, streams: Sequence[Stream]) -> None:
+    """Refuse what a copy engine cannot move."""
+    if feature not in request.target.features:
+        raise Unavailable(f"memory: {request.target} has no instruction for {name}. Use RegisterStaged.")
+    if not request.signature.aligned:
+        raise Unavailable(f"memory: {name} needs every row to start on a 16-byte boundary. Use RegisterStaged.")
+    for stream in streams:
+        if not stream.verbatim:
+            raise InvalidConfig(
+                f"memory: {name} copies bytes, but the {stream.name} is converted or has a reader. Use RegisterStaged."
+            )

@@ -1,0 +1,104 @@
+"""Online softmax."""
+
+import math
+from typing import ClassVar
+
+import attrs
+
+from attnkit import dsl
+from attnkit.blueprint import register
+from attnkit.components._validators import flag, number, text
+from attnkit.dsl import Tile
+from attnkit.traits import Fields, Input, Observation, Rows, Scores, Summary
+
+_LOG2_E = math.log2(math.e)
+
+
+@register("state", "softmax")
+@attrs.frozen(kw_only=True)
+class Softmax:
+    """Softmax, rescaled lazily.
+
+    A row's weights are 2^((s - offset) * rate - shift), for scores s in the rows' unit. While the reference score
+    `top` is small, offset is 0 and shift is top * rate, so a weight costs one FMA and one exponential. When it is
+    large, that product's rounding would swamp the exponent; then offset is top and shift is 0, and each tile takes
+    the rare branch, which subtracts first.
+    """
+
+    sinks: bool = attrs.field(default=False, validator=flag)
+    """Give each head one more logit, unscaled and with no value, from an input of shape [heads]."""
+    sinks_input: str = attrs.field(default="sinks", validator=text)
+    slack: float = attrs.field(default=8.0, validator=number(0, 14))
+    """How far weights may grow, in powers of two, before the output is rescaled."""
+
+    has_lse: ClassVar[bool] = True
+
+    @property
+    def inputs(self) -> dict[str, Input]:
+        return {"sinks": Input(self.sinks_input, ("heads",), "float")} if self.sinks else {}
+
+    def init(self, rows: Rows) -> Fields:
+        nothing = rows.full(-math.inf)
+        return {"top": nothing, "limit": nothing, "shift": rows.full(0), "total": rows.full(0, partial=True)}
+
+    def observe(self, rows: Rows, state: Fields, scores: Scores) -> Observation:
+        values = dsl.Variable.of("values", scores.hide(scores.values, -math.inf))
+        highest = dsl.reduce_max(values.get(), rows.keys, partial=True)
+        changed = dsl.any_in_plane(highest > state["limit"])
+        fields = {name: dsl.Variable.of(name, value) for name, value in state.items()}
+        correction = dsl.Variable.of("correction", rows.full(1))
+        with dsl.when(changed, rare=True):
+            moved = self._referred_to(rows, dsl.maximum(state["top"], dsl.reduce_max(highest, rows.keys)))
+            factor = _ratio(rows, state, moved)
+            correction.set(factor)
+            for name, value in {**moved, "total": state["total"] * factor}.items():
+                fields[name].set(value)
+            offset = _offset(moved)
+            with dsl.when(dsl.any_in_plane(offset != 0), rare=True):
+                values.set(values.get() - offset)
+        return Observation(
+            state={name: field.get() for name, field in fields.items()},
+            scores=attrs.evolve(scores, values=values.get()),
+            correction=correction.get(),
+            changed=changed,
+        )
+
+    def weights(self, rows: Rows, state: Fields, scores: Scores) -> tuple[Fields, Tile]:
+        weights = dsl.exp2(scores.values * _rate(rows) - state["shift"])
+        return {**state, "total": state["total"] + dsl.reduce_sum(weights, rows.keys, partial=True)}, weights
+
+    def merge(self, rows: Rows, near: Fields, far: Fields) -> tuple[Fields, Tile, Tile]:
+        merged = self._referred_to(rows, dsl.maximum(near["top"], far["top"]))
+        a, b = _ratio(rows, near, merged), _ratio(rows, far, merged)
+        return {**merged, "total": near["total"] * a + far["total"] * b}, a, b
+
+    def finish(self, rows: Rows, state: Fields) -> Summary:
+        total = dsl.reduce_sum(state["total"], rows.keys)
+        factor = dsl.where(total == 0, 0, 1 / total)
+        lse = _offset(state) * rows.unit + (state["shift"] + dsl.log2(total)) * math.log(2)
+        if self.sinks:
+            sink = rows.site.inputs[self.sinks_input][rows.site.h].to(rows.dtype)
+            lead = dsl.where(total == 0, -math.inf, lse - sink)
+            factor, lse = factor * dsl.sigmoid(lead), dsl.maximum(lse, sink) + dsl.softplus(-abs(lead))
+        return Summary(factor=factor, lse=lse)
+
+    def _referred_to(self, rows: Rows, top: Tile) -> Fields:
+        """The fields that follow from a reference score. Any score above `limit` takes the rare branch."""
+        shift = top * _rate(rows)
+        small = abs(shift) < (1024 if rows.coarse else 32)
+        limit = dsl.where(small, top + self.slack / _rate(rows), -math.inf)
+        return {"top": top, "limit": limit, "shift": dsl.where(small, shift, 0)}
+
+
+def _rate(rows: Rows) -> Tile:
+    return rows.unit * _LOG2_E
+
+
+def _offset(state: Fields) -> Tile:
+    return dsl.where((state["limit"] == -math.inf) & (state["top"] != -math.inf), state["top"], 0)
+
+
+def _ratio(rows: Rows, old: Fields, new: Fields) -> Tile:
+    """What carries a weight from one reference to another."""
+    exponent = (_offset(old) - _offset(new)) * _rate(rows) + (old["shift"] - new["shift"])
+    return dsl.where(old["top"] == -math.inf, 0, dsl.exp2(exponent))

@@ -1,0 +1,147 @@
+"""Tile attention on matrix instructions."""
+
+from __future__ import annotations
+
+import math
+
+import attrs
+
+from attnkit import dsl
+from attnkit.blueprint import register as register_component
+from attnkit.components._validators import text
+from attnkit.dsl import Pending, Shared, Tile, Variable
+from attnkit.layout import Axis, Digit, MemoryDigit, MemoryLayout, Owner, register
+from attnkit.targets import DType, Feature, MatrixInstruction
+from attnkit.traits import InvalidConfig, Request, Sizes, Unavailable
+
+
+@register_component("tile", "matrix")
+@attrs.frozen
+class MatrixTile:
+    """Multiply with the target's matrix instruction: MFMA, mma.sync or wgmma."""
+
+    instruction: str | None = attrs.field(default=None, validator=text)
+    """Its shape, such as "32x32x8"; the target's preferred one if None."""
+
+    def find(self, request: Request, role: str = "key") -> MatrixInstruction:
+        """The instruction that multiplies this role's dtype."""
+        target, dtype = request.target, request.dtype(role)
+        usable = [each for each in target.instructions if each.dtype is dtype]
+        for each in usable:
+            if self.instruction in (None, each.name):
+                return each
+        others = "".join(f'instruction "{each.name}", ' for each in usable)
+        wanted = f"{self.instruction} " if self.instruction else ""
+        raise Unavailable(
+            f"tile: {target} has no {wanted}matrix instruction for {dtype}. Use {others}{'or ' * bool(others)}RegisterTile."
+        )
+
+    def expand_config(self, request: Request, size: Sizes, lanes: int) -> MatrixTileConfig:
+        first, second = self.find(request), self.find(request, "value")
+        if lanes != request.target.plane_size:
+            raise InvalidConfig(
+                "partitioner: a matrix instruction takes a whole plane. "
+                "Use PlanePartitioner with MatrixTile, or RegisterTile with UnitPartitioner."
+            )
+        for a, b in (("query", "key"), ("weights", "value"), ("scores", "accumulator")):
+            if request.dtype(a) is not request.dtype(b):
+                raise InvalidConfig(
+                    f"precision: a matrix tile needs {a} and {b} alike; got {request.dtype(a)} and {request.dtype(b)}."
+                )
+        config = MatrixTileConfig(first, second, Feature.TRANSPOSING_READ in request.target.features)
+        for name, fixed in attrs.asdict(config.size).items():
+            if getattr(size, name) not in (None, fixed):
+                raise InvalidConfig(
+                    f"tiling.tile.{name}: the instruction {first.name} fixes it at {fixed}; got {getattr(size, name)}. "
+                    "Leave it out, and size the partition instead."
+                )
+        return config
+
+
+@attrs.frozen
+class MatrixTileConfig:
+    """See `TileConfig`. The first product leaves the weights in the lanes from which the second reads them."""
+
+    first: MatrixInstruction
+    second: MatrixInstruction
+    _transposing_reads: bool
+
+    @property
+    def _swapped(self) -> bool:
+        """Whether a result can be fed back only as B, so that the streamed operand must be A: K·Qᵀ, then Vᵀ·Pᵀ."""
+        return self.first.c_m != self.first.a_m
+
+    @property
+    def size(self) -> Sizes:
+        rows, columns = (Axis("", digits).size for digits in (self.rows, self._columns))
+        depth = 32 if self.first.asynchronous else Axis("", self._depth).size  # the narrowest useful swizzle
+        width = 32 if self.first.asynchronous else max(columns, 16)
+        return Sizes(seq_q=rows, head_dim=depth, seq_kv=max(columns, self.second.shape[2]), val_dim=width)
+
+    @property
+    def planes(self) -> int:
+        return self.first.planes
+
+    @property
+    def rows(self) -> tuple[Digit, ...]:
+        return self.first.c_n if self._swapped else self.first.c_m
+
+    @property
+    def _columns(self) -> tuple[Digit, ...]:
+        return self.first.c_m if self._swapped else self.first.c_n
+
+    @property
+    def _depth(self) -> tuple[Digit, ...]:
+        if self._transposing_reads:
+            return self.first.k
+        # A sum may be taken in any order, so each lane takes 16 adjacent bytes.
+        return register(16 // self.first.dtype.bytes), *Axis("", self.first.k).owned_by(Owner.LANE)
+
+    def columns(self, name: str, size: int) -> Axis:
+        return _repeated(name, self._columns, size)
+
+    def depth(self, name: str, size: int) -> Axis:
+        return _repeated(name, self._depth, size)
+
+    def width(self, name: str, size: int) -> Axis:
+        if self.first.asynchronous and size > 256:
+            raise Unavailable(f"tile: one {self.first.family} covers at most 256 columns; the values have {size}.")
+        return _repeated(name, self._columns, size)
+
+    def project_memory(self, tokens: tuple[str, int], depth: tuple[str, int], dtype: DType) -> MemoryLayout:
+        chunk = 16 // dtype.bytes
+        if self.first.asynchronous:
+            if tokens[1] > 256:
+                raise Unavailable(f"tiling: a {self.first.family} stage holds at most 256 tokens; got {tokens[1]}.")
+            return MemoryLayout.panels(tokens, depth, math.gcd(depth[1], 8 * chunk), chunk)
+        return MemoryLayout.rows(tokens, depth, padding=chunk)  # an odd number of chunks spreads rows over the banks
+
+    def combine_memory(self, tokens: tuple[str, int], width: tuple[str, int], dtype: DType) -> MemoryLayout:
+        if self._transposing_reads:
+            return self.project_memory(tokens, width, dtype)
+        # Transposed, with tokens in the order in which a lane holds their weights, so that it reads 16 bytes at once.
+        chunk = 16 // dtype.bytes
+        run, lanes = self._columns[0].size, self._columns[1].size
+        runs = math.gcd(max(chunk // run, 1), tokens[1] // (run * lanes))
+        digits, stride = [], 1
+        for size, unit in (
+            (run, 1),
+            (runs, run * lanes),
+            (lanes, run),
+            (tokens[1] // (run * lanes * runs), run * lanes * runs),
+        ):
+            digits += [MemoryDigit(tokens[0], size, stride, unit)] * (size > 1)
+            stride *= size
+        return MemoryLayout((*digits, MemoryDigit(*width, stride=stride + chunk)))
+
+    def project(self, into: Variable, held: Tile | Shared, streamed: Shared, depth: Axis) -> Pending:
+        a, b = (streamed, held) if self._swapped else (held, streamed)
+        return dsl.product(into, a, b, over=depth, accumulate=False, instruction=self.first)
+
+    def combine(self, into: Variable, weights: Tile, streamed: Shared, columns: Axis) -> Pending:
+        a, b = (streamed, weights) if self._swapped else (weights, streamed)
+        return dsl.product(into, a, b, over=columns, instruction=self.second)
+
+
+def _repeated(name: str, digits: tuple[Digit, ...], size: int) -> Axis:
+    return Axis(name, [*digits, register(size // Axis(name, digits).size)])
