@@ -18,6 +18,7 @@ from attnkit.targets import DType
 
 _HERE = os.path.dirname(__file__) + os.sep
 _PLUMBING = (_HERE, contextlib.__file__)
+_RELAYS = ("torch.", "attnkit.ops.captures", "attnkit.ops.recipes")
 _active: contextvars.ContextVar[Builder | None] = contextvars.ContextVar("attnkit_builder", default=None)
 
 
@@ -25,7 +26,7 @@ def origin() -> Origin:
     """The innermost Python line outside the tile language and torch."""
     frame = sys._getframe(1)
     while frame.f_back and (
-        frame.f_code.co_filename.startswith(_PLUMBING) or frame.f_globals.get("__name__", "").startswith("torch.")
+        frame.f_code.co_filename.startswith(_PLUMBING) or frame.f_globals.get("__name__", "").startswith(_RELAYS)
     ):
         frame = frame.f_back
     return Origin(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_qualname)
@@ -46,6 +47,10 @@ class Builder:
         self.blocks = [kernel.body]
         self.in_flight: list[Node] = []
         """Asynchronous products not yet waited for, oldest first."""
+        self.marks: dict[Any, int] = {}
+        """Numbers that tell apart the identities with which `composite` and `watch` mark values."""
+        self.rules: dict[Node, Any] = {}
+        """The `composite.Rule` of each marked node that has one."""
         self._known: list[dict[Any, Node]] = [{}]
         self._visible: set[Node] = set()
 
@@ -66,7 +71,7 @@ class Builder:
                     "branch or kernel that has ended. Carry it out in a dsl.Variable."
                 )
         key = None
-        if op in ir.ELEMENTWISE or op in ir.LEAVES or (op == "load" and not attrs["tensor"].writable):
+        if op in ir.ELEMENTWISE or op in ir.LEAVES or op == "check" or (op == "load" and not attrs["tensor"].writable):
             key = (op, args, dtype, axes, repr(attrs["value"]) if op == "const" else tuple(attrs.values()))
             for known in reversed(self._known):
                 if key in known:

@@ -20,6 +20,11 @@ _ON_BOOL = {"add": "or", "mul": "and", "max": "or", "min": "and"}
 _BITWISE = frozenset({"and", "or", "xor", "not", "shl", "shr"})
 
 
+def computed_as(dtype: DType) -> DType:
+    """The type in which arithmetic on `dtype` is done."""
+    return _COMPUTED_AS.get(dtype, dtype)
+
+
 def constant(value: Any, dtype: DType) -> Node:
     """A scalar constant, rounded to `dtype`."""
     if dtype in _COMPUTED_AS:
@@ -90,6 +95,8 @@ def cast(operand: Operand, dtype: DType) -> Node:
             return cast(cast(operand, _COMPUTED_AS[narrow]), dtype)
     if operand.op == "const":
         return constant(operand.attrs["value"], dtype)
+    if operand.op == "cast" and operand.args[0].op == "const":
+        return constant(operand.args[0].attrs["value"], dtype)
     return current().emit("cast", [operand], dtype, operand.axes)
 
 
@@ -105,13 +112,23 @@ def build(op: str, *operands: Operand) -> Node:
         if op in ("sub", "neg"):
             raise fail("booleans cannot be subtracted or negated. Use ^ or ~, or convert them first.")
         op, dtype = (_ON_BOOL[op], dtype) if op in _ON_BOOL else (op, DType.int32)
-    computed = _COMPUTED_AS.get(dtype, dtype)
-    args = [cast(cast(x, dtype) if isinstance(x, Node) else x, computed) for x in chosen]
+    computed = computed_as(dtype)
+    # torch rounds a Python number to a narrow float type before it compares, but not before it multiplies.
+    rounds = op in ir.COMPARISONS and dtype.is_float
+    args = [cast(cast(x, dtype) if rounds or isinstance(x, Node) else x, computed) for x in chosen]
     if op == "select":
         args.insert(0, cast(operands[0], DType.bool))
     if op in ir.COMPARISONS:
         return _make(op, args, DType.bool)
-    return cast(_make(op, args, computed), dtype)
+    return cast(_shift(op, *args) if op in ("shl", "shr") else _make(op, args, computed), dtype)
+
+
+def _shift(op: str, value: Node, count: Node) -> Node:
+    """As in torch, a count out of range shifts every bit out; hardware would take it modulo the width."""
+    dtype, last = value.dtype, 8 * value.dtype.bytes - 1
+    within = build("and", build("le", 0, count), build("le", count, last))
+    shifted = _make(op, [value, build("select", within, count, last)], dtype)
+    return shifted if op == "shr" and dtype is not DType.uint32 else build("select", within, shifted, 0)
 
 
 def _make(op: str, args: Sequence[Node], dtype: DType) -> Node:
@@ -156,10 +173,12 @@ def _fuse(op: str, args: Sequence[Node], dtype: DType) -> Node | None:
     a, b = args[0], args[-1]
     if not (a.loose or b.loose):
         return None
-    if op == "div" and a.axes and not b.axes and not b.loose and (b.op != "const" or 1e-30 < abs(b.low) < math.inf):
+    if op == "div" and a.axes and not b.axes and not b.loose and (b.op != "const" or 1e-30 < abs(b.low) < 1e30):
         return _make("mul", [a, _make("div", [constant(1, dtype), b], dtype)], dtype)
     if op == "mul" and a.op == "mul" and a.axes and not b.axes and not a.args[1].axes:
-        return _make("mul", [a.args[0], _make("mul", [a.args[1], b], dtype)], dtype)
+        joint = _make("mul", [a.args[1], b], dtype)
+        if joint.op != "const" or 1e-30 < abs(joint.low) < math.inf:
+            return _make("mul", [a.args[0], joint], dtype)
     if op in ("add", "sub"):
         for product, other in ((b, a), (a, b)):
             if product.op == "mul" and len(product.axes) >= len(other.axes) and (product.loose or other.op != "mul"):

@@ -4,11 +4,17 @@ import math
 from typing import Any
 
 from attnkit.dsl.builder import current, fail
+from attnkit.dsl.composite import composite, floating
 from attnkit.dsl.tile import Tile, apply, node_of
 from attnkit.layout import Axis
 from attnkit.targets import DType
 
 Value = Tile | bool | int | float
+
+_LN2 = {
+    DType.float32: (0.693145751953125, 1.4286068203094173e-06),
+    DType.float64: (math.log(2), 2.3190468138462996e-17),
+}
 
 
 def full(value: Value, dtype: DType, *axes: Axis) -> Tile:
@@ -51,14 +57,22 @@ def log2(x: Value) -> Tile:
     return apply("log2", x)
 
 
-def exp(x: Value) -> Tile:
+@floating
+def exp(x: Tile) -> Tile:
     """e to the power x."""
-    return exp2(x * math.log2(math.e))
+    y = exp2(x * math.log2(math.e))
+    return composite("exp", y, [x], lambda g: g * y)
 
 
-def log(x: Value) -> Tile:
+@floating
+def log(x: Tile) -> Tile:
     """The natural logarithm."""
-    return log2(x) * math.log(2)
+    bits = log2(x)
+    if x._node.loose:
+        return bits * math.log(2)
+    # With ln 2 in two parts, powers of two give correctly rounded logarithms, and buckets' edges fall on those.
+    high, low = _LN2[x.dtype]
+    return composite("log", apply("fma", bits, high, bits * low), [x], lambda g: g / x)
 
 
 def sqrt(x: Value) -> Tile:
@@ -109,6 +123,7 @@ def nonnegative(x: Value) -> Tile:
 def known(x: Value) -> Any:
     """The Python value of x if it is a compile-time constant, and otherwise None."""
     node = node_of(x)
+    node = node.args[0] if node.op == "cast" else node
     return node.attrs["value"] if node.op == "const" else None
 
 

@@ -8,13 +8,14 @@ import functools
 import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from attnkit.dsl.builder import fail, origin
 from attnkit.dsl.control import check
 from attnkit.dsl.functions import Value, full, known, maximum, minimum, where
 from attnkit.dsl.tensor import Tensor
 from attnkit.dsl.tile import Tile, node_of
+from attnkit.dsl.torch_like import TorchLike
 from attnkit.targets import DType
 
 _conditions: contextvars.ContextVar[tuple[Callable[[], Value], ...]] = contextvars.ContextVar(
@@ -50,10 +51,15 @@ def _require(holds: Tile, message: str) -> None:
     check(holds, f"{os.path.basename(at.file)}:{at.line}, in {at.function}: {message}")
 
 
-class Indexed:
+def _operator(name: str, swapped: bool = False) -> Callable[..., Any]:
+    return lambda *operands: TorchLike._torch(name, *(operands[::-1] if swapped else operands))
+
+
+class Indexed(TorchLike):
     """A tensor for user code. Index every dimension, at once or in turn, to get a tile.
 
     Negative indices count from the end. One that is still out of range is clamped, and raises on the host.
+    Elementwise functions of the whole tensor are put off until it is indexed.
     """
 
     def __init__(self, tensor: Tensor) -> None:
@@ -62,13 +68,14 @@ class Indexed:
         def read(indices: Sequence[Tile]) -> Tile:
             return tensor.load(*indices, where=functools.reduce(minimum, sizes) > 0 if sizes else True)
 
-        self._name, self._sizes, self._read = tensor.name, sizes, read
+        self._name, self._sizes = tensor.name, sizes
+        self._read: Callable[[Sequence[Tile]], Tile] = read
         self._dtype: DType | None = tensor.dtype
 
     @classmethod
     def _view(cls, name: str, sizes: list[Tile], read: Callable[[Sequence[Tile]], Tile]) -> Any:
         if not sizes:
-            return read(())
+            return Tile(node_of(read(())))
         view = cls.__new__(cls)
         view._name, view._sizes, view._read, view._dtype = name, sizes, read, None
         return view
@@ -133,6 +140,25 @@ class Indexed:
                 "A function sees one score at a time, so pick one element, as in slopes[h]."
             )
         return self._read(())
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("truediv"), _operator("truediv", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __and__, __rand__ = _operator("and"), _operator("and", True)
+    __or__, __ror__ = _operator("or"), _operator("or", True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
+    __lshift__, __rlshift__ = _operator("lshift"), _operator("lshift", True)
+    __rshift__, __rrshift__ = _operator("rshift"), _operator("rshift", True)
+    __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
+    __eq__, __ne__ = _operator("eq"), _operator("ne")
+    __neg__, __pos__, __abs__, __invert__ = map(_operator, ("neg", "pos", "abs", "invert"))
+    __hash__ = object.__hash__
+
+    def __len__(self) -> NoReturn:
+        raise fail(f"len() must be a Python number, but {self._name!r} may change its size. Write .shape[0].")
 
     def __repr__(self) -> str:
         return f"Indexed({self._name!r}, ndim={self.ndim})"

@@ -1,0 +1,52 @@
+"""How traced code reaches the real torch tensors that it has captured. The operator layer installs the way."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from attnkit.dsl.builder import fail
+
+
+class Capturer(Protocol):
+    """Turns torch tensors into tensors of the kernel being traced."""
+
+    device: Any
+    """What `tile.device` reports."""
+
+    def resolve(self, tensor: Any) -> Any:
+        """An `Indexed` that reads the tensor, or a Python number if it is a constant."""
+
+    def fix_size(self, name: str, dim: int) -> int | None:
+        """The present size of a captured tensor, on which the kernel then depends; None for other tensors."""
+
+    def tracks_gradients(self) -> bool:
+        """False within `torch.no_grad()`."""
+
+
+capturer: contextvars.ContextVar[Capturer | None] = contextvars.ContextVar("attnkit_capturer", default=None)
+
+
+@contextlib.contextmanager
+def capturing(installed: Capturer) -> Iterator[None]:
+    """Let code traced in the block use torch tensors."""
+    token = capturer.set(installed)
+    try:
+        yield
+    finally:
+        capturer.reset(token)
+
+
+def is_torch_tensor(value: Any) -> bool:
+    """Whether it is a torch tensor, judged without importing torch."""
+    return hasattr(type(value), "untyped_storage")
+
+
+def resolve(tensor: Any) -> Any:
+    """See `Capturer.resolve`."""
+    installed = capturer.get()
+    if installed is None:
+        raise fail("this kernel cannot capture torch tensors. Declare a dsl.Tensor, and pass the tensor at launch.")
+    return installed.resolve(tensor)
