@@ -87,8 +87,8 @@ class Plan:
         for node in block:
             if node.op == "product":
                 product = node.attrs["product"]
-                for operand, buffer, other in zip(node.args[1:], product.buffers, (product.n, product.m), strict=True):
-                    if buffer and operand.op == "load" and not self._scattered(operand):
+                for operand, other in zip(node.args[1:], (product.n, product.m), strict=True):
+                    if "for_product" in operand.attrs and not self._scattered(operand):
                         self.inlined.add(operand)
                     elif has_lanes(operand.axes) and other.registers <= _STREAMED_REGISTERS:
                         self._stream(operand, block)

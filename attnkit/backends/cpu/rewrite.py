@@ -1,8 +1,8 @@
 """Copies a kernel into the smaller language that this back end lowers.
 
 Shared and global accesses both become `load`, `store` and `atomic_add` with a `Place`, a product's operands are
-always tiles, and what only orders planes is dropped. One operation is new: `position`, the offset of its operands'
-coordinates in a memory layout that strides cannot describe.
+always tiles, and needless copies and what only orders planes are dropped. One operation is new: `position`, the
+offset of its operands' coordinates in a memory layout that strides cannot describe.
 """
 
 from __future__ import annotations
@@ -13,9 +13,11 @@ from typing import Any
 import attrs
 
 from attnkit._errors import Unavailable
+from attnkit.backends.cpu.copies import handovers, needless_buffers
 from attnkit.backends.signature import Argument, stride_of
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
+from attnkit.dsl.passes import remove_dead_code
 from attnkit.layout import Axis, Owner
 from attnkit.targets import DType
 
@@ -42,21 +44,34 @@ def rewrite(kernel: ir.Kernel) -> list[Node]:
         raise Unavailable(
             f"the kernel {kernel.name!r} has {kernel.planes} planes of {kernel.target}; the CPU runs one plane of cpu."
         )
-    return _Rewriter(kernel.target.plane_size).block(kernel.body)
+    copy = attrs.evolve(kernel, body=_Rewriter(kernel).block(kernel.body))
+    remove_dead_code(copy)
+    return copy.body
 
 
 class _Rewriter:
-    def __init__(self, lanes: int) -> None:
-        self._lanes = lanes
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self._lanes = kernel.target.plane_size
         self._copies: dict[Node, Node] = {}
+        self._handovers = set(handovers(kernel.body))
+        self._needless = needless_buffers(kernel.body)
+        self._contents: dict[ir.Buffer, Node] = {}
 
     def block(self, body: Sequence[Node]) -> list[Node]:
         block: list[Node] = []
         for node in body:
-            if node.op not in _DROPPED:
-                self._require_available(node)
-                copy = attrs.evolve(node, args=tuple(self._copies[arg] for arg in node.args))
-                self._copies[node] = copy = _simplified(copy, block)
+            if node.op in _DROPPED:
+                continue
+            self._require_available(node)
+            args, buffer = tuple(self._copies[arg] for arg in node.args), node.attrs.get("buffer")
+            if node in self._handovers:
+                self._copies[node.args[0]] = args[1].args[0]
+            elif buffer in self._needless and node.op == "shared_store":
+                self._contents[buffer] = args[1]
+            elif buffer in self._needless:
+                self._copies[node] = self._contents[buffer]
+            else:
+                self._copies[node] = copy = self._simplified(attrs.evolve(node, args=args), block)
                 copy.body = self.block(node.body)
                 block.append(copy)
         return block
@@ -71,33 +86,35 @@ class _Rewriter:
             if axis.owned_by(Owner.PLANE) or any(self._lanes % (d.size * d.step) for d in axis.owned_by(Owner.LANE)):
                 raise Unavailable(f"{where}: the layout {axis} does not divide one plane of {self._lanes} lanes.")
 
-
-def _simplified(node: Node, block: list[Node]) -> Node:
-    if node.op in ("load", "store", "atomic_add"):
-        tensor, access = node.attrs["tensor"], ir.Access.of(node)
-        terms = [
-            (index, stride_of(tensor, dim) or 1)
-            for indices in (access.starts, access.offsets)
-            for dim, index in enumerate(indices)
-        ]
-        place = Place(tensor, _nonzero(terms), access.masks)
-        return _access(node, node.op, place, () if node.op == "load" else node.args[-1:])
-    if node.op in ("shared_load", "shared_store"):
-        place = _shared_place(node, node.attrs["buffer"], node.args[0], block)
-        return _access(node, node.op.removeprefix("shared_"), place, node.args[1:])
-    if node.op == "product":
-        product, operands = node.attrs["product"], []
-        for operand, buffer, axis in zip(node.args[1:], product.buffers, (product.m, product.n), strict=True):
-            if buffer is not None:
-                load = attrs.evolve(node, dtype=buffer.dtype, axes=(axis, product.k))
-                operand = _access(load, "load", _shared_place(load, buffer, operand, block), ())
-                block.append(operand)
-            for dtype in (DType.float32, node.dtype) if node.dtype.is_float else (node.dtype,):
-                if operand.dtype not in (dtype, node.dtype):
-                    operand = _append(block, node, "cast", (operand,), dtype, operand.axes)
-            operands.append(operand)
-        node.args = (node.args[0], *operands)
-    return node
+    def _simplified(self, node: Node, block: list[Node]) -> Node:
+        if node.op in ("load", "store", "atomic_add"):
+            tensor, access = node.attrs["tensor"], ir.Access.of(node)
+            terms = [
+                (index, stride_of(tensor, dim) or 1)
+                for indices in (access.starts, access.offsets)
+                for dim, index in enumerate(indices)
+            ]
+            place = Place(tensor, _nonzero(terms), access.masks)
+            return _access(node, node.op, place, () if node.op == "load" else node.args[-1:])
+        if node.op in ("shared_load", "shared_store"):
+            place = _shared_place(node, node.attrs["buffer"], node.args[0], block)
+            return _access(node, node.op.removeprefix("shared_"), place, node.args[1:])
+        if node.op == "product":
+            product, operands = node.attrs["product"], []
+            for operand, buffer, axis in zip(node.args[1:], product.buffers, (product.m, product.n), strict=True):
+                if buffer in self._contents:
+                    operand = self._contents[buffer]
+                elif buffer is not None:
+                    load = attrs.evolve(node, dtype=buffer.dtype, axes=(axis, product.k))
+                    operand = _access(load, "load", _shared_place(load, buffer, operand, block), ())
+                    operand.attrs["for_product"] = True
+                    block.append(operand)
+                for dtype in (DType.float32, node.dtype) if node.dtype.is_float else (node.dtype,):
+                    if operand.dtype not in (dtype, node.dtype):
+                        operand = _append(block, node, "cast", (operand,), dtype, operand.axes)
+                operands.append(operand)
+            node.args = (node.args[0], *operands)
+        return node
 
 
 def _access(node: Node, op: str, place: Place, value: tuple[Node, ...]) -> Node:

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from attnkit import dsl
+from attnkit.backends.cpu import print_kernel
 from attnkit.backends.cpu.plan import Plan
 from attnkit.backends.cpu.rewrite import rewrite
 from attnkit.backends.cpu.schedule import schedule
-from attnkit.layout import Axis, lane, register
+from attnkit.layout import Axis, MemoryLayout, lane, register
 from attnkit.targets import DType
 
 
@@ -80,3 +81,39 @@ def test_a_softmax_update_takes_two_passes_and_copies_no_variable(host):
     steps = schedule(nodes, Plan(nodes, host.lanes))
     passes = [[node.op for node in step.nodes] for step in steps if step.space == {rows, columns}]
     assert passes == [["reduce"], ["fma", "exp2", "store", "reduce"]]
+
+
+def test_variables_that_start_as_copies_stay_independent(host):
+    rows = Axis("row", [lane(host.lanes), register(2)])
+
+    def body(x, out):
+        carried = dsl.Variable.of("carried", x.load(dsl.iota(rows)))
+        for turn in dsl.loop(2):
+            copied = dsl.Variable.of("copied", carried.get())
+            copied.set(copied.get() + 1)
+            before = copied.get()
+            first, second = dsl.Variable.of("first", before), dsl.Variable.of("second", before)
+            first.set(first.get() * 2)
+            second.set(second.get() * 3)
+            last = dsl.Variable.of("last", second.get())
+            last.set(-last.get())
+            for place, tile in enumerate([before, first.get(), second.get(), last.get()]):
+                out.store(tile, turn, place, dsl.iota(rows))
+
+    host.agrees(body, x=torch.randn(32), out=torch.zeros(2, 4, 32))
+
+
+def test_a_buffer_that_changes_no_layout_takes_no_memory(host):
+    rows, keys = Axis("row", [register(2)]), Axis("key", [register(256)])
+    depth = Axis("depth", [lane(host.lanes), register(4)])
+
+    def body(x, out):
+        buffer = dsl.SharedBuffer("keys", DType.float32, MemoryLayout.rows(("key", 256), ("depth", depth.size)))[0]
+        buffer.store(x.load(dsl.iota(keys), dsl.iota(depth)))
+        dsl.barrier()
+        scores, query = dsl.Variable("scores", DType.float32, rows, keys), x.load(dsl.iota(rows), dsl.iota(depth))
+        out.store(dsl.product(scores, query, buffer, over=depth, accumulate=False).wait(), *map(dsl.iota, scores.axes))
+
+    tensors = {"x": torch.randint(0, 9, (256, depth.size)).float(), "out": torch.zeros(2, 256)}
+    assert print_kernel(host.trace(body, **tensors)).shared_bytes < tensors["x"].nbytes / 2
+    host.agrees(body, **tensors)

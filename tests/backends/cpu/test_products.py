@@ -23,7 +23,7 @@ def multiplies(machine, layout, dtype, shared):
     def body(a, b, out):
         left, right = a.load(dsl.iota(m), dsl.iota(k)), b.load(dsl.iota(n), dsl.iota(k), bounded=[0, 1])
         if shared:
-            buffer = dsl.SharedBuffer("b", right.dtype, MemoryLayout.rows(("n", n.size), ("k", k.size)))[0]
+            buffer = dsl.SharedBuffer("b", right.dtype, MemoryLayout.rows(("n", n.size), ("k", k.size)), slots=2)[1]
             buffer.store(right)
             dsl.barrier()
             right = buffer
