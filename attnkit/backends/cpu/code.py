@@ -6,7 +6,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from attnkit.backends.cpu.values import INT64, POINTER, Index, Type, Value
+from attnkit.backends.cpu.values import INT32, INT64, POINTER, Index, Type, Value
 
 METADATA = (
     # Loops are unrolled and vectorised as they are written, and LLVM's second attempt only costs time.
@@ -105,6 +105,10 @@ class Code:
     def store(self, value: Value, pointer: Value) -> None:
         value = value.convert("zext", "i8") if value.type.element == "i1" else value
         self.line(f"store {value}, {pointer}, align {value.type.bits // 8}")
+
+    def prefetch(self, pointer: Value) -> None:
+        for_reading, second_level, as_data = (self.constant(INT32, flag) for flag in (0, 2, 1))
+        self.perform("llvm.prefetch.p0", pointer, for_reading, second_level, as_data)
 
     @contextlib.contextmanager
     def when(self, condition: Value, *, rare: bool = False) -> Iterator[None]:

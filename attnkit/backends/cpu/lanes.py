@@ -27,6 +27,13 @@ def exchange(x: Value, digits: Iterable[Digit], combine: Callable[[Value, Value]
     return x
 
 
+def concatenate(vectors: Sequence[Value]) -> Value:
+    """Join a power of two of equal vectors."""
+    while len(vectors) > 1:
+        vectors = [a.shuffle(range(2 * a.type.lanes), b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+    return vectors[0]
+
+
 def transpose(rows: Sequence[Value]) -> list[Value]:
     """The columns of a square matrix. Each round swaps one bit of the row number with that bit of the lane."""
     size, result = len(rows), list(rows)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from attnkit.backends.cpu.patterns import Pattern, pattern
-from attnkit.backends.cpu.rewrite import Place
+from attnkit.backends.cpu.patterns import SHORTEST_RUN, column_axis, has_lanes, run_length
+from attnkit.backends.cpu.place import Place
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
 from attnkit.targets import DType
@@ -20,7 +20,7 @@ def look_ahead(body: Sequence[Node], lanes: int) -> None:
         prologue = _next_index(loop)
         inside, later, block = set(loop.body), {loop: prologue[-1]}, prologue
         for node in loop.body:
-            if _reads_constant_tensor(node) and pattern(node.attrs["place"], lanes) is Pattern.CONTIGUOUS:
+            if _reads_constant_tensor(node) and _moves_vectors(node, lanes):
                 indices = [index for index, _ in node.attrs["place"].terms]
                 chain = [each for each in ir.ancestors(indices) if each in inside]
                 if all(each.op in ir.ELEMENTWISE or _reads_constant_tensor(each) for each in chain):
@@ -42,6 +42,11 @@ def _next_index(loop: Node) -> list[Node]:
     left, following = scalar("sub", loop.args[1], loop), scalar("add", loop, step)
     more = scalar("lt", step, left, dtype=DType.bool)
     return [step, left, following, more, scalar("select", more, following, loop)]
+
+
+def _moves_vectors(node: Node, lanes: int) -> bool:
+    along_lanes = run_length(node.attrs["place"], lanes, None) >= SHORTEST_RUN
+    return along_lanes or (has_lanes(node.axes) and column_axis(node, lanes) is not None)
 
 
 def _reads_constant_tensor(node: Node) -> bool:

@@ -7,7 +7,8 @@ import attrs
 from attnkit.backends.cpu.casts import cast
 from attnkit.backends.cpu.code import Cell
 from attnkit.backends.cpu.frame import Frame
-from attnkit.backends.cpu.lanes import any_lane, every_lane
+from attnkit.backends.cpu.lanes import any_lane, concatenate, every_lane
+from attnkit.backends.cpu.patterns import SHORTEST_RUN
 from attnkit.backends.cpu.values import INT32, Type, Value
 from attnkit.targets import DType
 
@@ -23,6 +24,8 @@ class Location:
     width: int
     masks: tuple[Value, ...]
     """Scalars and vectors, all of which must hold."""
+    run: int = 1
+    """How many of a vector of pointers at a time are known to be consecutive."""
 
     def masked(self, *masks: Value) -> Location:
         return attrs.evolve(self, masks=(*self.masks, *masks))
@@ -30,6 +33,8 @@ class Location:
     def load(self) -> Value:
         if self.pointer.type.lanes == 1:
             return self._load()
+        if pieces := self._pieces():
+            return concatenate([piece.load() for _, piece in pieces])
         result = Cell(self.frame.code.constant(Type.of(self.dtype, self.width), 0))
         consecutive, run = self._as_run()
         self.frame.code.either(consecutive, lambda: result.set(run.load()), lambda: result.set(self._load()))
@@ -39,6 +44,10 @@ class Location:
         """The location must be as wide as the value and the masks."""
         code, held = self.frame.code, self._held
         value = value.convert("zext", held.element).splat(self.width)
+        if pieces := self._pieces():
+            for lanes, piece in pieces:
+                piece.store(value.shuffle(lanes))
+            return
         pointer, mask = self._guarded(self.frame.discard)
         if pointer.type.lanes > 1:
             name = f"llvm.masked.scatter.{held.suffix}.{pointer.type.suffix}"
@@ -87,6 +96,17 @@ class Location:
         with self.frame.code.loop(0, self.width) as lane:
             masks = tuple(mask.lane(lane) for mask in self.masks)
             Location(self.frame, self.dtype, self.pointer.lane(lane), 1, masks).add(value.lane(lane))
+
+    def _pieces(self) -> list[tuple[range, Location]]:
+        """The lanes and the location of each run, if runs are long enough to move as vectors."""
+        if self.pointer.type.lanes == 1 or self.run < SHORTEST_RUN:
+            return []
+        pieces = []
+        for first in range(0, self.width, self.run):
+            lanes = range(first, first + self.run)
+            masks = tuple(mask.shuffle(lanes) if mask.type.lanes > 1 else mask for mask in self.masks)
+            pieces.append((lanes, Location(self.frame, self.dtype, self.pointer.lane(first), self.run, masks)))
+        return pieces
 
     def _as_run(self) -> tuple[Value, Location]:
         """Whether the pointers turn out to be consecutive, as clamped indices mostly are, and the location if so."""

@@ -5,15 +5,18 @@ time. `across` names the axis along which it does so.
 """
 
 import enum
+import math
 from collections.abc import Iterable
 
 import numpy as np
 
-from attnkit.backends.cpu.rewrite import Place
+from attnkit.backends.cpu.place import Place
 from attnkit.dsl.ir import Node, TensorSpec
 from attnkit.layout import Axis, Owner
 
 ACCESSES = frozenset({"load", "store", "atomic_add"})
+SHORTEST_RUN = 4
+"""Fewer consecutive elements are not worth moving as a vector."""
 
 
 class Pattern(enum.Enum):
@@ -67,6 +70,20 @@ def pattern(place: Place, lanes: int, across: Axis | None = None) -> Pattern:
     return Pattern.CONTIGUOUS if (total == np.arange(lanes)).all() else Pattern.SCATTERED
 
 
+def run_length(place: Place, lanes: int, across: Axis | None) -> int:
+    """How many neighbouring lanes at a time point at consecutive elements, as when a vector spans several rows."""
+    columns, breaks = np.zeros(lanes, int), np.zeros(lanes - 1, bool)
+    for index, stride in place.terms:
+        steps = lane_steps(index, lanes, across)
+        if steps is None:
+            return 1
+        if isinstance(stride, int):
+            columns += steps * stride
+        else:
+            breaks |= np.diff(steps) != 0
+    return math.gcd(lanes, *(np.flatnonzero(breaks | (np.diff(columns) != 1)) + 1))
+
+
 def split(place: Place, axis: Axis) -> tuple[Place, Place]:
     """The terms and masks that do not vary along an axis, and those that do."""
     rows, columns = (
@@ -85,7 +102,7 @@ def column_axis(node: Node, lanes: int) -> Axis | None:
     place, likely = node.attrs["place"], None
     for axis in node.axes:
         columns = split(place, axis)[1]
-        if axis.size < 4 or not columns.terms or any(has_lanes(each.axes) for each in columns.nodes):
+        if axis.size < SHORTEST_RUN or not columns.terms or any(has_lanes(each.axes) for each in columns.nodes):
             continue
         if pattern(columns, lanes, axis) is Pattern.CONTIGUOUS:
             return axis

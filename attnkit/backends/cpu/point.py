@@ -12,9 +12,9 @@ import numpy as np
 from attnkit.backends.cpu import elementwise
 from attnkit.backends.cpu.frame import Frame
 from attnkit.backends.cpu.memory import Location
-from attnkit.backends.cpu.patterns import Pattern, is_affine, pattern, space
-from attnkit.backends.cpu.rewrite import Place
-from attnkit.backends.cpu.values import INT32, Index, Type, Value
+from attnkit.backends.cpu.patterns import Pattern, is_affine, pattern, run_length, space
+from attnkit.backends.cpu.place import Place
+from attnkit.backends.cpu.values import Index, Type, Value
 from attnkit.backends.signature import argument_of
 from attnkit.dsl.ir import Node
 from attnkit.layout import Axis, Owner
@@ -89,8 +89,9 @@ class Point:
             case "read":
                 return self.read(node.args[0])
             case "load":
-                if "ahead" in node.attrs:
-                    self._prefetch(node.attrs["ahead"])
+                if ahead := node.attrs.get("ahead"):
+                    offset = self.offset(ahead, first_lane=True)
+                    frame.code.prefetch(frame.base(ahead.memory).advanced(Type.of(node.dtype).element, offset))
                 return self.locate(node).load()
         if argument := argument_of(node):
             return frame.argument(argument)
@@ -117,7 +118,8 @@ class Point:
             pointer = pointer.splat(width)
         elif found is Pattern.UNIFORM:
             width = 1
-        return Location(frame, node.dtype, pointer, width, tuple(self.value(mask) for mask in place.masks))
+        masks = tuple(self.value(mask) for mask in place.masks)
+        return Location(frame, node.dtype, pointer, width, masks, run_length(place, frame.lanes, self.across))
 
     def offset(self, place: Place, *, first_lane: bool) -> Index:
         """The element that each lane points at, or just the first lane."""
@@ -127,12 +129,6 @@ class Point:
             count = self._first_lane(index) if first_lane or uniform else self.value(index).convert("sext", "i64")
             terms.append(count * (stride if isinstance(stride, int) else self.frame.argument(stride)))
         return sum(sorted(terms, key=lambda term: term.type.lanes if isinstance(term, Value) else 0))
-
-    def _prefetch(self, place: Place) -> None:
-        code, element = self.frame.code, Type.of(place.memory.dtype).element
-        pointer = self.frame.base(place.memory).advanced(element, self.offset(place, first_lane=True))
-        for_reading, second_level, as_data = (code.constant(INT32, flag) for flag in (0, 2, 1))
-        code.perform("llvm.prefetch.p0", pointer, for_reading, second_level, as_data)
 
     def _first_lane(self, node: Node) -> Index:
         """Coordinates are worked out in 64 bits, where LLVM can turn them into advancing pointers."""

@@ -13,7 +13,9 @@ from typing import Any
 import attrs
 
 from attnkit._errors import Unavailable
+from attnkit.backends.cpu.checks import guarded
 from attnkit.backends.cpu.copies import handovers, needless_buffers
+from attnkit.backends.cpu.place import Place
 from attnkit.backends.signature import Argument, stride_of
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
@@ -23,19 +25,6 @@ from attnkit.targets import DType
 
 _DROPPED = frozenset({"barrier", "hint", "product_wait"})
 _KEPT = ir.VALUES | {"variable", "assign", "loop", "when", "check", "store", "atomic_add", "shared_store", "product"}
-
-
-@attrs.frozen(eq=False)
-class Place:
-    """Element Σ index · stride of a tensor or a buffer, where all the masks hold."""
-
-    memory: ir.TensorSpec | ir.Buffer
-    terms: tuple[tuple[Node, int | Argument], ...]
-    masks: tuple[Node, ...] = ()
-
-    @property
-    def nodes(self) -> tuple[Node, ...]:
-        return (*(index for index, _ in self.terms), *self.masks)
 
 
 def rewrite(kernel: ir.Kernel) -> list[Node]:
@@ -73,7 +62,7 @@ class _Rewriter:
             else:
                 self._copies[node] = copy = self._simplified(attrs.evolve(node, args=args), block)
                 copy.body = self.block(node.body)
-                block.append(copy)
+                block += guarded(copy) if copy.op == "check" else [copy]
         return block
 
     def _require_available(self, node: Node) -> None:

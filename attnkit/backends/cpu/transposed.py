@@ -7,6 +7,7 @@ from attnkit.backends.cpu.lanes import every_lane, transpose
 from attnkit.backends.cpu.memory import Location
 from attnkit.backends.cpu.nests import locked, originals, write_node
 from attnkit.backends.cpu.patterns import Pattern, pattern, space, split
+from attnkit.backends.cpu.place import Place
 from attnkit.backends.cpu.point import Point
 from attnkit.backends.cpu.values import Index, Type
 from attnkit.dsl.ir import Node
@@ -35,7 +36,10 @@ def _write_columns(outer: Point, node: Node, first: Index, count: int) -> None:
 
 def _write_block(outer: Point, node: Node, first: Index, count: int) -> None:
     block, axis, lanes = outer.inside({}), outer.frame.plan.transposed[node], outer.frame.lanes
-    rows = _rows(block, node, first, count)
+    rows = _rows(block, node, node.attrs["place"], first, count)
+    if ahead := node.attrs.get("ahead"):
+        for row in _rows(block, node, ahead, first, count):
+            outer.frame.code.prefetch(row.pointer)
     points = [block.at({axis: first + column}) for column in range(count)]
     if node.op == "load":
         for point, column in zip(points, transpose([row.load() for row in rows]), strict=False):
@@ -49,10 +53,10 @@ def _write_block(outer: Point, node: Node, first: Index, count: int) -> None:
             row.add(value)
 
 
-def _rows(point: Point, node: Node, first: Index, count: int) -> list[Location]:
+def _rows(point: Point, node: Node, place: Place, first: Index, count: int) -> list[Location]:
     """Where each lane finds `count` columns."""
     frame, lanes, axis = point.frame, point.frame.lanes, point.frame.plan.transposed[node]
-    down, along = split(node.attrs["place"], axis)
+    down, along = split(place, axis)
     across = Point(frame, axis, {**point.registers, axis: first})
     column_masks = [across.value(mask) for mask in along.masks]
     if count < lanes:

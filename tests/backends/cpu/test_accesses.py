@@ -9,6 +9,7 @@ LAYOUTS = {
     "along-columns": lambda lanes: ([register(32)], [lane(lanes), register(48 // lanes)]),
     "down-rows": lambda lanes: ([register(2), lane(lanes), register(16 // lanes)], [register(37)]),
     "both-ways": lambda lanes: ([lane(2), register(16)], [register(3), lane(lanes // 2, 2), register(32 // lanes)]),
+    "two-rows": lambda lanes: ([lane(2, lanes // 2), register(16)], [lane(lanes // 2), register(80 // lanes)]),
     "repeated": lambda lanes: ([lane(2, 2), register(16)], [register(40)]),
     "no-lanes": lambda lanes: ([register(32)], [register(48)]),
 }

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from attnkit import dsl
+from attnkit._errors import InvalidInput
 from attnkit.layout import Axis, lane, register
 
 LAYOUTS = {
@@ -55,3 +56,19 @@ def test_any_sees_every_element(machine, layout):
     out = torch.zeros(count + 3)
     machine.run(body, count + 3, out=out)
     assert out.tolist() == [1] * count + [0] * 3
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_check_fails_only_where_all_its_alternatives_do(host, layout):
+    rows, columns = axes(layout, host.lanes)
+
+    def body(x, hidden):
+        row, column = dsl.iota(rows), dsl.iota(columns)
+        dsl.check((x.load(column) >= 0) | (hidden.load(row, column) > 0), "negative and visible")
+
+    x, hidden = torch.ones(columns.size), torch.zeros(rows.size, columns.size)
+    x[2], hidden[:, 2] = -1, 1
+    host.run(body, x=x, hidden=hidden)
+    hidden[-1, 2] = 0
+    with pytest.raises(InvalidInput, match="negative and visible"):
+        host.run(body, x=x, hidden=hidden)
