@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from attnkit.dsl import elementwise, ir
 from attnkit.dsl.builder import current, fail
+from attnkit.dsl.eager import replaceable
 from attnkit.dsl.functions import Value
 from attnkit.dsl.tile import Tile, node_of
 from attnkit.layout import Axis
@@ -16,6 +17,10 @@ from attnkit.targets import DType, Feature
 class Variable:
     """A mutable tile: the only way to carry a value round a loop or out of a branch."""
 
+    @replaceable
+    def __new__(cls, name: str, dtype: DType, *axes: Axis) -> Variable:
+        return super().__new__(cls)
+
     def __init__(self, name: str, dtype: DType, *axes: Axis) -> None:
         """Declare it; its contents are undefined until it is set."""
         elementwise.check_disjoint(axes)
@@ -23,6 +28,7 @@ class Variable:
         self._node = current().emit("variable", (), dtype, axes, name=name)
 
     @classmethod
+    @replaceable
     def of(cls, name: str, value: Value) -> Variable:
         """A variable that starts with this value, and has its type and axes."""
         node = node_of(value)
@@ -68,6 +74,7 @@ def loop(start: Value, stop: Value | None = None, step: int = 1) -> Iterator[Til
         yield Tile(node)
 
 
+@replaceable
 @contextlib.contextmanager
 def when(condition: Value, *, rare: bool = False) -> Iterator[None]:
     """Run the block only if a scalar holds. `rare` moves it out of the way of the usual path."""
@@ -139,6 +146,7 @@ class Turns:
         current().emit("hint", kind="last_turn", planes=self._planes)
 
 
+@replaceable
 def check(condition: Value, message: str) -> None:
     """Raise `InvalidInput` where the condition fails: on the CPU and in simulation, but not on a GPU."""
     node = node_of(condition, DType.bool)

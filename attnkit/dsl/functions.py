@@ -5,6 +5,7 @@ from typing import Any
 
 from attnkit.dsl.builder import current, fail
 from attnkit.dsl.composite import composite, floating
+from attnkit.dsl.eager import replaceable
 from attnkit.dsl.tile import Tile, apply, node_of
 from attnkit.layout import Axis
 from attnkit.targets import DType
@@ -17,46 +18,55 @@ _LN2 = {
 }
 
 
+@replaceable
 def full(value: Value, dtype: DType, *axes: Axis) -> Tile:
     """A tile with this value throughout."""
     return Tile(node_of(value, dtype)).broadcast(*axes)
 
 
+@replaceable
 def iota(axis: Axis) -> Tile:
     """The int32 coordinate along an axis."""
     return Tile(current().emit("iota", (), DType.int32, (axis,)))
 
 
+@replaceable
 def where(condition: Value, if_true: Value, if_false: Value) -> Tile:
     """Choose element by element."""
     return apply("select", condition, if_true, if_false)
 
 
+@replaceable
 def maximum(a: Value, b: Value) -> Tile:
     """The larger; either one if there is a NaN."""
     return apply("max", a, b)
 
 
+@replaceable
 def minimum(a: Value, b: Value) -> Tile:
     """The smaller; either one if there is a NaN."""
     return apply("min", a, b)
 
 
+@replaceable
 def ceil_div(a: Value, b: Value) -> Tile:
     """The quotient of integers, rounded up."""
     return apply("add", a, b - 1) // b
 
 
+@replaceable
 def exp2(x: Value) -> Tile:
     """2 to the power x. Results below the smallest normal number may be zero."""
     return apply("exp2", x)
 
 
+@replaceable
 def log2(x: Value) -> Tile:
     """The logarithm to base 2."""
     return apply("log2", x)
 
 
+@replaceable
 @floating
 def exp(x: Tile) -> Tile:
     """e to the power x."""
@@ -64,6 +74,7 @@ def exp(x: Tile) -> Tile:
     return composite("exp", y, [x], lambda g: g * y)
 
 
+@replaceable
 @floating
 def log(x: Tile) -> Tile:
     """The natural logarithm."""
@@ -75,36 +86,43 @@ def log(x: Tile) -> Tile:
     return composite("log", apply("fma", bits, high, bits * low), [x], lambda g: g / x)
 
 
+@replaceable
 def sqrt(x: Value) -> Tile:
     """The square root."""
     return apply("sqrt", x)
 
 
+@replaceable
 def rsqrt(x: Value) -> Tile:
     """One over the square root."""
     return apply("rsqrt", x)
 
 
+@replaceable
 def tanh(x: Value) -> Tile:
     """The hyperbolic tangent."""
     return apply("tanh", x)
 
 
+@replaceable
 def sin(x: Value) -> Tile:
     """The sine, of radians."""
     return apply("sin", x)
 
 
+@replaceable
 def cos(x: Value) -> Tile:
     """The cosine, of radians."""
     return apply("cos", x)
 
 
+@replaceable
 def floor(x: Value) -> Tile:
     """The largest whole number that is not above x, as a float."""
     return apply("floor", x)
 
 
+@replaceable
 def bitcast(x: Tile, dtype: DType) -> Tile:
     """The same bits as another type of 32 or 64 bits."""
     if dtype.bytes != x.dtype.bytes or dtype.bytes < 4:
@@ -112,6 +130,7 @@ def bitcast(x: Tile, dtype: DType) -> Tile:
     return Tile(current().emit("bitcast", [x._node], dtype, x.axes))
 
 
+@replaceable
 def nonnegative(x: Value) -> Tile:
     """The same integer, with the caller's promise that it is not negative, which makes dividing it cheaper."""
     node = node_of(x)
@@ -120,6 +139,7 @@ def nonnegative(x: Value) -> Tile:
     return Tile(current().emit("identity", [node], node.dtype, node.axes, bounds=(0, node.high)))
 
 
+@replaceable
 def known(x: Value) -> Any:
     """The Python value of x if it is a compile-time constant, and otherwise None."""
     node = node_of(x)

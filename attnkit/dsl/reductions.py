@@ -2,6 +2,7 @@
 
 from attnkit.dsl.builder import current, fail
 from attnkit.dsl.control import barrier
+from attnkit.dsl.eager import replaceable
 from attnkit.dsl.functions import Value
 from attnkit.dsl.shared import SharedBuffer
 from attnkit.dsl.tile import Tile, node_of
@@ -46,21 +47,25 @@ def _reduce(kind: str, x: Tile, name: Axis | str, partial: bool) -> Tile:
     return _reduce(kind, gathered, axis.name, False)
 
 
+@replaceable
 def reduce_sum(x: Tile, axis: Axis | str, *, partial: bool = False) -> Tile:
     """Sum along an axis. A partial sum folds only what each unit holds, and keeps the rest of the axis."""
     return _reduce("sum", x, axis, partial)
 
 
+@replaceable
 def reduce_max(x: Tile, axis: Axis | str, *, partial: bool = False) -> Tile:
     """The largest along an axis; see `reduce_sum`."""
     return _reduce("max", x, axis, partial)
 
 
+@replaceable
 def reduce_min(x: Tile, axis: Axis | str, *, partial: bool = False) -> Tile:
     """The smallest along an axis; see `reduce_sum`."""
     return _reduce("min", x, axis, partial)
 
 
+@replaceable
 def running_sum(x: Tile, axis: Axis | str, *, reverse: bool = False) -> Tile:
     """At each position, the sum of the elements before it, or after it if `reverse`."""
     along = _axis(x, axis)
@@ -69,6 +74,7 @@ def running_sum(x: Tile, axis: Axis | str, *, reverse: bool = False) -> Tile:
     return Tile(current().emit("scan", [x._node], x.dtype, x.axes, axis=along, reverse=reverse))
 
 
+@replaceable
 def any_in_plane(condition: Value) -> Tile:
     """A scalar for `when`: whether the condition holds for any element that this plane holds."""
     node = node_of(condition, DType.bool)

@@ -8,6 +8,7 @@ from typing import Any
 from attnkit.dsl import elementwise
 from attnkit.dsl.builder import fail
 from attnkit.dsl.composite import composite, floating, widened
+from attnkit.dsl.eager import replaceable
 from attnkit.dsl.functions import (
     bitcast,
     cos,
@@ -30,6 +31,7 @@ from attnkit.dsl.tile import Tile, apply, node_of, operand
 from attnkit.targets import DType
 
 
+@replaceable
 @floating
 def sigmoid(x: Tile) -> Tile:
     """The logistic function, 1 / (1 + e⁻ˣ)."""
@@ -43,12 +45,14 @@ def _finite_log1p(x: Tile) -> Tile:
     return where(u == 1, x, log(u) / (u - 1) * x)
 
 
+@replaceable
 @floating
 def log1p(x: Tile) -> Tile:
     """log(1 + x), accurate for small x."""
     return composite("log1p", where(x == math.inf, x, _finite_log1p(x)), [x], lambda g: g / (1 + x))
 
 
+@replaceable
 @floating
 def softplus(x: Tile) -> Tile:
     """log(1 + eˣ), which does not overflow."""

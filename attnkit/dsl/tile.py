@@ -12,6 +12,7 @@ import numpy as np
 from attnkit.dsl import elementwise
 from attnkit.dsl.builder import current, fail
 from attnkit.dsl.capture import capturer, is_torch_tensor, resolve
+from attnkit.dsl.eager import replaceable
 from attnkit.dsl.elementwise import Operand
 from attnkit.dsl.ir import Node
 from attnkit.dsl.torch_like import TorchLike
@@ -45,6 +46,7 @@ def node_of(value: Any, dtype: DType | None = None) -> Node:
     return elementwise.cast(value, dtype or elementwise.promote([value]))
 
 
+@replaceable
 def as_tile(value: Any) -> Tile:
     """A tile, a Python number or an element of a tensor, as a tile."""
     return Tile(node_of(value))
