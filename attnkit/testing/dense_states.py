@@ -1,0 +1,67 @@
+"""The weights of whole rows of scores."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnkit.components import Softmax
+from attnkit.layout import Axis, register
+from attnkit.targets import DType
+from attnkit.testing.eager import DenseTile
+from attnkit.traits import Rows, RunningState, Scores, Site
+
+
+def dense_weights(state: RunningState, site: Site, scores: Tensor, visible: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The final weights, and the LSE or None, of [batch, heads, queries, keys] scores that are zero where hidden."""
+    keys = scores.shape[-1]
+    if not keys:  # reductions need an element
+        scores, visible = (torch.nn.functional.pad(each, (0, 1)) for each in (scores, visible))
+    if type(state) is Softmax:
+        sinks = site.inputs[state.sinks_input][site.h].to(scores.dtype) if state.sinks else None
+        weights, sums = _softmax(torch.where(visible, scores, -math.inf), sinks)
+        return weights[..., :keys], sums
+    # An empty row divides by zero, which would give NaN gradients even where the quotient is not used.
+    empty = ~visible.any(-1, keepdim=True)
+    weights, lse = _as_one_tile(state, site, scores, visible | empty)
+    if lse is not None and empty.any():
+        with torch.no_grad():
+            nothing: Any = _as_one_tile(state, site, scores, visible)[1]
+        lse = torch.where(empty[..., 0], nothing, lse)
+    return torch.where(empty, 0, weights)[..., :keys], lse
+
+
+def _softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    logits = scores if sinks is None else torch.cat([scores, sinks.expand(*scores.shape[:3], 1)], -1)
+    top = logits.detach().amax(-1, keepdim=True)
+    empty = top == -math.inf
+    terms = torch.exp(logits - torch.where(empty, 0, top))
+    total = torch.where(empty, 1, terms.sum(-1, keepdim=True))
+    return (terms / total)[..., : scores.shape[-1]], (top + total.log())[..., 0]
+
+
+def _as_one_tile(state: RunningState, site: Site, scores: Tensor, visible: Tensor) -> tuple[Tensor, Tensor | None]:
+    def hide(tile: Any, fill: float) -> Any:
+        return torch.where(visible, tile, fill)
+
+    one: Any = scores.new_ones(())
+    values: Any = scores.as_subclass(DenseTile)
+    rows = Rows(
+        axis=Axis("query", [register(scores.shape[2])]),
+        keys=Axis("key", [register(scores.shape[3])]),
+        dtype=DType.of(scores.dtype),
+        unit=one,
+        coarse=False,
+        site=site,
+    )
+    seen = state.observe(rows, state.init(rows), Scores(values=values, hide=hide))
+    fields, weights = state.weights(rows, seen.state, seen.scores)
+    summary = state.finish(rows, fields)
+    final: Any = weights if summary.factor is None else weights * summary.factor
+    lse: Any = summary.lse
+    if lse is not None:
+        lse = lse.as_subclass(Tensor).expand(*scores.shape[:3], 1)[..., 0]
+    return final.as_subclass(Tensor).expand_as(scores), lse
