@@ -1,0 +1,87 @@
+"""The time of first calls, in new processes with an empty kernel cache, and the host's time for a warm call."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+
+import attrs
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import attnkit as ak
+from attnkit.cli.bench.contest import Contender, warm_calls
+from attnkit.cli.bench.reference import Formula, causal
+from attnkit.cli.bench.report import OURS, Row
+from attnkit.cli.bench.settings import Settings, Shape
+from attnkit.cli.bench.throughput import ours
+from attnkit.cli.bench.timing import median_host_seconds
+
+_FIRST_KERNEL = Shape(1, 1, 1, 16, 64)
+_NEW_KERNEL = Shape(1, 2, 2, 256, 128)
+_ROW_MARK = "row: "  # Libraries may print too.
+
+
+def latency(settings: Settings) -> Iterator[Row]:
+    """Two processes share a new cache: the first fills it, and the second reads it."""
+    with tempfile.TemporaryDirectory(prefix="attnkit-bench-") as cache:
+        for stage in ("empty", "filled"):
+            process = subprocess.run(
+                [sys.executable, "-m", __name__, stage, str(settings.device)],
+                env={**os.environ, "ATTNKIT_CACHE_DIR": cache},
+                capture_output=True,
+                text=True,
+            )
+            for line in process.stdout.splitlines():
+                if line.startswith(_ROW_MARK):
+                    yield Row(**json.loads(line.removeprefix(_ROW_MARK)))
+            if process.returncode:
+                raise RuntimeError(f"the measuring process ended with {process.returncode}: {process.stderr[-200:]}")
+
+
+def _measure(stage: str, settings: Settings) -> Iterator[Row]:
+    # The first kernel also pays for importing and starting the compilers.
+    ours(causal=False).results(settings.tensors(_FIRST_KERNEL, "first", training=False), backward=False)
+    if stage == "empty":
+        yield _first_call("first call of a new kernel, s", ours(causal=True), False, settings)
+        variant = Contender(OURS, ak.Attention(score=_damped, mask=causal), Formula(_damped, causal))
+        yield _first_call("first forward and backward of a new variant, s", variant, True, settings)
+    else:
+        yield _first_call("first call from the disk cache, s", ours(causal=True), False, settings)
+        yield _warm_call(settings)
+
+
+def _damped(
+    score: torch.Tensor, b: torch.Tensor, h: torch.Tensor, q_idx: torch.Tensor, kv_idx: torch.Tensor
+) -> torch.Tensor:
+    return 20 * torch.tanh(score / 20) - 0.01 * (q_idx - kv_idx)
+
+
+def _first_call(case: str, contender: Contender, backward: bool, settings: Settings) -> Row:
+    row, tensors = Row(case), settings.tensors(_NEW_KERNEL, case, training=backward)
+    with row.attempt(OURS):
+        settings.synchronize()
+        start = time.perf_counter()
+        results = contender.results(tensors, backward)
+        settings.synchronize()
+        seconds = time.perf_counter() - start
+        # A first call cannot be checked beforehand, so a wrong one's time is withheld instead.
+        contender.verify(tensors, results)
+        row.figures[OURS] = seconds
+    return row
+
+
+def _warm_call(settings: Settings) -> Row:
+    row, tensors = Row("host time of a warm call, µs"), settings.tensors(_FIRST_KERNEL, "warm", training=False)
+    contenders = [Contender(OURS, ak.attention, Formula()), Contender("SDPA", scaled_dot_product_attention)]
+    seconds = median_host_seconds(warm_calls(row, contenders, tensors, backward=False), settings)
+    row.figures = {name: each * 1e6 for name, each in seconds.items()}
+    return row.compared()
+
+
+if __name__ == "__main__":
+    for measured in _measure(sys.argv[1], Settings(torch.device(sys.argv[2]))):
+        print(_ROW_MARK + json.dumps(attrs.asdict(measured)), flush=True)

@@ -1,0 +1,38 @@
+"""PyTorch's fused attention, one backend at a time."""
+
+import warnings
+
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from attnkit._errors import Unavailable
+from attnkit.cli.bench.contest import Contender
+from attnkit.cli.bench.settings import Settings
+
+FLASH_ATTENTION_2 = "FA2"
+
+_NVIDIA = {"cuDNN": SDPBackend.CUDNN_ATTENTION, FLASH_ATTENTION_2: SDPBackend.FLASH_ATTENTION}
+_AMD = {"SDPA flash": SDPBackend.FLASH_ATTENTION, "SDPA efficient": SDPBackend.EFFICIENT_ATTENTION}
+_CPU = {"SDPA": SDPBackend.FLASH_ATTENTION}
+
+
+def sdpa_peers(settings: Settings, causal: bool) -> list[Contender]:
+    """The fused backends that this kind of device may have."""
+    backends = _NVIDIA if settings.nvidia else _AMD if settings.gpu else _CPU
+    return [_sdpa(name, backend, causal) for name, backend in backends.items()]
+
+
+def _sdpa(name: str, backend: SDPBackend, causal: bool) -> Contender:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        # PyTorch gives its reasons for refusing as warnings, among notes on the backends that were switched off.
+        with sdpa_kernel(backend), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
+            except RuntimeError as error:
+                notes = (str(each.message).partition(" (Triggered")[0] for each in caught)
+                reasons = [note for note in notes if not note.endswith(("because:", "runtime disabled."))]
+                raise Unavailable(" ".join([*reasons, str(error)])) from error
+
+    return Contender(name, attend)

@@ -1,0 +1,165 @@
+"""The device, and the shapes that are measured on it."""
+
+from __future__ import annotations
+
+import contextlib
+import platform
+import zlib
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+import attrs
+import torch
+
+import attnkit
+from attnkit._errors import InvalidInput, Unavailable
+
+
+class Shape(NamedTuple):
+    """Self-attention's sizes."""
+
+    batch: int
+    heads: int
+    kv_heads: int
+    length: int
+    head_dim: int
+
+    def __str__(self) -> str:
+        heads = self.heads if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"
+        return f"b{self.batch} h{heads} s{self.length} d{self.head_dim}"
+
+
+class Tensors(NamedTuple):
+    """Inputs, and the gradient that the output receives."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    upstream: torch.Tensor
+
+
+class Shapes(NamedTuple):
+    """The shapes of each suite."""
+
+    dense: tuple[Shape, ...]
+    variant: Shape
+    document: int
+    """Tokens in each document of the variant that has them."""
+    memory: tuple[Shape, ...]
+
+
+_GPU = Shapes(
+    dense=(
+        Shape(4, 16, 16, 4096, 128),
+        Shape(1, 32, 8, 16384, 128),
+        Shape(16, 16, 16, 1024, 128),
+        Shape(4, 32, 32, 4096, 64),
+        Shape(4, 8, 8, 4096, 256),
+    ),
+    variant=Shape(2, 16, 16, 8192, 128),
+    document=700,
+    memory=(Shape(1, 16, 16, 4096, 128), Shape(1, 16, 16, 40960, 128)),
+)
+_CPU = Shapes(
+    dense=(Shape(1, 12, 12, 1024, 64), Shape(1, 8, 2, 2048, 128)),
+    variant=Shape(1, 8, 8, 2048, 64),
+    document=700,
+    memory=(Shape(1, 1, 1, 4096, 64), Shape(1, 1, 1, 40960, 64)),
+)
+_TINY = Shapes(
+    dense=(Shape(2, 4, 2, 128, 64),),
+    variant=Shape(1, 2, 2, 128, 64),
+    document=50,
+    memory=(Shape(1, 1, 1, 128, 64), Shape(1, 1, 1, 1280, 64)),
+)
+
+
+@attrs.frozen
+class Settings:
+    """Where a run takes place, and at what size."""
+
+    device: torch.device
+    tiny: bool = False
+
+    @classmethod
+    def choose(cls, name: str | None, tiny: bool) -> Settings:
+        """For a named device, or else for a GPU if there is one."""
+        name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+        kind, _, index = name.partition(":")
+        if name == "cpu":
+            return cls(torch.device("cpu"), tiny)
+        if kind != "cuda" or not (index or "0").isdecimal():
+            raise InvalidInput(f"--device: expected cpu, cuda or cuda:N; got {name!r}.")
+        if int(index or 0) >= torch.cuda.device_count():
+            raise Unavailable(f"--device: PyTorch sees {torch.cuda.device_count()} GPUs, so no {name}. Use cpu.")
+        return cls(torch.device("cuda", int(index or 0)), tiny)
+
+    @property
+    def gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def nvidia(self) -> bool:
+        return self.gpu and not torch.version.hip
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.gpu else torch.float32
+
+    @property
+    def shapes(self) -> Shapes:
+        return _TINY if self.tiny else _GPU if self.gpu else _CPU
+
+    @property
+    def rate_unit(self) -> str:
+        return "TFLOP/s" if self.gpu else "GFLOP/s"
+
+    def rate(self, flops: float, seconds: float) -> float:
+        """In `rate_unit`."""
+        return flops / seconds / (1e12 if self.gpu else 1e9)
+
+    def tensors(self, shape: Shape, seed: str, training: bool) -> Tensors:
+        """Transposed views of random [batch, seq, heads, dim] tensors.
+
+        Give each case its own seed: recycled memory then never holds the right answer to an unwritten output.
+        """
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(seed.encode()))
+
+        def draw(heads: int) -> torch.Tensor:
+            size = (shape.batch, shape.length, heads, shape.head_dim)
+            return torch.randn(size, generator=generator, device=self.device, dtype=self.dtype).transpose(1, 2)
+
+        q, k, v = (draw(heads).requires_grad_(training) for heads in (shape.heads, shape.kv_heads, shape.kv_heads))
+        return Tensors(q, k, v, draw(shape.heads))
+
+    def synchronize(self) -> None:
+        if self.gpu:
+            torch.cuda.synchronize(self.device)
+
+    def machine(self) -> dict[str, str]:
+        """The hardware and the versions that a figure depends on."""
+        facts = {
+            "device": torch.cuda.get_device_name(self.device) if self.gpu else _processor(),
+            "threads": str(torch.get_num_threads()),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "attnkit": attnkit.__version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+        }
+        if self.nvidia:
+            facts |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+        elif self.gpu:
+            facts["rocm"] = str(torch.version.hip)
+        for package in ("numba", "ziglang", "triton"):
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                facts[package] = metadata.version(package)
+        return facts
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

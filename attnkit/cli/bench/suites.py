@@ -1,0 +1,37 @@
+"""Runs suites by name, so that one that cannot run does not stop the rest."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from attnkit.cli.bench import amd, latency, memory, throughput, variants
+from attnkit.cli.bench.command import Suite
+from attnkit.cli.bench.report import Report, Row
+from attnkit.cli.bench.settings import Settings
+
+_SUITES: dict[Suite, tuple[Callable[[Settings], Iterator[Row]], str]] = {
+    Suite.FORWARD: (throughput.forward, "{rate}"),
+    Suite.PORTABLE: (throughput.portable, "{rate}, forward with the sm_80 components"),
+    Suite.BACKWARD: (throughput.backward, "{rate}, counted as 2.5 times forward"),
+    Suite.STATES: (throughput.states, "{rate}, forward beside our softmax"),
+    Suite.VARIANTS: (variants.variants, "{rate}, user functions; Flex's block mask is built outside its time"),
+    Suite.AMD: (amd.counts, "compiled, not run; bf16; the loop's instructions are for 32 queries by 64 keys"),
+    Suite.LATENCY: (latency.latency, "after the process's first kernel; lower is better"),
+    Suite.MEMORY: (memory.memory, "peak MiB from torch's allocator beyond inputs, outputs and gradients"),
+}
+
+
+def run_suites(suites: Sequence[Suite], settings: Settings, report: Report) -> None:
+    """Print a table for each suite."""
+    report.print_machine()
+    # Events and synchronisation act on the current device. An index of -1 leaves it alone.
+    with torch.cuda.device(settings.device if settings.gpu else -1):
+        for suite in suites:
+            measure, caption = _SUITES[suite]
+            whole = Row("the suite")
+            with whole.attempt("attnkit"):
+                for row in measure(settings):
+                    report.add(suite, row)
+            if whole.problems:
+                report.add(suite, whole)
+            report.print_table(suite, caption.format(rate=settings.rate_unit))

@@ -1,0 +1,98 @@
+"""The suites on dense shapes: forward, backward, portable and states."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+import attnkit as ak
+from attnkit import components
+from attnkit.cli.bench import reference
+from attnkit.cli.bench.contest import Contender, contest
+from attnkit.cli.bench.peers import FLASH_ATTENTION_2, sdpa_peers
+from attnkit.cli.bench.reference import Formula
+from attnkit.cli.bench.report import OURS, Row
+from attnkit.cli.bench.settings import Settings, Shape
+
+_SOFTPICK_EPSILON = 1e-8
+
+
+def forward(settings: Settings) -> Iterator[Row]:
+    """Softmax attention beside SDPA's backends."""
+    return _dense(settings, "forward", lambda causal: [ours(causal), *sdpa_peers(settings, causal)])
+
+
+def backward(settings: Settings) -> Iterator[Row]:
+    """Its gradients, through autograd on both sides."""
+    return _dense(settings, "backward", lambda causal: [ours(causal), *sdpa_peers(settings, causal)], backward=True)
+
+
+def portable(settings: Settings) -> Iterator[Row]:
+    """The components of every NVIDIA chip but Hopper, beside the peer that uses the same instructions."""
+    if not settings.nvidia:
+        raise ak.Unavailable("the sm_80 components need an NVIDIA GPU.")
+
+    def contenders(causal: bool) -> list[Contender]:
+        peers = [each for each in sdpa_peers(settings, causal) if each.name == FLASH_ATTENTION_2]
+        return [ours(causal, tile=components.MatrixTile("16x8x16")), *peers]
+
+    return _dense(settings, "portable", contenders)
+
+
+def states(settings: Settings) -> Iterator[Row]:
+    """Other normalisers beside our softmax, on the first shape."""
+    for name, state, weights in (
+        ("sigmoid", components.Sigmoid(), torch.sigmoid),
+        ("softpick", components.Softpick(), _softpick),
+    ):
+        pairs = {causal: [ours(causal, weights, state=state), ours(causal, name="softmax")] for causal in (False, True)}
+        for row in _dense(settings, name, pairs.__getitem__, shapes=settings.shapes.dense[:1]):
+            row.case, row.group = f"{name} {row.case}", name
+            yield row
+
+
+def ours(
+    causal: bool, weights: Callable[[Tensor], Tensor] = reference.softmax, name: str = OURS, **fields: object
+) -> Contender:
+    """Full or causal attention from standard components."""
+    attend = ak.Attention(mask=components.Causal() if causal else None, **fields)
+    return Contender(name, attend, Formula(mask=reference.causal if causal else None, weights=weights))
+
+
+def _softpick(scores: Tensor) -> Tensor:
+    shift = scores.amax(-1, keepdim=True).clamp(min=0)
+    terms = torch.where(scores.isneginf(), 0, (scores - shift).exp() - (-shift).exp())
+    return terms.relu() / (terms.abs().sum(-1, keepdim=True) + _SOFTPICK_EPSILON)
+
+
+def _dense(
+    settings: Settings,
+    suite: str,
+    contenders_for: Callable[[bool], Sequence[Contender]],
+    backward: bool = False,
+    shapes: Sequence[Shape] | None = None,
+) -> Iterator[Row]:
+    shapes = shapes or settings.shapes.dense
+    contenders = {causal: contenders_for(causal) for causal in (False, True)}
+    if settings.gpu and not backward:
+        _compile_together([*contenders[False], *contenders[True]], shapes, settings)
+    for shape, causal in itertools.product(shapes, contenders):
+        masking = "causal" if causal else "full"
+        row = Row(f"{shape} {masking}", f"head size {shape.head_dim}" if settings.gpu else masking)
+        tensors = settings.tensors(shape, f"{suite} {row.case}", training=backward)
+        flops = Formula(mask=reference.causal if causal else None).flops(shape, settings.device)
+        yield contest(row, contenders[causal], tensors, flops, backward, settings)
+
+
+def _compile_together(contenders: Sequence[Contender], shapes: Sequence[Shape], settings: Settings) -> None:
+    """GPU compilers release the interpreter's lock. An error here recurs at the call, whose row reports it."""
+    modules = [each.attend for each in contenders if isinstance(each.attend, ak.Attention)]
+    distinct = {(shape.head_dim, shape.heads // shape.kv_heads): shape for shape in shapes}.values()
+    with ThreadPoolExecutor() as pool:
+        for module, (batch, heads, kv_heads, length, head_dim) in itertools.product(modules, distinct):
+            problem = ak.Problem(
+                batch=batch, heads=heads, kv_heads=kv_heads, q_len=length, head_dim=head_dim, dtype=settings.dtype
+            )
+            pool.submit(module.prepare, problem, device=settings.device)

@@ -1,0 +1,75 @@
+"""The same score and mask functions, given to attnkit and to compiled FlexAttention."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch._functorch import config
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+
+import attnkit as ak
+from attnkit.cli.bench.contest import Contender, contest
+from attnkit.cli.bench.reference import Formula, causal
+from attnkit.cli.bench.report import OURS, Row
+from attnkit.cli.bench.settings import Settings
+
+
+def formulas(settings: Settings) -> dict[str, Formula]:
+    """The five variants, as a user would write them."""
+    shape, tokens = settings.shapes.variant, settings.shapes.document
+    size = shape.length // 8
+    slopes = torch.exp2(-8 * torch.arange(1, shape.heads + 1, device=settings.device) / shape.heads)
+    document = torch.arange(shape.length, device=settings.device) // tokens
+
+    def alibi(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        return score + slopes[h] * (kv_idx - q_idx)
+
+    def softcap(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        return 30 * torch.tanh(score / 30)
+
+    def window(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        return (q_idx >= kv_idx) & (q_idx - kv_idx < size)
+
+    def documents(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        return (q_idx >= kv_idx) & (document[q_idx] == document[kv_idx])
+
+    return {
+        "causal": Formula(mask=causal),
+        "alibi": Formula(alibi, causal),
+        "softcap": Formula(softcap, causal),
+        f"window {size}": Formula(mask=window),
+        f"documents of {tokens}": Formula(mask=documents),
+    }
+
+
+def variants(settings: Settings) -> Iterator[Row]:
+    """Both passes of each variant. FlexAttention has no backward pass on the CPU, so there ours stands alone."""
+    shape = settings.shapes.variant
+    # Timing a backward pass alone repeats it on one graph, which donated buffers forbid.
+    with config.patch(donated_buffer=False):
+        for name, formula in formulas(settings).items():
+            ours = Contender(OURS, ak.Attention(score=formula.score, mask=formula.mask), formula)
+            peer, flops = _flex(formula, settings), formula.flops(shape, settings.device)
+            for direction, backward in (("forward", False), ("backward", True)):
+                row = Row(f"{shape} {name} {direction}", direction)
+                # On a GPU both sides time training's forward pass, which spares Flex a second graph for inference.
+                tensors = settings.tensors(shape, row.case, training=settings.gpu or backward)
+                contenders = [ours] if backward and not settings.gpu else [ours, peer]
+                yield contest(row, contenders, tensors, flops, backward, settings)
+
+
+def _flex(formula: Formula, settings: Settings) -> Contender:
+    # Without `fullgraph`, running out of recompilations would time the unfused fallback.
+    compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
+    length = settings.shapes.variant.length
+
+    @functools.cache
+    def blocks() -> BlockMask:
+        assert formula.mask is not None
+        return create_block_mask(formula.mask, None, None, length, length, device=settings.device)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return compiled(q, k, v, score_mod=formula.score, block_mask=blocks())
+
+    return Contender("Flex", attend)

@@ -1,0 +1,158 @@
+"""The benchmarks' method and output, on tiny shapes. No figure is held to a speed."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import typer
+from torch.nn.functional import scaled_dot_product_attention
+from typer.testing import CliRunner
+
+import attnkit as ak
+from attnkit.cli.bench import throughput, timing, variants
+from attnkit.cli.bench.command import bench
+from attnkit.cli.bench.contest import Contender, contest
+from attnkit.cli.bench.memory import extra_bytes
+from attnkit.cli.bench.reference import Formula, causal, check
+from attnkit.cli.bench.report import OURS, Report, Row, WrongResult
+from attnkit.cli.bench.settings import Settings, Shape
+
+SETTINGS = Settings(torch.device("cpu"), tiny=True)
+SHAPE = Shape(2, 4, 2, 100, 16)
+
+
+def causal_sdpa(q, k, v):
+    return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+@pytest.fixture
+def run(tmp_path):
+    def invoke(*arguments):
+        app, file = typer.Typer(), tmp_path / "rows.json"
+        app.command()(bench)
+        result = CliRunner().invoke(app, ["--tiny", "--device", "cpu", "--json", str(file), *arguments])
+        return result, json.loads(file.read_text())["rows"] if file.exists() else None
+
+    return invoke
+
+
+def test_importing_the_command_does_not_import_torch():
+    code = "import sys, attnkit.cli.bench.command; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_a_suite_that_cannot_run_says_why_and_the_next_goes_on(run):
+    result, (skipped, *rows) = run("portable", "forward")
+    assert result.exit_code == 0
+    assert "need an NVIDIA GPU" in result.output and not skipped["figures"]
+    assert "geometric mean, causal" in result.output and torch.__version__ in result.output
+    assert [row["group"] for row in rows] == ["full", "causal"]
+    for row in rows:
+        assert row["ratios"] == {"SDPA": row["figures"][OURS] / row["figures"]["SDPA"]}
+
+
+@pytest.mark.parametrize("arguments", [["sideways"], ["--device", "tpu"], ["--device", "cuda:99"]])
+def test_bad_arguments_are_refused_before_anything_runs(run, arguments):
+    result, rows = run(*arguments)
+    assert (result.exit_code, rows) == (2, None)
+    assert arguments[-1] in result.output
+
+
+def test_a_wrong_result_fails_the_command(run, monkeypatch):
+    monkeypatch.setattr(throughput, "ours", lambda _: Contender(OURS, causal_sdpa, Formula(mask=causal, weights=abs)))
+    result, rows = run("forward")
+    assert result.exit_code == 1 and "WRONG" in result.output
+    assert [list(row["figures"]) for row in rows] == [["SDPA"], ["SDPA"]]
+
+
+def test_a_wrong_result_is_never_timed_and_a_broken_peer_stops_nothing():
+    calls = []
+
+    def unmasked(q, k, v):
+        calls.append(q)
+        return scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+    contenders = [
+        Contender(OURS, unmasked, Formula(mask=causal)),
+        Contender("broken", lambda q, k, v: q @ k),
+        Contender("sound", causal_sdpa),
+    ]
+    row = contest(Row("case"), contenders, SETTINGS.tensors(SHAPE, "case", True), 1, True, SETTINGS)
+    assert len(calls) == 1 and list(row.figures) == ["sound"] and not row.ratios
+    assert row.problems[OURS].startswith("WRONG") and "RuntimeError" in row.problems["broken"]
+
+
+@pytest.mark.parametrize(("place", "name"), list(enumerate(["the output", "dQ", "dK", "dV"])))
+def test_one_wrong_row_is_found_in_any_result(place, name):
+    tensors = SETTINGS.tensors(SHAPE, "case", training=True)
+    results = [each.detach() for each in Contender("peer", causal_sdpa).results(tensors, backward=True)]
+    check(Formula(mask=causal), tensors, results)
+    results[place][-1, -1, 70] *= 1.01
+    with pytest.raises(WrongResult, match=name):
+        check(Formula(mask=causal), tensors, results)
+
+
+def test_flops_count_visible_scores_only():
+    assert Formula().flops(SHAPE, SETTINGS.device) == 4 * 2 * 4 * 16 * 100 * 100
+    assert Formula(mask=causal).flops(SHAPE, SETTINGS.device) == 4 * 2 * 4 * 16 * 5050
+
+
+def test_a_mean_says_when_cases_are_missing(capsys):
+    report = Report({}, None)
+    for figures in ({OURS: 2, "peer": 1}, {OURS: 8, "peer": 1}, {"peer": 1}):
+        report.add("suite", Row("case", "group", figures).compared())
+    report.print_table("suite", "caption")
+    assert capsys.readouterr().out.rstrip().endswith("4.00 (2 of 3)")
+
+
+def test_gpu_launches_alternate_and_each_follows_a_flush(monkeypatch):
+    log = []
+
+    class Event:
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self):
+            self.place = len(log)
+
+        def elapsed_time(self, end):
+            assert log[self.place - 1] == "flush"
+            return sum({"flush": 1, "quick": 20, "slow": 50}[name] for name in log[self.place : end.place])
+
+    class Cache:
+        def zero_(self):
+            log.append("flush")
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: Cache())
+    calls = {"quick": lambda: log.append("quick"), "slow": lambda: log.append("slow")}
+    assert timing.median_seconds(calls, Settings(torch.device("cuda", 0))) == {"quick": 0.02, "slow": 0.05}
+    assert [name for name in log if name != "flush"][-4:] == ["quick", "slow", "slow", "quick"]
+
+
+@pytest.mark.parametrize("name", list(variants.formulas(SETTINGS)))
+def test_each_variant_traces_and_matches_its_dense_form(name):
+    formula = variants.formulas(SETTINGS)[name]
+    tensors = SETTINGS.tensors(SETTINGS.shapes.variant, name, training=False)
+    output = ak.Attention(score=formula.score, mask=formula.mask)(*tensors[:3])
+    check(formula, tensors, [output])
+    with pytest.raises(WrongResult):
+        check(Formula(), tensors, [output])
+
+
+def test_memory_counts_a_temporary_but_not_the_output():
+    def attend(q, k, v):
+        temporary = torch.empty(1 << 20, dtype=torch.uint8)
+        return torch.empty_like(q, device=temporary.device)
+
+    assert extra_bytes(Contender("peer", attend), SETTINGS.tensors(SHAPE, "case", False), False) == 1 << 20
+
+
+def test_amd_counts_are_labelled_as_not_run(run):
+    result, rows = run("amd")
+    assert "compiled, not run" in result.output
+    assert [row["case"].split()[0] for row in rows] == ["gfx942", "gfx950"]
+    assert all(row["figures"]["vector"] > row["figures"]["matrix"] > 0 for row in rows)
