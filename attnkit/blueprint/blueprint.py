@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import attrs
 
 from attnkit._errors import InvalidConfig
-from attnkit.targets import get_target
+from attnkit.targets import get_target, target_names
 from attnkit.traits import (
     Batch,
     Input,
@@ -74,7 +75,7 @@ class Implementation:
 
 
 def _scores(value: Score | Iterable[Score] | None) -> tuple[Score, ...]:
-    return () if value is None else tuple(value) if isinstance(value, list | tuple) else (value,)  # type: ignore[arg-type]
+    return () if value is None else tuple(value) if isinstance(value, list | tuple) else (value,)  # type: ignore[return-value]
 
 
 def _mask(value: MaskFunction | Mask | Iterable[MaskFunction | Mask] | None) -> MaskFunction | Mask | None:
@@ -84,7 +85,8 @@ def _mask(value: MaskFunction | Mask | Iterable[MaskFunction | Mask] | None) -> 
 
 
 def _targets(value: Mapping[str, Implementation] | Iterable[tuple[str, Implementation]]) -> tuple[Any, ...]:
-    tables = {get_target(name).name: table for name, table in dict(value).items()}
+    # Looking up "cpu" loads LLVM to ask about the host, which a name that is already right does not need.
+    tables = {name if name in target_names() else get_target(name).name: table for name, table in dict(value).items()}
     for name, table in tables.items():
         if not isinstance(table, Implementation):
             raise InvalidConfig(f"target.{name}: expected an Implementation; got {table!r}.")
@@ -130,6 +132,19 @@ class Blueprint(Implementation):
             raise InvalidConfig(f"scale: expected a finite number; got {self.scale!r}.")
         if type(self.dropout) not in (int, float) or not 0 <= self.dropout <= 1:
             raise InvalidConfig(f"dropout: expected a probability from 0 to 1; got {self.dropout!r}.")
+
+    @staticmethod
+    def load(source: str | os.PathLike[str], /) -> Blueprint:
+        """Read a TOML or JSON file, or a preset by its name. Nothing that the file names is imported or run."""
+        from attnkit.blueprint import files
+
+        return files.load(source)
+
+    def save(self, path: str | os.PathLike[str], /) -> None:
+        """Write a .toml or .json file that loads as an equal blueprint. Every component must be registered."""
+        from attnkit.blueprint import files
+
+        files.save(self, path)
 
 
 def hooks_of(blueprint: Blueprint) -> Iterator[Callable[..., Any]]:

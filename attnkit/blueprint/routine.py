@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 import attrs
 
 from attnkit.blueprint.blueprint import Blueprint, Implementation
-from attnkit.blueprint.registry import load_standard_components
+from attnkit.blueprint.registry import ROUTINES, load_plugins
 from attnkit.traits import Request
 
 
@@ -42,17 +42,16 @@ class Routine(Protocol):
         """Implementations, best first. The first that is valid under what is forced wins."""
 
 
-_ROUTINES: dict[str, Routine] = {}
 R = TypeVar("R", bound=Routine)
 
 
 def register_routine(routine: R) -> R:
     """Offer a routine for selection, replacing any of the same name."""
-    _ROUTINES[routine.name] = routine
+    ROUTINES[routine.name] = routine
     return routine
 
 
 def routines() -> list[Routine]:
     """Every routine, in the order of preference."""
-    load_standard_components()
-    return sorted(_ROUTINES.values(), key=lambda routine: -routine.priority)
+    load_plugins()
+    return sorted(ROUTINES.values(), key=lambda routine: -routine.priority)
