@@ -1,0 +1,115 @@
+"""The commands and their options. Each imports its work only after the blueprint has loaded, as torch is slow to."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import attnkit
+from attnkit.cli.bench.command import bench
+from attnkit.cli.options import AsJson, Imports, Seed, Shape, Source, with_shape
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+TargetName = Annotated[str, typer.Option(metavar="T", help="Such as gfx942, sm_90 or cpu.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"attnkit {attnkit.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    imports: Imports = None,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Attention kernels composed from components, emitted as HIP, CUDA and SIMD code."""
+
+
+@app.command()
+@with_shape
+def run(
+    source: Source,
+    shape: Shape,
+    simulate: Annotated[str | None, typer.Option(metavar="T", help="Run an AMD target's HIP on the host.")] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A torch device; by default a GPU, if any.")
+    ] = None,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+    imports: Imports = None,
+) -> None:
+    """Run a blueprint, compare it with float64, and time it."""
+    blueprint = attnkit.Blueprint.load(source)
+    from attnkit.cli.run import run
+
+    if not run(blueprint, shape, simulate, device, seed, as_json):
+        raise typer.Exit(1)
+
+
+@app.command()
+@with_shape
+def emit(
+    source: Source,
+    shape: Shape,
+    target: TargetName,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write into.")],
+    imports: Imports = None,
+) -> None:
+    """Write source, assembly, machine code and a launch manifest. No GPU is needed."""
+    blueprint = attnkit.Blueprint.load(source)
+    from attnkit.cli.emit import emit
+
+    emit(blueprint, shape, target, output)
+
+
+@app.command()
+@with_shape
+def check(
+    source: Source,
+    shape: Shape,
+    target: Annotated[
+        str | None, typer.Option(metavar="T", help="Check one target, and compile for it to count registers.")
+    ] = None,
+    as_json: AsJson = False,
+    imports: Imports = None,
+) -> None:
+    """Validate a blueprint; print its expanded config and its budgets."""
+    blueprint = attnkit.Blueprint.load(source)
+    from attnkit.cli.check import check
+
+    if not check(blueprint, shape, target, as_json):
+        raise typer.Exit(1)
+
+
+@app.command("list")
+def list_components(
+    trait: Annotated[
+        str | None, typer.Argument(metavar="[SECTION]", help="One trait, or routine, preset or target.")
+    ] = None,
+    imports: Imports = None,
+) -> None:
+    """List components and their fields, routines, presets and targets."""
+    from attnkit.cli.listing import list_all
+
+    list_all(trait)
+
+
+@app.command()
+def schema(imports: Imports = None) -> None:
+    """Print the JSON Schema of blueprint files, for editors."""
+    from attnkit.blueprint.schema import json_schema
+    from attnkit.cli.printing import print_json
+
+    print_json(json_schema())
+
+
+app.command()(bench)

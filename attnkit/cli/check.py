@@ -1,0 +1,122 @@
+"""`attnkit check`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from attnkit._errors import InvalidConfig, Unavailable
+from attnkit.blueprint import Blueprint, Config, forms
+from attnkit.blueprint.blueprint import forced_for
+from attnkit.blueprint.encoding import encode
+from attnkit.cli.options import Shape
+from attnkit.cli.printing import inline, print_columns, print_json, title
+from attnkit.cli.workload import Workload
+from attnkit.ops.attention import Attention
+from attnkit.ops.program import Program
+from attnkit.targets import Target, get_target, target_names
+
+_MATHEMATICS = ("score", "mask", "state", "scale", "dropout", "query_reader", "key_reader", "value_reader", "writer")
+
+
+def check(blueprint: Blueprint, shape: Shape, target_name: str | None, as_json: bool) -> bool:
+    """Print what a blueprint expands into, and say whether it is sound.
+
+    Among all targets, one that cannot run it is no fault, unless the blueprint has a table for that target.
+    """
+    reports: dict[str, dict[str, Any]] = {}
+    faulty = False
+    for target in map(get_target, [target_name] if target_name else target_names()):
+        workload = Workload.of(blueprint, shape, target)
+        try:
+            program = Attention(blueprint).emit(target, workload.problem)
+        except (InvalidConfig, Unavailable) as error:
+            if target_name and not as_json:
+                raise
+            faulty |= isinstance(error, InvalidConfig) or target.name in dict(blueprint.target)
+            reports[target.name] = {"problem": workload.record(), "error": str(error)}
+        else:
+            reports[target.name] = {"problem": workload.record(), **_report(program, target, bool(target_name))}
+        if not as_json:
+            if len(reports) == 1:
+                _print_mathematics(blueprint)
+            _print_target(f"{target}: {workload}", reports[target.name])
+    valid = not faulty and any("error" not in report for report in reports.values())
+    if as_json:
+        print_json({"valid": valid, "blueprint": encode(blueprint, forms.BLUEPRINT, lenient=True), "targets": reports})
+    return valid
+
+
+def choices(config: Config) -> dict[str, Any]:
+    """A config's implementation, as the table that would force it."""
+    return encode(config.implementation, forms.IMPLEMENTATION, lenient=True)
+
+
+def _report(program: Program, target: Target, compiled: bool) -> dict[str, Any]:
+    config, chosen = program.config, choices(program.config)
+    forced = encode(forced_for(config.blueprint, target.name), forms.IMPLEMENTATION, lenient=True)
+    units = config.schedule_config.planes * target.plane_size * config.schedule_config.resident_cubes
+    report = {
+        "routine": config.routine,
+        "implementation": chosen,
+        "inferred": [path for path, _ in _leaves(chosen) if path not in dict(_leaves(forced))],
+        "stage": {"queries": config.stage_config.queries.size, "keys": config.stage_config.keys.size},
+        "planes": {"used": config.schedule_config.planes, "budget": target.max_planes},
+        "shared_bytes": {"used": config.shared_bytes, "budget": target.shared_bytes},
+        "workspace_bytes": program.workspace_bytes,
+    }
+    if compiled and target.vendor != "cpu":
+        report["registers"] = _registers(program, min(target.unit_registers, target.processor_registers // units))
+    return report
+
+
+def _registers(program: Program, budget: int) -> dict[str, Any]:
+    try:
+        resources = program.compile().resources
+    except Unavailable as error:
+        return {"used": None, "budget": budget, "reason": str(error)}
+    return {"used": resources.registers, "budget": budget, "spills": resources.spills}
+
+
+def _leaves(table: dict[str, Any], place: str = "") -> Iterator[tuple[str, Any]]:
+    """Each single choice, by its dotted path. A component is one choice."""
+    for key, value in table.items():
+        if isinstance(value, dict) and "kind" not in value:
+            yield from _leaves(value, f"{place}{key}.")
+        else:
+            yield place + key, value
+
+
+def _print_mathematics(blueprint: Blueprint) -> None:
+    tables = {"state": {"kind": "softmax"}} | encode(blueprint, forms.BLUEPRINT, lenient=True)
+    print(title(blueprint))
+    print_columns((key, inline(tables[key])) for key in _MATHEMATICS if key in tables)
+
+
+def _print_target(heading: str, report: dict[str, Any]) -> None:
+    print(f"\n{heading}")
+    if "error" in report:
+        print_columns([("refused", report["error"])])
+        return
+    # Sizes of one level, or roles of the precision, share a line if they came from the same place.
+    lines: dict[tuple[str, str], Any] = {("routine", "inferred"): report["routine"]}
+    for path, value in _leaves(report["implementation"]):
+        origin, (table, _, key) = "inferred" if path in report["inferred"] else "forced", path.rpartition(".")
+        if path == "routine":
+            del lines["routine", "inferred"]
+        if table:
+            lines.setdefault((table, origin), {})[key] = value
+        else:
+            lines[key, origin] = value
+    rows = [(path, origin, inline(value)) for (path, origin), value in lines.items()]
+    rows.append(("one step", "", "{queries} queries x {keys} keys".format(**report["stage"])))
+    rows.append(("planes", "", _against_budget(report["planes"])))
+    rows.append(("shared bytes", "", _against_budget(report["shared_bytes"])))
+    if "registers" in report:
+        rows.append(("registers", "", _against_budget(report["registers"])))
+    print_columns(rows)
+
+
+def _against_budget(entry: dict[str, Any]) -> str:
+    if entry["used"] is None:
+        return f"not counted: {entry['reason']}"
+    spills = f", {entry['spills']} spilled" if "spills" in entry else ""
+    return f"{entry['used']} of {entry['budget']} ({entry['used'] / entry['budget']:.0%}){spills}"
