@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Installed only where PYTHON has no PyTorch.
+TORCH ?= torch==2.13.0
+PYTEST_FLAGS ?= --numprocesses auto --maxprocesses 8
+
+BIN := $(VENV)/bin
+BLUEPRINT := examples/blueprints/gemma2.toml
+SETUP := "$(PYTHON)" scripts/environment.py $(VENV) --torch "$(TORCH)"
+
+.PHONY: demo test lint
+.NOTPARALLEL:
+
+demo: $(VENV)/.ready
+	$(BIN)/attnkit emit $(BLUEPRINT) --target gfx942 --head-dim 128 --dtype bfloat16 -o build/demo
+	$(BIN)/attnkit run $(BLUEPRINT) --simulate gfx942
+	$(BIN)/attnkit run $(BLUEPRINT)
+
+test: $(VENV)/.ready-test
+	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+lint: $(VENV)/.ready-lint
+	$(BIN)/python -m ruff check
+	$(BIN)/python -m ruff format --check
+	$(BIN)/python -m mypy
+	$(BIN)/python -c "from importlinter.cli import lint_imports_command as run; run()"
+
+$(VENV)/.ready: pyproject.toml
+	$(SETUP)
+	@touch $@
+
+$(VENV)/.ready-%: pyproject.toml
+	$(SETUP) --extra $*
+	@touch $@
