@@ -5,6 +5,7 @@ import ctypes
 import functools
 import platform
 import sys
+import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from importlib import resources
@@ -27,11 +28,18 @@ _KERNEL_FLAGS = (
 )
 # Symbols come from the process, so zig has no C library or support library to build first.
 _LINK_FLAGS = ("-shared", "-nostdlib", *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()))
+_LOADING = threading.Lock()
+
+
+def machine() -> ctypes.PyDLL:
+    """The library that runs kernels. Calls into it keep Python's lock, which is what guards its state."""
+    # Kernels link to the first copy that is loaded, so there must never be a second.
+    with _LOADING:
+        return _machine()
 
 
 @functools.cache
-def machine() -> ctypes.PyDLL:
-    """The library that runs kernels. Calls into it keep Python's lock, which is what guards its state."""
+def _machine() -> ctypes.PyDLL:
     files = _read("interface.h", "machine.h", *_MACHINE_FILES)
     files["main.cpp"] = "".join(f'#include "{name}"\n' for name in _MACHINE_FILES)
     return _load("the simulator", files, _MACHINE_FLAGS, ctypes.RTLD_GLOBAL)
