@@ -4,5 +4,6 @@ from attnkit.blueprint.blueprint import Blueprint, Implementation
 from attnkit.blueprint.config import Config
 from attnkit.blueprint.registry import register
 from attnkit.blueprint.routine import Proposal, Routine, register_routine
+from attnkit.blueprint.scope import Scope
 
-__all__ = ["Blueprint", "Config", "Implementation", "Proposal", "Routine", "register", "register_routine"]
+__all__ = ["Blueprint", "Config", "Implementation", "Proposal", "Routine", "Scope", "register", "register_routine"]

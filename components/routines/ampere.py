@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from attnkit.blueprint import Blueprint, Implementation, Proposal, register_routine
+from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
 from attnkit.components.batch.grid import Grid
 from attnkit.components.routines._common import copies_verbatim, matrix_instruction, widest_head
 from attnkit.components.schedule.prefetch import Prefetch
@@ -17,6 +17,7 @@ from attnkit.traits import Request
 class _Ampere:
     name = "ampere"
     priority = 10
+    scope = Scope(vendors=["nvidia"], oldest="sm_80", dtypes=dict.fromkeys(("key", "value"), ("float16", "bfloat16")))
 
     def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
         instruction = matrix_instruction(request, forced)

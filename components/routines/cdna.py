@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from attnkit.blueprint import Blueprint, Implementation, Proposal, register_routine
+from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
 from attnkit.components.batch.grid import Grid
 from attnkit.components.routines._common import matrix_instruction, widest_head
 from attnkit.components.schedule.prefetch import Prefetch
@@ -16,6 +16,7 @@ from attnkit.traits import Request
 class _Cdna:
     name = "cdna"
     priority = 12
+    scope = Scope(vendors=["amd"], oldest="gfx90a", newest="gfx950")
 
     def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
         instruction = matrix_instruction(request, forced)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from attnkit.blueprint import Blueprint, Implementation, Proposal, register_routine
+from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
 from attnkit.components.batch.grid import Grid
 from attnkit.components.schedule.sequential import Sequential
 from attnkit.components.stage.attention import PartitionedStage
@@ -15,6 +15,7 @@ from attnkit.traits import Request
 class _Cpu:
     name = "cpu"
     priority = 8
+    scope = Scope(vendors=["cpu"])
 
     def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
         return None if request.target.vendor == "cpu" else "the target is not the CPU"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from attnkit.blueprint import Blueprint, Implementation, Proposal, register_routine
+from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
 from attnkit.components.batch.persistent import Persistent
 from attnkit.components.routines._common import copies_verbatim, matrix_instruction, widest_head
 from attnkit.components.schedule.prefetch import Prefetch
@@ -18,6 +18,13 @@ from attnkit.traits import Request, Schedule, StageMemory
 class _Hopper:
     name = "hopper"
     priority = 14
+    scope = Scope(
+        vendors=["nvidia"],
+        oldest="sm_90",
+        newest="sm_90",
+        features=["bulk_copy", "roles"],
+        dtypes=dict.fromkeys(("key", "value"), ("float16", "bfloat16")),
+    )
 
     def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
         instruction = matrix_instruction(request, forced)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from attnkit.blueprint import Blueprint, Implementation, Proposal, register_routine
+from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
 from attnkit.components.batch.grid import Grid
 from attnkit.components.schedule.prefetch import Prefetch
 from attnkit.components.stage.attention import PartitionedStage
@@ -15,6 +15,7 @@ from attnkit.traits import Request, Sizes
 class _Portable:
     name = "portable"
     priority = 4
+    scope = Scope(vendors=["amd", "nvidia"])
 
     def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
         return "the target is not a GPU" if request.target.vendor == "cpu" else None
