@@ -62,6 +62,8 @@ def overlay(top: T, bottom: T) -> T:
 class Implementation:
     """How to compute. What is left as None is inferred for the target; what is set is used or refused."""
 
+    routine: str | None = attrs.field(default=None, validator=_satisfies(str))
+    """The name of the routine that infers the rest."""
     tile: TileAttention | None = attrs.field(default=None, validator=_satisfies(TileAttention))
     partitioner: Partitioner | None = attrs.field(default=None, validator=_satisfies(Partitioner))
     stage: StageAttention | None = attrs.field(default=None, validator=_satisfies(StageAttention))

@@ -12,7 +12,8 @@ from attnkit._errors import AttnkitError, InvalidConfig, Unavailable
 from attnkit.blueprint.blueprint import Blueprint, Implementation, forced_for, overlay
 from attnkit.blueprint.config import Config
 from attnkit.blueprint.registry import kinds
-from attnkit.blueprint.routine import Proposal, Routine, routines
+from attnkit.blueprint.routine import Proposal, Routine
+from attnkit.blueprint.selection import select
 from attnkit.targets import DType, Feature, Target
 from attnkit.traits import PartitionConfig, Precision, Request, Signature, Sizes, Stream, TileConfig, Tiling
 
@@ -63,17 +64,6 @@ def make_request(target: Target, signature: Signature, forced: Precision | None)
     if DType.float64 in (signature.dtype, *attrs.astuple(request.precision)) and Feature.FLOAT64 not in target.features:
         raise Unavailable(f"dtype: {target} kernels do not compute in float64. Use float32, or the CPU.")
     return request
-
-
-def select(request: Request, forced: Implementation, blueprint: Blueprint) -> Routine:
-    """The preferred routine among those that accept."""
-    reasons = []
-    for routine in routines():
-        reason = routine.decline(request, forced, blueprint)
-        if reason is None:
-            return routine
-        reasons.append(f"\n  {routine.name}: {reason}")
-    raise Unavailable(f"no routine serves this blueprint on {request.target}:{''.join(reasons)}")
 
 
 def settle_tiling(

@@ -110,7 +110,7 @@ def _fields(owner: type, trait: str | None) -> tuple[Field, ...]:
     special: dict[str, Form] = {}
     if issubclass(owner, Implementation):
         special = {"backward": Record(Implementation, ("backward",)), "mask": Items(Component("mask"))}
-        special["target"] = Targets()
+        special |= {"target": Targets(), "stage": Component("stage")}
     return tuple(
         Field(key, attribute, special.get(key) or _form(hint, key, trait), default)
         for key, attribute, hint, default in _parameters(owner)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, runtime_checkable
 
 import attrs
 
+from attnkit._errors import InvalidConfig
 from attnkit.blueprint.blueprint import Blueprint, Implementation
-from attnkit.blueprint.registry import ROUTINES, load_plugins
+from attnkit.blueprint.registry import ROUTINES, full_name, is_standard, load_plugins, load_standard_components
+from attnkit.blueprint.scope import Scope
 from attnkit.traits import Request
 
 
@@ -24,29 +26,49 @@ class Proposal:
     planes: int
 
 
+@runtime_checkable
 class Routine(Protocol):
-    """A family of implementations. Of those that do not decline, the one of highest priority is used."""
+    """A family of implementations. Of those that are in scope and do not decline, the highest priority wins."""
 
     @property
     def name(self) -> str:
-        """What `attnkit check` calls it."""
+        """What overrides and `attnkit explain` call it."""
 
     @property
     def priority(self) -> int:
-        """From 0 to 19."""
+        """From 0 to 19. Of equals, the first to be registered wins."""
+
+    @property
+    def scope(self) -> Scope:
+        """The requests that it is offered."""
 
     def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
-        """Why it cannot serve, or None."""
+        """Why it cannot serve a request within its scope, or None."""
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterable[Proposal]:
         """Implementations, best first. The first that is valid under what is forced wins."""
 
 
 R = TypeVar("R", bound=Routine)
+revision = 0
+"""Counts registrations from outside attnkit, so that choices cached before one are made again."""
 
 
 def register_routine(routine: R) -> R:
     """Offer a routine for selection, replacing any of the same name."""
+    global revision
+    if isinstance(routine, type) or not isinstance(routine, Routine) or not isinstance(routine.scope, Scope):
+        raise InvalidConfig(
+            f"{full_name(routine)}: a routine is an object with name, priority, scope, decline, propose."
+        )
+    if not isinstance(routine.name, str) or type(routine.priority) is not int or not 0 <= routine.priority <= 19:
+        raise InvalidConfig(
+            f"{full_name(routine)}: a routine needs a name, and a priority from 0 to 19; "
+            f"got {routine.name!r} and {routine.priority!r}."
+        )
+    if not is_standard(routine):
+        load_standard_components()
+        revision += 1
     ROUTINES[routine.name] = routine
     return routine
 

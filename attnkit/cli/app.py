@@ -1,5 +1,6 @@
 """The commands and their options. Each imports its work only after the blueprint has loaded, as torch is slow to."""
 
+import enum
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +19,7 @@ app = typer.Typer(
 )
 
 TargetName = Annotated[str, typer.Option(metavar="T", help="Such as gfx942, sm_90 or cpu.")]
+LocalTarget = Annotated[str | None, typer.Option(metavar="T", help="Such as gfx942; this machine's by default.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -88,6 +90,29 @@ def check(
 
     if not check(blueprint, shape, target, as_json):
         raise typer.Exit(1)
+
+
+class Objective(enum.StrEnum):
+    SPEED = "speed"
+    DETERMINISM = "determinism"
+
+
+@app.command()
+@with_shape
+def explain(
+    source: Source,
+    shape: Shape,
+    target: LocalTarget = None,
+    objective: Annotated[
+        Objective | None, typer.Option(help="By default, determinism if the blueprint sets deterministic.")
+    ] = None,
+    imports: Imports = None,
+) -> None:
+    """Say which routine is chosen, and why each other is not."""
+    blueprint = attnkit.Blueprint.load(source)
+    from attnkit.cli.explain import explain
+
+    explain(blueprint, shape, target, None if objective is None else objective is Objective.DETERMINISM)
 
 
 @app.command("list")

@@ -23,7 +23,10 @@ def list_all(section: str | None) -> None:
     for index, name in enumerate(_SECTIONS if section is None else [section.lower()]):
         print("\n" * bool(index) + name)
         if name == "routine":
-            print_columns((each.name, f"priority {each.priority}") for each in routines())
+            print_columns(
+                (each.name, f"priority {each.priority}", each.scope.operator, ", ".join(each.scope.vendors))
+                for each in routines()
+            )
         elif name == "preset":
             notes = {preset: path.read_text("utf-8").partition("\n")[0] for preset, path in presets().items()}
             print_columns((preset, note.removeprefix("# ")) for preset, note in notes.items())

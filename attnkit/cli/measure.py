@@ -11,6 +11,8 @@ from attnkit._errors import InvalidInput
 from attnkit.blueprint import Blueprint
 from attnkit.cli.workload import Tensors
 from attnkit.ops.attention import Attention
+from attnkit.runtime.devices import executor_for
+from attnkit.targets import Target, get_target
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -22,6 +24,11 @@ def choose_device(name: str | None) -> torch.device:
     if device.type == "cuda" and torch.cuda.is_available() and (device.index or 0) >= torch.cuda.device_count():
         raise InvalidInput(f"--device: there is no {device}; this machine has {torch.cuda.device_count()} GPUs.")
     return device
+
+
+def choose_target(name: str | None) -> Target:
+    """The target of this name, or else this machine's."""
+    return get_target(name) if name else executor_for(choose_device(None)).target
 
 
 def inference(blueprint: Blueprint, tensors: Tensors) -> Callable[[], torch.Tensor]:

@@ -10,6 +10,7 @@ import torch
 from attnkit._errors import InvalidInput
 from attnkit.blueprint import Blueprint
 from attnkit.blueprint.expansion import expand
+from attnkit.blueprint.selection import selection_key
 from attnkit.components.kernels.forward import forward_kernels
 from attnkit.ops.call import Call, View, check_tensors, describe_call
 from attnkit.ops.captures import Captures, Snapshot
@@ -40,7 +41,7 @@ _SHAPES_KEPT = 16
 def specialise(blueprint: Blueprint, seen: Snapshot, signature: Signature, device: torch.device) -> Specialised:
     """Find or build the kernels. User code that consulted a captured tensor's shape has some for each shape."""
     executor = choose_executor(device)
-    key = (seen.key, signature, executor)
+    key = (seen.key, signature, executor, selection_key())
     known = _SPECIALISED.get(key, [])
     for each in known:
         if each.captures.tensors(seen.roots) is not None:
@@ -109,7 +110,7 @@ def find_plan(
     key = (
         seen.key, override.get(), scale, with_lse, torch.get_num_threads(), (inputs and layout_of(inputs)) or None,
         q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype,
-        q.device, k.device, v.device, (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16 == 0,
+        q.device, k.device, v.device, (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16 == 0, selection_key(),
     )
     # fmt: on
     try:
