@@ -15,8 +15,11 @@ from attnkit.components.score.softcap import Softcap
 from attnkit.components.stage.async_copy import AsyncCopy
 from attnkit.components.stage.attention import PartitionedStage
 from attnkit.components.stage.bulk_copy import BulkCopy
+from attnkit.components.stage.gradient import GradientStage
 from attnkit.components.stage.partitioners import PlanePartitioner, UnitPartitioner
 from attnkit.components.stage.register_staged import RegisterStaged
+from attnkit.components.state.normaliser import Normaliser
+from attnkit.components.state.normalisers import Sigmoid, Softpick
 from attnkit.components.state.softmax import Softmax
 from attnkit.components.tile.matrix import MatrixTile
 from attnkit.components.tile.register import RegisterTile
@@ -30,8 +33,10 @@ __all__ = [
     "Causal",
     "DirectReader",
     "DirectWriter",
+    "GradientStage",
     "Grid",
     "MatrixTile",
+    "Normaliser",
     "PartitionedStage",
     "Persistent",
     "PlanePartitioner",
@@ -40,9 +45,11 @@ __all__ = [
     "RegisterStaged",
     "RegisterTile",
     "Sequential",
+    "Sigmoid",
     "SlidingWindow",
     "Softcap",
     "Softmax",
+    "Softpick",
     "TensorMask",
     "UnitPartitioner",
     "Window",

@@ -13,6 +13,7 @@ from attnkit._errors import InvalidConfig
 from attnkit.targets import get_target, target_names
 from attnkit.traits import (
     Batch,
+    GradientAttention,
     Input,
     Mask,
     MaskFunction,
@@ -33,11 +34,11 @@ from attnkit.traits.hooks import COORDINATES, All, keywords, leaves
 T = TypeVar("T")
 
 
-def _satisfies(trait: Any) -> Callable[[object, attrs.Attribute[Any], object], None]:
+def _satisfies(trait: Any, *others: Any) -> Callable[[object, attrs.Attribute[Any], object], None]:
     def validate(_: object, field: attrs.Attribute[Any], value: object) -> None:
         if isinstance(value, type):
             raise InvalidConfig(f"{field.name}: got the class {value.__name__}. Write {value.__name__}().")
-        if value is not None and not isinstance(value, trait):
+        if value is not None and not isinstance(value, (trait, *others)):
             raise InvalidConfig(f"{field.name}: {value!r} is not a {trait.__name__}.")
 
     return validate
@@ -66,14 +67,16 @@ class Implementation:
     """The name of the routine that infers the rest."""
     tile: TileAttention | None = attrs.field(default=None, validator=_satisfies(TileAttention))
     partitioner: Partitioner | None = attrs.field(default=None, validator=_satisfies(Partitioner))
-    stage: StageAttention | None = attrs.field(default=None, validator=_satisfies(StageAttention))
+    stage: StageAttention | GradientAttention | None = attrs.field(
+        default=None, validator=_satisfies(StageAttention, GradientAttention)
+    )
     tiling: Tiling | None = attrs.field(default=None, validator=_satisfies(Tiling))
     precision: Precision | None = attrs.field(default=None, validator=_satisfies(Precision))
     memory: StageMemory | None = attrs.field(default=None, validator=_satisfies(StageMemory))
     schedule: Schedule | None = attrs.field(default=None, validator=_satisfies(Schedule))
     batch: Batch | None = attrs.field(default=None, validator=_satisfies(Batch))
     backward: Implementation | None = attrs.field(default=None, validator=_one_level)
-    """What the backward pass forces. Of the fields above, it inherits only `precision`."""
+    """What the backward pass forces. Of the fields above, it inherits `tile`, `partitioner` and `precision`."""
 
 
 def _scores(value: Score | Iterable[Score] | None) -> tuple[Score, ...]:

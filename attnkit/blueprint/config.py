@@ -7,6 +7,7 @@ import attrs
 from attnkit.blueprint.blueprint import Blueprint, Implementation
 from attnkit.traits import (
     Batch,
+    GradientConfig,
     Request,
     RunningState,
     Schedule,
@@ -29,6 +30,19 @@ class Config:
     state: RunningState
     stage: StageAttention
     stage_config: StageConfig
+    memory: StageMemory
+    schedule: Schedule
+    schedule_config: ScheduleConfig
+    batch: Batch
+    shared_bytes: int
+
+
+@attrs.frozen(kw_only=True)
+class PassConfig:
+    """The same, for one kernel of the backward pass."""
+
+    implementation: Implementation
+    stage_config: GradientConfig
     memory: StageMemory
     schedule: Schedule
     schedule_config: ScheduleConfig

@@ -15,7 +15,17 @@ from attnkit.blueprint.registry import kinds
 from attnkit.blueprint.routine import Proposal, Routine
 from attnkit.blueprint.selection import select
 from attnkit.targets import DType, Feature, Target
-from attnkit.traits import PartitionConfig, Precision, Request, Signature, Sizes, Stream, TileConfig, Tiling
+from attnkit.traits import (
+    PartitionConfig,
+    Precision,
+    Request,
+    Signature,
+    Sizes,
+    StageAttention,
+    Stream,
+    TileConfig,
+    Tiling,
+)
 
 T = TypeVar("T")
 LARGEST_HEAD = 576
@@ -114,7 +124,7 @@ def check_shared(request: Request, needed: int, streams: Sequence[Stream], buffe
         names = [stream.name for stream in streams]
         step = next(stream.tokens[1] for stream in streams if not stream.held)
         raise Unavailable(
-            f"tiling: the {', '.join(names[:-1])} and {names[-1]} stages need {needed} bytes of shared memory; "
+            f"tiling: the {' and '.join(filter(None, [', '.join(names[:-1]), names[-1]]))} stages need {needed} bytes of shared memory; "
             f"{request.target} has {request.target.shared_bytes}.\n"
             f"Halve seq_kv to {max(step // 2, 1)} elements{', or use fewer buffers' if buffers > 1 else ''}."
         )
@@ -131,7 +141,9 @@ def _expand(
     blueprint: Blueprint, request: Request, routine: Routine, forced: Implementation, proposal: Proposal
 ) -> Config:
     chosen, signature = overlay(forced, proposal.components), request.signature
-    assert chosen.stage and chosen.memory and chosen.schedule and chosen.batch
+    if not isinstance(chosen.stage, StageAttention):
+        raise InvalidConfig(f"stage: {chosen.stage!r} serves the backward pass. Set it under `backward`.")
+    assert chosen.memory and chosen.schedule and chosen.batch
     tile, partitions, tiling = settle_tiling(request, chosen, proposal, (signature.head_dim, signature.value_dim))
     stage = chosen.stage.expand_config(request, tile, partitions, tiling, verbatim_tensors(blueprint))
     schedule = chosen.schedule.expand_config(request, chosen.memory, stage.planes)

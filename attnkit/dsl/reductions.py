@@ -27,7 +27,7 @@ def _within_plane(kind: str, x: Tile, axis: Axis, left: Axis | None) -> Tile:
     return Tile(current().emit("reduce", [x._node], x.dtype, axes, kind=kind, axis=axis))
 
 
-def _reduce(kind: str, x: Tile, name: Axis | str, partial: bool) -> Tile:
+def _reduce(kind: str, x: Tile, name: Axis | str, partial: bool, within_plane: bool = False) -> Tile:
     axis = _axis(x, name)
     if partial:
         return _within_plane(kind, x, axis, axis.without(Owner.REGISTER))
@@ -35,6 +35,8 @@ def _reduce(kind: str, x: Tile, name: Axis | str, partial: bool) -> Tile:
     if planes.size == 1:
         return _within_plane(kind, x, axis, None)
     x = _within_plane(kind, x, axis, planes)
+    if within_plane:
+        return x
     digits, stride = [], 1
     for each in x.axes:
         digits.append(MemoryDigit(each.name, each.size, stride))
@@ -48,12 +50,11 @@ def _reduce(kind: str, x: Tile, name: Axis | str, partial: bool) -> Tile:
 
 
 @replaceable
-def reduce_sum(x: Tile, axis: Axis | str, *, partial: bool = False) -> Tile:
-    """Sum along an axis. A partial sum folds only what each unit holds, and keeps the rest of the axis."""
-    return _reduce("sum", x, axis, partial)
+def reduce_sum(x: Tile, axis: Axis | str, *, partial: bool = False, within_plane: bool = False) -> Tile:
+    """Sum along an axis. A sum that is `partial`, to each unit, or `within_plane` keeps the rest of the axis."""
+    return _reduce("sum", x, axis, partial, within_plane)
 
 
-@replaceable
 def reduce_max(x: Tile, axis: Axis | str, *, partial: bool = False) -> Tile:
     """The largest along an axis; see `reduce_sum`."""
     return _reduce("max", x, axis, partial)

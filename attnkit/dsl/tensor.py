@@ -40,10 +40,10 @@ class Tensor:
     def workspace(
         cls, name: str, dtype: DType, shape: Sequence[Value], *, zeroed: bool = False, alignment: int = 1
     ) -> Tensor:
-        """A contiguous tensor that the launcher allocates. Later kernels of the program declare it by name."""
+        """A contiguous tensor that the launcher allocates. Kernels of one program that name it share it."""
         sizes = [size if isinstance(size, int) else None for size in shape]
         tensor = cls(name, dtype, sizes, unit_stride=True, alignment=alignment, writable=True)
-        current().kernel.workspaces[name] = ir.Workspace(tensor._spec, tuple(map(node_of, shape)), zeroed)
+        current().kernel.workspaces.setdefault(name, ir.Workspace(tensor._spec, tuple(map(node_of, shape)), zeroed))
         return tensor
 
     def size(self, dim: int) -> Tile:

@@ -9,18 +9,18 @@ from typing import Any
 import attrs
 import torch
 
-from attnkit._errors import AttnkitError, InvalidConfig, InvalidInput, Unavailable
-from attnkit.blueprint import Blueprint, Config
+from attnkit._errors import AttnkitError, InvalidConfig, InvalidInput
+from attnkit.blueprint import Blueprint
 from attnkit.blueprint.blueprint import hooks_of
-from attnkit.blueprint.expansion import expand
 from attnkit.components import Causal
-from attnkit.components.kernels.forward import forward_kernels
-from attnkit.dsl import Kernel
-from attnkit.ops.captures import Captures, Hooks
-from attnkit.ops.forward import find_plan, forward_views, specialise, with_contiguous_rows
+from attnkit.ops.autograd import differentiable_call, is_reproducible
+from attnkit.ops.backward import receiver_views, receivers
+from attnkit.ops.captures import Hooks
+from attnkit.ops.forward import Wishes, find_plan, forward_views, with_contiguous_rows
 from attnkit.ops.modes import override
 from attnkit.ops.problem import Problem, call_of
 from attnkit.ops.program import Program, emit
+from attnkit.ops.specialised import Traced, specialise
 from attnkit.targets import Target, get_target
 
 _NO_INPUTS: Mapping[str, Any] = {}
@@ -78,17 +78,28 @@ class Attention(torch.nn.Module):
         Returns the output, or with `return_lse` also the natural log of each row's sum, as [batch, heads, seq].
         """
         q, k, v = with_contiguous_rows(q, k, v)
+        if torch._C._is_any_autocast_enabled():
+            q, k, v = _autocast(q), _autocast(k), _autocast(v)
         if inputs is None:
             inputs = _NO_INPUTS
         elif not isinstance(inputs, Mapping):
             raise InvalidInput(
                 f"inputs: expected a mapping from names to tensors or numbers; got {type(inputs).__name__}."
             )
-        plan, others = find_plan(self._blueprint, self._hooks.snapshot(), q, k, v, inputs, scale, return_lse)
-        if torch.is_grad_enabled() and any(each.requires_grad for each in (q, k, v, *others)):
-            raise Unavailable("a tensor requires a gradient, and attention has no backward pass. Use torch.no_grad().")
-        output, lse = plan.run(q, k, v, others)
+        seen = self._hooks.snapshot()
+        gradients = torch.is_grad_enabled() and (
+            q.requires_grad
+            or k.requires_grad
+            or v.requires_grad
+            or any(getattr(each, "requires_grad", False) for each in (*inputs.values(), *seen.roots))
+        )
+        wishes = Wishes(return_lse, gradients, self._drops())
+        plan, operands = find_plan(self._blueprint, seen, q, k, v, inputs, scale, wishes)
+        output, lse = differentiable_call(plan, seen.roots, operands) if gradients else plan.run(operands)[:2]
         return (output, lse) if return_lse else output
+
+    def _drops(self) -> bool:
+        return self.training and self._blueprint.dropout > 0
 
     def supports(self, target: str | Target, problem: Problem | None = None, /, **fields: Any) -> Support:
         """Whether a target can run a problem, given whole or by its fields. Nothing is compiled."""
@@ -105,17 +116,30 @@ class Attention(torch.nn.Module):
         """Compile and load a problem's kernels now, on `device`, or else on the current GPU if there is one."""
         if device is None:
             device = "cuda" if torch.cuda.is_available() and override.get() is None else "cpu"
-        signature = call_of(_problem(problem, fields), self._blueprint).signature
-        specialise(self._blueprint, self._hooks.snapshot(), signature, torch.empty(0, device=device).device)
+        problem, seen = _problem(problem, fields), self._hooks.snapshot()
+        signature = call_of(problem, self._blueprint, self._drops()).signature
+        specialised = specialise(self._blueprint, seen, signature, torch.empty(0, device=device).device)
+        if problem.backward:
+            wanted = _wanted(problem, specialised.captures.tensors(seen.roots) or {})
+            specialised.backward(seen.roots, wanted, is_reproducible(self._blueprint))
 
     def emit(self, target: str | Target, problem: Problem | None = None, /, **fields: Any) -> Program:
         """The source of a problem's kernels, for any target. A persistent kernel's `grid` is for one processor."""
-        call, roots = call_of(_problem(problem, fields), self._blueprint), self._hooks.snapshot().roots
-        config: Config = expand(self._blueprint, get_target(target), call.signature)
-        captures = Captures(roots[0].device if roots else torch.device("cpu"))
-        with captures.tracing(roots):
-            kernels: list[Kernel] = forward_kernels(config)
-        return emit(config, kernels, forward_views(call, captures.tensors(roots) or {}, True), call.scalars, 1)
+        problem, roots = _problem(problem, fields), self._hooks.snapshot().roots
+        call, device = (
+            call_of(problem, self._blueprint, self._drops()),
+            roots[0].device if roots else torch.device("cpu"),
+        )
+        traced = Traced(self._blueprint, roots, call.signature, get_target(target), device)
+        captured = traced.captures.tensors(roots) or {}
+        views = forward_views(traced, call, captured, Wishes(True, problem.backward, self._drops()))
+        program = emit(traced.config, traced.kernels, views, call.scalars, 1)
+        if not problem.backward:
+            return program
+        kernels = traced.backward_kernels(roots, _wanted(problem, captured), is_reproducible(self._blueprint))
+        views |= {"output_gradient": views["output"], "lse_gradient": views["lse"]}
+        views |= receiver_views(receivers(kernels), views, {name: view.shape for name, view in views.items()})
+        return attrs.evolve(program, backward=emit(traced.config, kernels, views, call.scalars, 1))
 
     def extra_repr(self) -> str:
         given = attrs.asdict(
@@ -124,6 +148,21 @@ class Attention(torch.nn.Module):
             filter=lambda field, value: field.repr is True and bool(value is not None and value != ()),
         )
         return ", ".join(f"{name}={value!r}" for name, value in given.items())
+
+
+def _autocast(tensor: torch.Tensor) -> torch.Tensor:
+    """As for PyTorch's own attention: every floating type but float64 is lowered."""
+    kind = tensor.device.type
+    lowered = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and tensor.is_floating_point()
+    return tensor.to(torch.get_autocast_dtype(kind)) if lowered and tensor.dtype is not torch.float64 else tensor
+
+
+def _wanted(problem: Problem, captured: Mapping[str, torch.Tensor]) -> frozenset[str]:
+    """The tensors whose gradients a problem's backward pass finds."""
+    others = {**{f"input_{name}": value for name, value in problem.inputs.items()}, **captured}
+    return frozenset(
+        {"query", "key", "value", *(name for name, x in others.items() if getattr(x, "requires_grad", False))}
+    )
 
 
 def _problem(problem: Problem | None, fields: Mapping[str, Any]) -> Problem:

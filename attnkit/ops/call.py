@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import attrs
@@ -82,17 +82,31 @@ def check_tensors(q: Any, k: Any, v: Any) -> None:
         )
 
 
-def like_queries(q: torch.Tensor, columns: int) -> View:
+def like_queries(q: View, columns: int) -> View:
     """A dense tensor whose heads and tokens are ordered as q's are, so that the caller's reshape is free."""
     batch, heads, tokens, _ = q.shape
-    if heads > 1 and tokens > 1 and q.stride(1) < q.stride(2):
+    if heads > 1 and tokens > 1 and q.strides[1] < q.strides[2]:
         strides = View.contiguous(batch, tokens, heads, columns).strides
         return View((batch, heads, tokens, columns), (strides[0], strides[2], strides[1], 1))
     return View.contiguous(batch, heads, tokens, columns)
 
 
+def row_facts(views: Collection[View], addresses: Iterable[int], dtype: DType) -> tuple[bool, bool]:
+    """Whether some [batch, heads, tokens, columns] tensors are aligned, and whether narrow, as `Signature` means."""
+    steps = [step for shape, strides in views for size, step in zip(shape[:3], strides, strict=False) if size > 1]
+    offsets = [step * dtype.bytes for step in (*steps, *(view.shape[3] for view in views))]
+    reach = max(view.strides[2] * min(view.shape[2], LONGEST_STAGE) for view in views)
+    return not any(offset % 16 for offset in (*offsets, *addresses)), reach * dtype.bytes < 2**31 - 2**16
+
+
 def describe_call(
-    blueprint: Blueprint, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, inputs: Mapping[str, Any], scale: Any
+    blueprint: Blueprint,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    inputs: Mapping[str, Any],
+    scale: Any,
+    dropout: bool = False,
 ) -> Call:
     """Validate a call whose tensors have contiguous rows."""
     check_tensors(q, k, v)
@@ -104,15 +118,9 @@ def describe_call(
         raise InvalidInput(
             f"scale: expected a finite Python number; got {scale!r}. For a tensor, use a score function."
         )
-    views = {"query": View.of(q), "key": View.of(k), "value": View.of(v), "output": like_queries(q, v.shape[3])}
-    steps = [
-        stride
-        for view in views.values()
-        for size, stride in zip(view.shape[:3], view.strides, strict=False)
-        if size > 1
-    ]
-    offsets = [step * dtype.bytes for step in (*steps, head_dim, v.shape[3])] + [each.data_ptr() for each in (q, k, v)]
-    reach = max(view.strides[2] * min(view.shape[2], LONGEST_STAGE) for view in views.values())
+    views = {"query": View.of(q), "key": View.of(k), "value": View.of(v)}
+    views["output"] = like_queries(views["query"], v.shape[3])
+    aligned, narrow = row_facts(views.values(), [each.data_ptr() for each in (q, k, v)], dtype)
     scalars: dict[str, float] = {"scale": float(scale), "group": max(q.shape[1] // max(k.shape[1], 1), 1)}
 
     specs, sizes = [], {"batch": q.shape[0], "heads": q.shape[1], "queries": q.shape[2], "keys": k.shape[2]}
@@ -129,8 +137,9 @@ def describe_call(
         dtype=dtype,
         head_dim=head_dim,
         value_dim=v.shape[3],
-        aligned=not any(offset % 16 for offset in offsets),
-        narrow=reach * dtype.bytes < 2**31 - 2**16,
+        aligned=aligned,
+        narrow=narrow,
+        dropout=dropout,
         positive_scale=2**-20 <= scale <= 2**20,
         few_queries=q.shape[2] <= 4,
         inputs=tuple(specs),

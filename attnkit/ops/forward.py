@@ -2,89 +2,111 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from attnkit._errors import InvalidInput
 from attnkit.blueprint import Blueprint
-from attnkit.blueprint.expansion import expand
 from attnkit.blueprint.selection import selection_key
-from attnkit.components.kernels.forward import forward_kernels
 from attnkit.ops.call import Call, View, check_tensors, describe_call
-from attnkit.ops.captures import Captures, Snapshot
-from attnkit.ops.modes import choose_executor, override
-from attnkit.ops.plan import Plan, Runnable
+from attnkit.ops.captures import Snapshot
+from attnkit.ops.modes import override
+from attnkit.ops.plan import Plan
 from attnkit.ops.recent import Recent
-from attnkit.runtime.executor import Executor
-from attnkit.traits import Signature
+from attnkit.ops.specialised import Specialised, Traced, specialise
 
-
-class Specialised:
-    """A blueprint's kernels for one signature, on one executor."""
-
-    def __init__(
-        self, blueprint: Blueprint, seen: Snapshot, signature: Signature, executor: Executor, device: torch.device
-    ) -> None:
-        self.config, self.captures = expand(blueprint, executor.target, signature), Captures(device)
-        with self.captures.tracing(seen.roots):
-            kernels = forward_kernels(self.config)
-        self.forward = Runnable(kernels, executor)
-
-
-_SPECIALISED: Recent[list[Specialised]] = Recent(512)
 _PLANS: Recent[ForwardPlan] = Recent(1024)
-_SHAPES_KEPT = 16
+_WITH_ROWS = frozenset({"query", "key", "value", "output", "attended"})
 
 
-def specialise(blueprint: Blueprint, seen: Snapshot, signature: Signature, device: torch.device) -> Specialised:
-    """Find or build the kernels. User code that consulted a captured tensor's shape has some for each shape."""
-    executor = choose_executor(device)
-    key = (seen.key, signature, executor, selection_key())
-    known = _SPECIALISED.get(key, [])
-    for each in known:
-        if each.captures.tensors(seen.roots) is not None:
-            return each
-    return _SPECIALISED.keep(key, [Specialised(blueprint, seen, signature, executor, device), *known[:_SHAPES_KEPT]])[0]
+class Wishes(NamedTuple):
+    """What a call asks for, beyond the output."""
+
+    lse: bool
+    gradients: bool
+    dropout: bool
 
 
-def forward_views(call: Call, captured: Mapping[str, torch.Tensor], with_lse: bool) -> dict[str, View]:
-    """Every tensor of the forward kernels: those of the call, the captured ones, and the LSE."""
-    batch, heads, tokens, _ = call.views["query"].shape
-    lse = View.contiguous(batch, heads, tokens if with_lse else 0)
-    return {**call.views, **{name: View.of(tensor) for name, tensor in captured.items()}, "lse": lse}
+def forward_views(traced: Traced, call: Call, captured: Mapping[str, torch.Tensor], wishes: Wishes) -> dict[str, View]:
+    """Every tensor of the forward kernels: the operands, the output, what is kept, and the LSE.
+
+    One that is not wanted has no rows, so the same kernel serves inference and training.
+    """
+    views = {name: view for name, view in call.views.items() if name != "output"}
+    views |= {name: View.of(tensor) for name, tensor in captured.items()}
+    views["output"] = output = call.views["output"]
+    batch, heads, tokens, columns = output.shape
+    for name in traced.saved:
+        rows = View.contiguous(batch, heads, tokens * wishes.gradients)
+        views[name] = View((*rows.shape, columns), output.strides) if name == "attended" else rows
+    if wishes.dropout:
+        views["seed"] = View.contiguous(1)
+    return views | {"lse": View.contiguous(batch, heads, tokens * wishes.lse)}
 
 
 class ForwardPlan:
     """All that one shape of call needs."""
 
     def __init__(
-        self, specialised: Specialised, call: Call, captured: Mapping[str, torch.Tensor], with_lse: bool
+        self, specialised: Specialised, call: Call, captured: Mapping[str, torch.Tensor], wishes: Wishes
     ) -> None:
         config = specialised.config
-        if with_lse and not config.state.has_lse:
+        if wishes.lse and not config.state.has_lse:
             raise InvalidInput(f"return_lse: the state {config.state!r} has no LSE. Leave it out, or use Softmax.")
-        self.specialised, self.call, self._device = specialised, call, specialised.captures.device
+        self.specialised, self.call, self.device = specialised, call, specialised.captures.device
         self.captured_layout = layout_of(captured)
-        views = forward_views(call, captured, with_lse)
-        self._plan = Plan(specialised.forward, views, call.scalars, self._device)
-        self._output, self._lse = views["output"], views["lse"] if with_lse else None
-        self._lse_dtype = getattr(torch, config.request.dtype("scores").name)
+        self.views = forward_views(specialised, call, captured, wishes)
+        self.saved_order = list(self.views)[:-1]
+        self.operands = self.saved_order[: self.saved_order.index("output")]
+        """The names of the query, key and value, the tensor inputs, and the captured tensors."""
+        self.backward_plans: Recent[Any] = Recent(8)
+        self._plan = Plan(specialised.forward, self.views, call.scalars, self.device)
+        self._wishes, self._output = wishes, self.views["output"]
+        self._wide = getattr(torch, config.request.dtype("scores").name)
+        self._absent = [] if wishes.gradients else [0] * len(specialised.saved)
 
-    def run(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, others: list[torch.Tensor]
-    ) -> tuple[torch.Tensor, Any]:
-        """The output, and the LSE or None. `others` are the tensor inputs, by name, and then the captured tensors."""
-        output, lse = torch.empty_strided(*self._output, dtype=q.dtype, device=self._device), None
-        addresses = [q.data_ptr(), k.data_ptr(), v.data_ptr(), output.data_ptr()]
-        if others:
-            addresses += [tensor.data_ptr() for tensor in others]
-        if self._lse is not None:
-            lse = torch.empty(self._lse.shape, dtype=self._lse_dtype, device=self._device)
-        addresses.append(0 if lse is None else lse.data_ptr())
+    def run(self, operands: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor | None, list[torch.Tensor]]:
+        """The output, the LSE or None, and what the backward pass needs besides."""
+        wishes, dtype, lse, kept = self._wishes, operands[0].dtype, None, []
+        output = torch.empty_strided(*self._output, dtype=dtype, device=self.device)
+        if wishes.gradients:
+            kept = [self._empty(name, dtype if name == "attended" else self._wide) for name in self.specialised.saved]
+        if wishes.dropout:
+            kept.append(torch.randint(-(2**63), 2**63 - 1, (1,), device=self.device))
+        if wishes.lse:
+            lse = self._empty("lse", self._wide)
+        addresses = [tensor.data_ptr() for tensor in operands]
+        addresses += (
+            output.data_ptr(),
+            *self._absent,
+            *map(torch.Tensor.data_ptr, kept),
+            0 if lse is None else lse.data_ptr(),
+        )
         self._plan.run(addresses)
-        return output, lse
+        return output, lse, kept
+
+    def _empty(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(*self.views[name], dtype=dtype, device=self.device)
+
+    def restore(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """A tensor laid out as the kernels were told that it is."""
+        shape, strides = self.views[name]
+        aligned = not self.call.signature.aligned or name not in _WITH_ROWS or tensor.data_ptr() % 16 == 0
+        if aligned and (
+            tensor.stride() == strides or _steps(View.of(tensor.expand(shape))) == _steps(self.views[name])
+        ):
+            return tensor
+        strides = strides[len(strides) - tensor.ndim :]
+        distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
+        copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+        copy[distinct].copy_(tensor[distinct])
+        return copy
+
+
+def _steps(view: View) -> list[int]:
+    return [stride if size > 1 else 0 for size, stride in zip(*view, strict=True)]
 
 
 def layout_of(values: Mapping[str, Any]) -> Hashable:
@@ -103,12 +125,12 @@ def find_plan(
     v: torch.Tensor,
     inputs: Mapping[str, Any],
     scale: float | None,
-    with_lse: bool,
+    wishes: Wishes,
 ) -> tuple[ForwardPlan, list[torch.Tensor]]:
-    """The plan of a call whose tensors have contiguous rows, and the other tensors that it runs on."""
+    """The plan of a call whose tensors have contiguous rows, and its operands."""
     # fmt: off
     key = (
-        seen.key, override.get(), scale, with_lse, torch.get_num_threads(), (inputs and layout_of(inputs)) or None,
+        seen.key, override.get(), scale, wishes, torch.get_num_threads(), (inputs and layout_of(inputs)) or None,
         q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype,
         q.device, k.device, v.device, (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16 == 0, selection_key(),
     )
@@ -119,12 +141,12 @@ def find_plan(
         plan = None
     captured = plan.specialised.captures.tensors(seen.roots) if plan else None
     if plan is None or captured is None or (captured and layout_of(captured) != plan.captured_layout):
-        call = describe_call(blueprint, q, k, v, inputs, scale)
+        call = describe_call(blueprint, q, k, v, inputs, scale, wishes.dropout)
         specialised = specialise(blueprint, seen, call.signature, q.device)
         captured = specialised.captures.tensors(seen.roots) or {}
-        plan = _PLANS.keep(key, ForwardPlan(specialised, call, captured, with_lse))
+        plan = _PLANS.keep(key, ForwardPlan(specialised, call, captured, wishes))
     given = [x for name in sorted(inputs) if isinstance(x := inputs[name], torch.Tensor)] if inputs else []
-    return plan, [*given, *captured.values()]
+    return plan, [q, k, v, *given, *captured.values()]
 
 
 def with_contiguous_rows(q: Any, k: Any, v: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -10,6 +10,7 @@ import torch
 from attnkit._errors import Unavailable
 from attnkit.backends.host import host_function
 from attnkit.dsl import Kernel
+from attnkit.dsl.ir import walk
 from attnkit.ops.call import View
 from attnkit.runtime.executor import Binding, Executor, Geometry
 
@@ -63,7 +64,8 @@ class Runnable:
     """Kernels that are loaded on an executor."""
 
     def __init__(self, kernels: Sequence[Kernel], executor: Executor) -> None:
-        self.executor, self.sizing = executor, Sizing(kernels)
+        self.kernels, self.executor, self.sizing = kernels, executor, Sizing(kernels)
+        self.adds_atomically = any(node.op == "atomic_add" for kernel in kernels for node in walk(kernel.body))
         self.loaded = [executor.load(kernel) for kernel in kernels]
 
 

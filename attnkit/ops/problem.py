@@ -47,9 +47,11 @@ class Problem:
     scale: float | None = None
     inputs: Mapping[str, Any] = attrs.field(factory=dict, converter=dict, hash=False)
     """An example of each run-time input; meta tensors will do. Standard components' default to float32 or bool."""
+    backward: bool = False
+    """Whether q, k and v need gradients. Then so do the inputs and captured tensors that require them."""
 
 
-def call_of(problem: Problem, blueprint: Blueprint) -> Call:
+def call_of(problem: Problem, blueprint: Blueprint, dropout: bool = False) -> Call:
     """The call that a problem stands for."""
 
     def tensor(*shape: int, dtype: torch.dtype = problem.dtype) -> torch.Tensor:
@@ -63,4 +65,4 @@ def call_of(problem: Problem, blueprint: Blueprint) -> Call:
         if wanted.dims is not None
     }
     inputs |= {name: x.to("meta") if isinstance(x, torch.Tensor) else x for name, x in problem.inputs.items()}
-    return describe_call(blueprint, q, k, v, inputs, problem.scale)
+    return describe_call(blueprint, q, k, v, inputs, problem.scale, dropout)

@@ -45,15 +45,18 @@ class Program:
     config: Config = attrs.field(repr=False)
     kernels: tuple[EmittedKernel, ...]
     workspace_bytes: int
+    backward: Program | None = None
+    """The backward pass, if the problem has one."""
 
     @property
     def source(self) -> str:
-        """The source of the main kernel, which is the last. Each kernel is a translation unit of its own."""
-        return self.kernels[-1].source
+        """The source of the first kernel that attends. Each kernel is a translation unit of its own."""
+        main = [kernel for kernel in self.kernels if "forward" in kernel.name or "backward" in kernel.name]
+        return main[0].source
 
     def compile(self) -> Compiled:
-        """Compile every kernel, and return the main one's machine code. No GPU is needed."""
-        return [kernel.compile() for kernel in self.kernels][-1]
+        """Compile every kernel, and return that one's machine code. No GPU is needed."""
+        return {kernel.source: kernel.compile() for kernel in self.kernels}[self.source]
 
 
 def emit(

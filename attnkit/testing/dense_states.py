@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnkit.components import Softmax
+from attnkit.components import Normaliser, Softmax
 from attnkit.layout import Axis, register
 from attnkit.targets import DType
 from attnkit.testing.eager import DenseTile
@@ -26,6 +26,8 @@ def dense_weights(state: RunningState, site: Site, scores: Tensor, visible: Tens
         return weights[..., :keys], sums
     # An empty row divides by zero, which would give NaN gradients even where the quotient is not used.
     empty = ~visible.any(-1, keepdim=True)
+    if isinstance(state, Normaliser):
+        return torch.where(empty, 0, _declared(state, site, scores, visible | empty))[..., :keys], None
     weights, lse = _as_one_tile(state, site, scores, visible | empty)
     if lse is not None and empty.any():
         with torch.no_grad():
@@ -43,9 +45,23 @@ def _softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
     return (terms / total)[..., : scores.shape[-1]], (top + total.log())[..., 0]
 
 
+def _declared(state: Normaliser, site: Site, scores: Tensor, visible: Tensor) -> Tensor:
+    if state.least_shift is not None:
+        shift = torch.where(visible, scores.detach(), -math.inf).amax(-1, keepdim=True).clamp(min=state.least_shift)
+        site = site.at(inputs={**site.inputs, "shift": shift})
+    weights = torch.where(visible, site.call(state.weight, scores), 0)
+    if state.factor is None:
+        return weights
+    terms = torch.zeros_like(scores) if state.term is None else torch.where(visible, site.call(state.term, scores), 0)
+    return weights * site.call(state.factor, terms.sum(-1, keepdim=True))
+
+
 def _as_one_tile(state: RunningState, site: Site, scores: Tensor, visible: Tensor) -> tuple[Tensor, Tensor | None]:
     def hide(tile: Any, fill: float) -> Any:
         return torch.where(visible, tile, fill)
+
+    def total(tile: Any) -> Any:
+        return hide(tile, 0).sum(-1, keepdim=True)
 
     one: Any = scores.new_ones(())
     values: Any = scores.as_subclass(DenseTile)
@@ -57,7 +73,7 @@ def _as_one_tile(state: RunningState, site: Site, scores: Tensor, visible: Tenso
         coarse=False,
         site=site,
     )
-    seen = state.observe(rows, state.init(rows), Scores(values=values, hide=hide))
+    seen = state.observe(rows, state.init(rows), Scores(values=values, hide=hide, total=total))
     fields, weights = state.weights(rows, seen.state, seen.scores)
     summary = state.finish(rows, fields)
     final: Any = weights if summary.factor is None else weights * summary.factor

@@ -2,7 +2,16 @@
 
 from attnkit._errors import AttnkitError, InvalidConfig, Unavailable
 from attnkit.traits.batch import Batch, Extent, Work
-from attnkit.traits.hooks import Input, Mask, MaskFunction, Reader, Score, Site, Writer
+from attnkit.traits.gradient import (
+    Crossing,
+    DifferentiableState,
+    Gradient,
+    GradientAttention,
+    GradientConfig,
+    Pass,
+    Pullback,
+)
+from attnkit.traits.hooks import Input, Mask, MaskFunction, Reader, Score, Site, Writer, inputs_taken_by
 from attnkit.traits.pipeline import Job, Phase, Read, Ring, Schedule, ScheduleConfig, StageMemory, Step, Stream
 from attnkit.traits.request import InputSpec, Request, Signature
 from attnkit.traits.stage import StageAttention, StageConfig, StageWork
@@ -13,8 +22,13 @@ from attnkit.traits.tiling import Precision, Sizes, Tiling
 __all__ = [
     "AttnkitError",
     "Batch",
+    "Crossing",
+    "DifferentiableState",
     "Extent",
     "Fields",
+    "Gradient",
+    "GradientAttention",
+    "GradientConfig",
     "Input",
     "InputSpec",
     "InvalidConfig",
@@ -24,8 +38,10 @@ __all__ = [
     "Observation",
     "PartitionConfig",
     "Partitioner",
+    "Pass",
     "Phase",
     "Precision",
+    "Pullback",
     "Read",
     "Reader",
     "Request",
@@ -52,4 +68,5 @@ __all__ = [
     "Unavailable",
     "Work",
     "Writer",
+    "inputs_taken_by",
 ]

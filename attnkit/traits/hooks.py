@@ -121,6 +121,11 @@ def keywords(hook: Callable[..., Any]) -> dict[str, Input]:
     }
 
 
+def inputs_taken_by(hook: Callable[..., Any]) -> dict[str, Input]:
+    """The run-time inputs among a hook's keyword-only parameters."""
+    return {name: each for name, each in keywords(hook).items() if name not in COORDINATES}
+
+
 @attrs.frozen(kw_only=True, eq=False)
 class Site:
     """The coordinates at which hooks are being traced, and the call's inputs."""

@@ -33,6 +33,8 @@ class Signature:
     """Whether the scale lies between 2⁻²⁰ and 2²⁰, so that it can be folded into an exponent."""
     few_queries: bool = False
     """Whether there are at most four queries, as in decoding."""
+    dropout: bool = False
+    """Whether the blueprint's dropout is applied."""
     inputs: tuple[InputSpec, ...] = ()
 
     @property
@@ -48,6 +50,8 @@ class Request:
     target: Target
     signature: Signature
     precision: Precision
+    deterministic: bool = False
+    """Whether sums that several cubes add to must be reproducible."""
 
     def dtype(self, role: str) -> DType:
         """The dtype of a role of `Precision`."""

@@ -43,6 +43,8 @@ class Scores:
     values: Tile
     hide: Callable[[Tile, float], Tile]
     """`hide(tile, fill)` puts `fill` where keys are hidden. It costs nothing on tiles that have none."""
+    total: Callable[[Tile], Tile]
+    """`total(tile)` is the partial sum of a tile over the visible keys."""
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -66,6 +68,8 @@ class Summary:
     """What each row of the output must be multiplied by."""
     lse: Tile | None = None
     """The natural logarithm of the sum of the exponentials, if the state has one."""
+    saved: Fields = attrs.Factory(dict)
+    """One value for each row, kept for the backward pass."""
 
 
 @runtime_checkable

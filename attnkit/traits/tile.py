@@ -52,8 +52,10 @@ class TileConfig(Protocol):
     def project(self, into: Variable, held: Tile | Shared, streamed: Shared, depth: Axis) -> Pending:
         """Overwrite `into`."""
 
-    def combine(self, into: Variable, weights: Tile, streamed: Shared, columns: Axis) -> Pending:
-        """Add to `into`."""
+    def combine(
+        self, into: Variable, weights: Tile | Shared, streamed: Shared, columns: Axis, *, accumulate: bool = True
+    ) -> Pending:
+        """Add to `into`, or overwrite it. Shared weights lie as `combine_memory(columns, rows)` says."""
 
 
 @runtime_checkable

@@ -8,7 +8,7 @@ from __future__ import annotations
 from attnkit import dsl
 from attnkit.blueprint import Blueprint
 from attnkit.components.kernels.variant import Variant
-from attnkit.components.kernels.walk import Blocks, solve
+from attnkit.components.kernels.walk import Blocks
 from attnkit.dsl import Tile
 from attnkit.layout import Axis, lane, register
 from attnkit.targets import DType
@@ -35,41 +35,48 @@ def _classify(variant: Variant, blocks: Blocks) -> bool:
     with dsl.valid_where(lambda: dsl.full(False, DType.bool)):
         visible = anywhere.visible(variant.blueprint.mask)
     batches = sequences.batches if dsl.depends_on(visible, b) else dsl.full(1, DType.int32)
-    heads = sequences.heads if dsl.depends_on(visible, h) else dsl.full(1, DType.int32)
-    longest = blocks.order(sequences.longest_query, sequences.longest_key)
-    down, across = dsl.ceil_div(longest[0], blocks.rows), dsl.maximum(dsl.ceil_div(longest[1], blocks.columns), 1)
+    by_head, group = dsl.depends_on(visible, h), sequences.group if blocks.keys_held else 1
+    heads = sequences.heads // group if by_head else dsl.full(1, DType.int32)
+    longest = blocks.order(sequences.longest_query, sequences.longest_key)[1]
+    down, across = blocks.tiles(variant), dsl.maximum(dsl.ceil_div(longest, blocks.columns), 1)
     table = dsl.Tensor.workspace(blocks.table, DType.int32, [batches, heads, down, across + 1])
     dsl.launch(batches.to(DType.int64) * heads * down * across)
 
     row, column = dsl.cube_index() // across, dsl.cube_index() % across
-    site, tile = variant.site(row // down // heads, row // down % heads), row % down
-    solved = solve(variant, site, blocks, tile)
-    first = solved.may[0] + column * blocks.columns
-    mark = dsl.Variable.of("mark", dsl.full(_EMPTY, DType.int32))
-    with dsl.when(first < solved.may[1]):
-        some, every = _survey(variant, site, blocks, tile * blocks.rows, first)
-        mark.set(dsl.where(some, column * 2 + dsl.where(every, 0, 1), _EMPTY))
-    table.store(mark.get(), site.b, site.h, tile, column + 1)
+    b, h, tile = row // down // heads, row // down % heads, row % down
+    site = variant.site(b, h * group)
+    solved, (top, bottom, _) = blocks.solve(variant, site, tile), blocks.span(variant, site, tile)
+    left = solved.may[0] + column * blocks.columns
+    some = dsl.Variable.of("some", dsl.full(False, DType.bool))
+    every = dsl.Variable.of("every", left + blocks.columns <= blocks.order(site.q_len, site.kv_len)[1])
+    with dsl.when(left < solved.may[1]):
+        for member in dsl.loop(group if by_head else 1):
+            _survey(variant, site.at(h=site.h + member), blocks, (top, bottom, left), some, every)
+    table.store(dsl.where(some.get(), column * 2 + dsl.where(every.get(), 0, 1), _EMPTY), b, h, tile, column + 1)
     return not solved.tight
 
 
-def _survey(variant: Variant, site: Site, blocks: Blocks, top: Tile, left: Tile) -> tuple[Tile, Tile]:
-    """Whether some of a block is visible, and whether all of it is."""
-    lanes = variant.request.target.plane_size
-    rows, columns = blocks.order(site.q_len, site.kv_len)
+def _survey(
+    variant: Variant,
+    site: Site,
+    blocks: Blocks,
+    edges: tuple[Tile, Tile, Tile],
+    some: dsl.Variable,
+    every: dsl.Variable,
+) -> None:
+    """Note whether some of a block is visible, and whether all of it is."""
+    lanes, (top, bottom, left) = variant.request.target.plane_size, edges
+    right = dsl.minimum(left + blocks.columns, blocks.order(site.q_len, site.kv_len)[1])
     down = Axis("held", [register(_ROWS_AT_ONCE)])
     across = Axis("streamed", [lane(lanes), register(-(-blocks.columns // lanes))])
     # Positions past the block or the sequence repeat the last one.
-    bottom = dsl.nonnegative(dsl.minimum(top + blocks.rows, rows) - 1)
-    streamed = dsl.minimum(left + dsl.iota(across), dsl.nonnegative(dsl.minimum(left + blocks.columns, columns) - 1))
-    some = dsl.Variable.of("some", dsl.full(False, DType.bool))
-    every = dsl.Variable.of("every", left + blocks.columns <= columns)
-    for row in dsl.loop(top, bottom + 1, _ROWS_AT_ONCE):
+    streamed = dsl.minimum(left + dsl.iota(across), dsl.nonnegative(right - 1))
+    for row in dsl.loop(top, bottom, _ROWS_AT_ONCE):
         with dsl.when(every.get() | ~some.get()):
-            visible = variant.mask(blocks.at(site, dsl.minimum(row + dsl.iota(down), bottom), streamed))
+            held = dsl.minimum(row + dsl.iota(down), dsl.nonnegative(bottom - 1))
+            visible = variant.mask(blocks.at(site, held, streamed))
             some.set(some.get() | dsl.any_in_plane(visible))
             every.set(every.get() & ~dsl.any_in_plane(~visible))
-    return some.get(), every.get()
 
 
 def _compact(blocks: Blocks, lanes: int) -> None:

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from attnkit import dsl
 from attnkit.blueprint import Config
 from attnkit.components.kernels.block_table import table_kernels
+from attnkit.components.kernels.dropout import boost
 from attnkit.components.kernels.variant import Variant
-from attnkit.components.kernels.walk import Blocks, Walk, hide
+from attnkit.components.kernels.walk import Blocks, Walk
 from attnkit.dsl import Tile
 from attnkit.layout import Axis
-from attnkit.traits import Extent, Job, Phase, Read, Rows, Scores, StageWork, Work
+from attnkit.traits import Extent, Job, Phase, Read, Site, StageWork, Work
 
 
 def forward_kernels(config: Config) -> list[dsl.Kernel]:
@@ -29,7 +30,7 @@ def forward_kernels(config: Config) -> list[dsl.Kernel]:
         variant = Variant(config.blueprint, request)
         sequences = variant.sequences
         sequences.declare("output", request.signature.value_dim, writable=True)
-        extent = Extent(sequences.batches, sequences.heads, dsl.ceil_div(sequences.longest_query, blocks.rows))
+        extent = Extent(sequences.batches, sequences.heads, blocks.tiles(variant))
         dsl.launch(config.batch.cubes(extent, launch.resident_cubes))
 
         def jobs() -> Iterator[Job]:
@@ -55,51 +56,42 @@ class _ForwardJob:
 
     def begin(self) -> Sequence[Phase]:
         stage, config, variant = self._config.stage, self._config.stage_config, self._variant
-        rows = Rows(
-            axis=config.queries,
-            keys=config.keys,
-            dtype=variant.dtype,
-            unit=variant.unit(self._site),
-            coarse=config.request.dtype("weights").bytes == 2,
-            site=self._site.at(q_idx=self._top + dsl.iota(config.queries)),
-        )
+        rows = variant.rows(self._site.at(q_idx=self._top + dsl.iota(config.queries)), config.queries, config.keys)
         query = stage.init_query(config)
         if query is not None:
             stage.read_query(config, query, self.read("query", None))
         self._work = StageWork(
             state=self._config.state,
             rows=rows,
-            scores=self._scores,
-            thin=lambda weights, step: weights,
+            scores=lambda products, step: self._walk.scores(self._at(step), step, products, config.keys),
+            thin=lambda weights, step: variant.thin(self._at(step), weights, boosted=False),
             fields=stage.init_state(config, self._config.state, rows),
             query=query,
             accumulator=stage.init_accumulator(config),
         )
         return stage.execute(config, self._work)
 
-    def _scores(self, products: Tile, step: Tile) -> Scores:
-        rows, variant = self._work.rows, self._variant
-        site = rows.site.at(kv_idx=self._walk.first(step) + dsl.iota(rows.keys))
-        partial = self._walk.partial(step)
-
-        def visible() -> Tile:
-            return variant.mask(site) & (site.kv_idx < site.kv_len)
-
-        return Scores(
-            values=variant.factored_score(site, products), hide=lambda tile, fill: hide(partial, tile, visible, fill)
-        )
+    def _at(self, step: Tile) -> Site:
+        rows = self._work.rows
+        return rows.site.at(kv_idx=self._walk.first(step) + dsl.iota(rows.keys))
 
     def finish(self) -> None:
         stage, config, work, site = self._config.stage, self._config.stage_config, self._work, self._work.rows.site
-        summary = work.state.finish(work.rows, {name: field.get() for name, field in work.fields.items()})
-        if summary.lse is not None:  # a caller that does not want it passes one with no rows
-            lse = dsl.Tensor("lse", self._variant.dtype, [None] * 3, unit_stride=True, writable=True)
-            lse.store(summary.lse, site.b, site.h, site.q_idx, bounded=(2,))
-        if summary.factor is not None:
-            stage.rescale(config, work.accumulator, summary.factor)
+        with dsl.valid_where(lambda: site.q_idx < site.q_len):
+            summary = work.state.finish(work.rows, {name: field.get() for name, field in work.fields.items()})
+        # A caller that does not want one of these, or the output before its writer, passes a tensor with no rows.
+        for name, value in {"lse": summary.lse, **{f"saved_{name}": x for name, x in summary.saved.items()}}.items():
+            if value is not None:
+                tensor = dsl.Tensor(name, self._variant.dtype, [None] * 3, unit_stride=True, writable=True)
+                tensor.store(value, site.b, site.h, site.q_idx, bounded=(2,))
+        if summary.factor is not None or self._variant.dropout:
+            factor = work.rows.full(1) if summary.factor is None else summary.factor
+            stage.rescale(config, work.accumulator, factor * boost(self._variant.dropout))
         stage.write(config, work.accumulator.get(), self._store)
 
     def _store(self, tile: Tile, queries: Axis, columns: Axis) -> None:
-        site, token, column = self._site, self._top + dsl.iota(queries), dsl.iota(columns)
-        value = self._variant.written(site, tile, token, column)
-        self._variant.sequences.store("output", value, site.b, site.h, token, column)
+        variant, site, token, column = self._variant, self._site, self._top + dsl.iota(queries), dsl.iota(columns)
+        variant.sequences.store("output", variant.written(site, tile, token, column), site.b, site.h, token, column)
+        if variant.has_writer:
+            variant.sequences.declare("attended", variant.columns("output"), writable=True)
+            variant.sequences.store("attended", tile, site.b, site.h, token, column)

@@ -7,13 +7,14 @@ from typing import Any
 
 from attnkit import dsl
 from attnkit.blueprint import Blueprint
+from attnkit.components.kernels.dropout import boost, kept
 from attnkit.components.readers.dense import DenseSequences
 from attnkit.components.readers.direct import DirectReader
 from attnkit.components.writers.direct import DirectWriter
 from attnkit.dsl import Tile
 from attnkit.layout import Axis
 from attnkit.targets import DType
-from attnkit.traits import InvalidConfig, Request, Site
+from attnkit.traits import InvalidConfig, Request, Rows, Site
 
 
 class _Inputs(Mapping[str, Any]):
@@ -45,6 +46,8 @@ class Variant:
         bounds = {"low": 2.0**-20, "high": 2.0**20} if request.signature.positive_scale else {}
         self.scale = dsl.scalar("scale", self.dtype, **bounds)
         self._inputs = _Inputs(request)
+        self.has_writer = blueprint.writer is not None and not getattr(blueprint.writer, "verbatim", False)
+        self.dropout = blueprint.dropout if request.signature.dropout else 0.0
 
     def site(self, b: Tile, h: Tile) -> Site:
         """Where a query head of a sequence is traced."""
@@ -78,12 +81,28 @@ class Variant:
         products = dsl.Variable("products", self.dtype, *somewhere.q_idx.axes, *somewhere.kv_idx.axes).get()
         return dsl.factor(self.score(somewhere, products, checked=False))[1]
 
+    def rows(self, site: Site, queries: Axis, keys: Axis, unit: Tile | None = None) -> Rows:
+        """What a running state is told of the rows at a site."""
+        unit = self.unit(site) if unit is None else unit
+        coarse = self.request.dtype("weights").bytes == 2
+        return Rows(axis=queries, keys=keys, dtype=self.dtype, unit=unit, coarse=coarse, site=site)
+
+    def thin(self, site: Site, tile: Tile, *, boosted: bool = True) -> Tile:
+        """Apply dropout to weights, or to their gradient."""
+        if not self.dropout:
+            return tile
+        return dsl.where(kept(site, self.dropout), tile * (boost(self.dropout) if boosted else 1), 0)
+
+    def verbatim(self, role: str) -> bool:
+        """Whether queries, keys or values are used as they are stored."""
+        return getattr(getattr(self.blueprint, f"{role}_reader") or DirectReader(), "verbatim", False)
+
     def read(self, role: str, site: Site, first: Tile, tokens: Axis, columns: Axis) -> Tile:
         """A tile of queries, keys or values, through its reader; zero outside the tensor."""
         reader = getattr(self.blueprint, f"{role}_reader") or DirectReader()
         token, column = first + dsl.iota(tokens), dsl.iota(columns)
         h, length = (site.h, site.q_len) if role == "query" else (site.h // self.sequences.group, site.kv_len)
-        verbatim = getattr(reader, "verbatim", False)
+        verbatim = self.verbatim(role)
 
         def load(token: Any, column: Any) -> Tile:
             tile = self.sequences.load(role, site.b, h, dsl.as_tile(token), dsl.as_tile(column))
@@ -103,8 +122,8 @@ class Variant:
         return result if result is value else self._result(writer, result)
 
     def columns(self, role: str) -> int:
-        """The head size of queries, keys or values."""
-        return self.request.signature.value_dim if role == "value" else self.request.signature.head_dim
+        """The head size of queries, keys, values or the output."""
+        return self.request.signature.value_dim if role in ("value", "output") else self.request.signature.head_dim
 
     def _result(self, hook: object, value: Any) -> Tile:
         if value is None:

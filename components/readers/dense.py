@@ -32,6 +32,15 @@ class DenseSequences:
         )
         return self._tensors[name]
 
+    def declare_workspace(self, name: str, columns: int) -> None:
+        """Add a workspace with a row for each query."""
+        shape, signature = (self.batches, self.heads, self.longest_query, columns), self._signature
+        self._tensors[name] = dsl.Tensor.workspace(name, signature.dtype, shape, alignment=signature.alignment)
+
+    def extent(self, role: str) -> tuple[Tile, Tile]:
+        """The heads of a tensor, and its longest sequence."""
+        return (self.kv_heads, self.longest_key) if role in ("key", "value") else (self.heads, self.longest_query)
+
     def lengths(self, b: Tile) -> tuple[Tile, Tile]:
         """A sequence's queries and keys."""
         return self.longest_query, self.longest_key
@@ -41,6 +50,8 @@ class DenseSequences:
         inside = (token >= 0) & (column >= 0)
         return self._tensors[name].load(b, h, token, column, where=inside, bounded=(2, 3))
 
-    def store(self, name: str, value: Tile, b: Tile, h: Tile, token: Tile, column: Tile) -> None:
+    def store(
+        self, name: str, value: Tile, b: Tile, h: Tile, token: Tile, column: Tile, where: dsl.Value = True
+    ) -> None:
         """Write what lies inside the sequence and the head."""
-        self._tensors[name].store(value, b, h, token, column, bounded=(2, 3))
+        self._tensors[name].store(value, b, h, token, column, where=where, bounded=(2, 3))

@@ -1,6 +1,9 @@
 """What several routines ask."""
 
-from attnkit.blueprint import Blueprint, Implementation
+import attrs
+
+from attnkit.blueprint import Blueprint, Implementation, Proposal
+from attnkit.components.stage.gradient import GradientStage
 from attnkit.components.tile.matrix import MatrixTile
 from attnkit.targets import MatrixInstruction
 from attnkit.traits import Request, Unavailable
@@ -30,3 +33,8 @@ def matrix_instruction(request: Request, forced: Implementation) -> MatrixInstru
 def widest_head(request: Request) -> int:
     """The larger of the two head sizes."""
     return max(request.signature.head_dim, request.signature.value_dim)
+
+
+def for_backward(proposal: Proposal, stage: GradientStage, **sizes: int) -> Proposal:
+    """A forward proposal's components, with a backward stage and other sizes."""
+    return attrs.evolve(proposal, components=attrs.evolve(proposal.components, stage=stage), **sizes)  # type: ignore[arg-type]

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
 from attnkit.components.batch.grid import Grid
-from attnkit.components.routines._common import copies_verbatim, matrix_instruction, widest_head
+from attnkit.components.routines._common import copies_verbatim, for_backward, matrix_instruction, widest_head
 from attnkit.components.schedule.prefetch import Prefetch
 from attnkit.components.stage.async_copy import AsyncCopy
 from attnkit.components.stage.attention import PartitionedStage
+from attnkit.components.stage.gradient import GradientStage
 from attnkit.components.stage.partitioners import PlanePartitioner
 from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.tile.matrix import MatrixTile
-from attnkit.traits import Request
+from attnkit.traits import Pass, Request
 
 
 class _Ampere:
@@ -40,6 +41,15 @@ class _Ampere:
                 batch=Grid(),
             )
             yield Proposal(components=components, rows=rows, columns=columns, planes=planes)
+
+    def propose_backward(
+        self, request: Request, forced: Implementation, blueprint: Blueprint, work: Pass | None
+    ) -> Iterator[Proposal]:
+        head, proposal = widest_head(request), next(self.propose(request, forced, blueprint))
+        stage = GradientStage(held="shared", split=head > 128)
+        most = 64 if head <= 64 or not (work and work.keys_held) else 32
+        for planes, columns in ((4, most), (4, 32), (2, 16), (1, 16)):
+            yield for_backward(proposal, stage, rows=16, columns=columns, planes=planes)
 
 
 register_routine(_Ampere())

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
 from attnkit.components.batch.grid import Grid
-from attnkit.components.routines._common import matrix_instruction, widest_head
+from attnkit.components.routines._common import for_backward, matrix_instruction, widest_head
 from attnkit.components.schedule.prefetch import Prefetch
 from attnkit.components.stage.attention import PartitionedStage
+from attnkit.components.stage.gradient import GradientStage
 from attnkit.components.stage.partitioners import PlanePartitioner
 from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.tile.matrix import MatrixTile
-from attnkit.traits import Request
+from attnkit.traits import Pass, Request
 
 
 class _Cdna:
@@ -22,6 +23,9 @@ class _Cdna:
         instruction = matrix_instruction(request, forced)
         if isinstance(instruction, str):
             return instruction
+        token_bytes = (request.signature.head_dim + request.signature.value_dim) * request.dtype("key").bytes
+        if forced.tile is None and 16 * token_bytes > 0.9 * request.target.shared_bytes:
+            return "the 16 keys and values of one matrix tile, padded, do not fit in shared memory"
         return None if instruction.family == "mfma" else "the target has no MFMA"
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
@@ -42,6 +46,16 @@ class _Cdna:
                 batch=Grid(),
             )
             yield Proposal(components=components, rows=side, columns=columns, planes=planes)
+
+    def propose_backward(
+        self, request: Request, forced: Implementation, blueprint: Blueprint, work: Pass | None
+    ) -> Iterator[Proposal]:
+        # Four planes leave each its SIMD's whole register file.
+        stage = GradientStage(split=widest_head(request) > 256)
+        for planes in (4, 2, 1):
+            for proposal in self.propose(request, forced, blueprint):
+                if proposal.columns <= 32:
+                    yield for_backward(proposal, stage, planes=planes)
 
 
 register_routine(_Cdna())

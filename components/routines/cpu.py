@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator
 
+import attrs
+
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
 from attnkit.components.batch.grid import Grid
+from attnkit.components.routines._common import for_backward
 from attnkit.components.schedule.sequential import Sequential
 from attnkit.components.stage.attention import PartitionedStage
+from attnkit.components.stage.gradient import GradientStage
 from attnkit.components.stage.partitioners import PlanePartitioner, UnitPartitioner
 from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.tile.register import RegisterTile
-from attnkit.traits import Request
+from attnkit.traits import Pass, Request
 
 
 class _Cpu:
@@ -34,6 +38,14 @@ class _Cpu:
         )
         rows = 64 // request.target.plane_size if along_queries else 1 if request.signature.few_queries else 4
         yield Proposal(components=components, rows=rows, columns=64, planes=1)
+
+    def propose_backward(
+        self, request: Request, forced: Implementation, blueprint: Blueprint, work: Pass | None
+    ) -> Iterator[Proposal]:
+        plain = attrs.evolve(request, signature=attrs.evolve(request.signature, few_queries=False))
+        for proposal in self.propose(plain, forced, blueprint):
+            for columns in (64, 16):
+                yield for_backward(proposal, GradientStage(), columns=columns)
 
 
 register_routine(_Cpu())

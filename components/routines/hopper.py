@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator
 
+import attrs
+
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
 from attnkit.components.batch.persistent import Persistent
-from attnkit.components.routines._common import copies_verbatim, matrix_instruction, widest_head
+from attnkit.components.routines._common import copies_verbatim, for_backward, matrix_instruction, widest_head
 from attnkit.components.schedule.prefetch import Prefetch
 from attnkit.components.schedule.producer_consumer import ProducerConsumer
 from attnkit.components.stage.attention import PartitionedStage, Place
 from attnkit.components.stage.bulk_copy import BulkCopy
+from attnkit.components.stage.gradient import GradientStage
 from attnkit.components.stage.partitioners import PlanePartitioner
 from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.tile.matrix import MatrixTile
-from attnkit.traits import Request, Schedule, StageMemory
+from attnkit.traits import Pass, Request, Schedule, StageMemory
 
 
 class _Hopper:
@@ -55,6 +58,24 @@ class _Hopper:
                     batch=Persistent(),
                 )
                 yield Proposal(components=components, rows=64, columns=columns, planes=planes)
+
+    def propose_backward(
+        self, request: Request, forced: Implementation, blueprint: Blueprint, work: Pass | None
+    ) -> Iterator[Proposal]:
+        head, proposal = widest_head(request), next(self.propose(request, forced, blueprint))
+        produced = isinstance(proposal.components.schedule, ProducerConsumer)
+        if produced:
+            proposal = attrs.evolve(proposal, components=attrs.evolve(proposal.components, schedule=ProducerConsumer()))
+        most = (
+            128
+            if produced and (head <= 64 or (head <= 128 and work and not work.keys_held and not work.crossed))
+            else 64
+        )
+        outputs: tuple[Place, ...] = ("shared", "registers")
+        for planes, columns in ((8, most), (8, 64), (8, 48), (8, 32), (4, 64), (4, 32)):
+            for output in outputs:
+                stage = GradientStage(held="shared", output=output, fused=head <= 128, split=head > 128)
+                yield for_backward(proposal, stage, columns=columns, planes=planes)
 
 
 register_routine(_Hopper())

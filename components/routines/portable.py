@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
 from attnkit.components.batch.grid import Grid
+from attnkit.components.routines._common import for_backward
 from attnkit.components.schedule.prefetch import Prefetch
 from attnkit.components.stage.attention import PartitionedStage
+from attnkit.components.stage.gradient import GradientStage
 from attnkit.components.stage.partitioners import PlanePartitioner
 from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.tile.register import RegisterTile
-from attnkit.traits import Request, Sizes
+from attnkit.traits import Pass, Request, Sizes
 
 
 class _Portable:
@@ -34,6 +36,18 @@ class _Portable:
         )
         for columns in (8, 4) if lanes == 1 else (16, 8):
             yield Proposal(components=components, rows=rows, columns=columns, planes=2 if lanes == 1 else 4)
+
+    def propose_backward(
+        self, request: Request, forced: Implementation, blueprint: Blueprint, work: Pass | None
+    ) -> Iterator[Proposal]:
+        for proposal in self.propose(request, forced, blueprint):
+            yield for_backward(
+                proposal,
+                GradientStage(),
+                rows=1,
+                columns=proposal.columns if work and work.crossed else proposal.columns // 2,
+            )
+        yield for_backward(proposal, GradientStage(), rows=1, columns=32 if work and work.crossed else 2, planes=1)
 
 
 register_routine(_Portable())

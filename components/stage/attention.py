@@ -128,7 +128,8 @@ class PartitionedStage:
         accumulator.set(accumulator.get() * factor)
 
     def write(self, config: StageConfig, output: Tile, store: Callable[[Tile, Axis, Axis], None]) -> None:
-        if config.output_memory is None:
+        stream = config.output_memory
+        if stream is None:
             store(output, config.queries, config.value)
         else:
-            store_coalesced(config.output_memory, output, store)
+            store_coalesced(dsl.SharedBuffer(stream.name, stream.dtype, stream.layout), output, store)

@@ -30,15 +30,14 @@ def exit_stream(name: str, dtype: DType, rows: Axis, columns: Axis) -> Stream:
     return Stream(name=name, dtype=dtype, tokens=extent(rows), columns=extent(columns), layout=layout, held=True)
 
 
-def store_coalesced(stream: Stream, tile: Tile, store: Callable[[Tile, Axis, Axis], None]) -> None:
+def store_coalesced(buffer: dsl.SharedBuffer, tile: Tile, store: Callable[[Tile, Axis, Axis], None]) -> None:
     """Deal each plane's own rows out again, so that its lanes store whole lines of global memory."""
-    rows = tile.axes[0]
+    (rows, columns), memory = tile.axes, buffer[0]
     run = next((stride for digit, stride in rows.strides() if digit.owner is Owner.PLANE), rows.size)
-    lanes, vector = dsl.target().plane_size, 16 // stream.dtype.bytes
-    within, columns = spread((rows.name, run), stream.columns, planes=1, lanes=lanes, vector=vector)
+    lanes, vector = dsl.target().plane_size, 16 // memory.dtype.bytes
+    within, columns = spread((rows.name, run), extent(columns), planes=1, lanes=lanes, vector=vector)
     rows = Axis(rows.name, [*within.digits, *rows.split(run)[1]])
-    buffer = dsl.SharedBuffer(stream.name, stream.dtype, stream.layout)[0]
     dsl.barrier(plane_only=True)
-    buffer.store(tile)
+    memory.store(tile)
     dsl.barrier(plane_only=True)
-    store(buffer.load(rows, columns), rows, columns)
+    store(memory.load(rows, columns), rows, columns)

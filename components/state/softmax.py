@@ -1,6 +1,7 @@
 """Online softmax."""
 
 import math
+from collections.abc import Callable
 from typing import ClassVar
 
 import attrs
@@ -9,7 +10,7 @@ from attnkit import dsl
 from attnkit.blueprint import register
 from attnkit.components._validators import flag, number, text
 from attnkit.dsl import Tile
-from attnkit.traits import Fields, Input, Observation, Rows, Scores, Summary
+from attnkit.traits import Fields, Gradient, Input, Observation, Pullback, Rows, Scores, Summary
 
 _LOG2_E = math.log2(math.e)
 
@@ -32,6 +33,7 @@ class Softmax:
     """How far weights may grow, in powers of two, before the output is rescaled."""
 
     has_lse: ClassVar[bool] = True
+    ordered: ClassVar[bool] = False
 
     @property
     def inputs(self) -> dict[str, Input]:
@@ -74,13 +76,38 @@ class Softmax:
 
     def finish(self, rows: Rows, state: Fields) -> Summary:
         total = dsl.reduce_sum(state["total"], rows.keys)
-        factor = dsl.where(total == 0, 0, 1 / total)
-        lse = _offset(state) * rows.unit + (state["shift"] + dsl.log2(total)) * math.log(2)
+        # The logarithm of the sum is kept in two parts, so that a large offset does not swallow the rest.
+        saved = {"offset": _offset(state), "rest": state["shift"] + dsl.log2(total)}
+        factor, lse = dsl.where(total == 0, 0, 1 / total), _lse(rows, saved)
         if self.sinks:
-            sink = rows.site.inputs[self.sinks_input][rows.site.h].to(rows.dtype)
-            lead = dsl.where(total == 0, -math.inf, lse - sink)
+            sink, lead = self._sink(rows, saved)
             factor, lse = factor * dsl.sigmoid(lead), dsl.maximum(lse, sink) + dsl.softplus(-abs(lead))
-        return Summary(factor=factor, lse=lse)
+        return Summary(factor=factor, lse=lse, saved=saved)
+
+    def _sink(self, rows: Rows, saved: Fields) -> tuple[Tile, Tile]:
+        """The sink, and how far the keys' LSE lies above it."""
+        sink = rows.site.inputs[self.sinks_input][rows.site.h].to(rows.dtype)
+        return sink, dsl.where(saved["rest"] == -math.inf, -math.inf, _lse(rows, saved) - sink)
+
+    def prepare_gradient(self, rows: Rows, saved: Fields, delta: Tile, d_lse: Tile) -> tuple[Fields, Pullback]:
+        rest, pullback = saved["rest"], Pullback()
+        if self.sinks:
+            sink, lead = self._sink(rows, saved)
+            rest = rest + dsl.softplus(-lead) * _LOG2_E
+            pullback = Pullback([sink], [dsl.sigmoid(-lead) * (d_lse - delta)])
+        empty = saved["rest"] == -math.inf
+        fields = {
+            "offset": saved["offset"],
+            "rest": dsl.where(empty, 0, rest),
+            "delta": dsl.where(empty, 0, delta - d_lse),
+        }
+        return fields, pullback
+
+    def recompute(self, rows: Rows, fields: Fields, scores: Scores) -> tuple[Tile, Callable[[Tile], Gradient]]:
+        exponent = (scores.hide(scores.values, -math.inf) - fields["offset"]) * _rate(rows) - fields["rest"]
+        # Products summed in another order than going forward differ in their last bit, which a huge score magnifies.
+        weights = dsl.exp2(exponent if rows.coarse else dsl.where(exponent > 0, 0, exponent))
+        return weights, lambda d_weights: Gradient(scores=weights * (d_weights - fields["delta"]))
 
     def _referred_to(self, rows: Rows, top: Tile) -> Fields:
         """The fields that follow from a reference score. Any score above `limit` takes the rare branch."""
@@ -92,6 +119,10 @@ class Softmax:
 
 def _rate(rows: Rows) -> Tile:
     return rows.unit * _LOG2_E
+
+
+def _lse(rows: Rows, saved: Fields) -> Tile:
+    return saved["offset"] * rows.unit + saved["rest"] * math.log(2)
 
 
 def _offset(state: Fields) -> Tile:

@@ -138,9 +138,11 @@ class MatrixTileConfig:
         a, b = (streamed, held) if self._swapped else (held, streamed)
         return dsl.product(into, a, b, over=depth, accumulate=False, instruction=self.first)
 
-    def combine(self, into: Variable, weights: Tile, streamed: Shared, columns: Axis) -> Pending:
+    def combine(
+        self, into: Variable, weights: Tile | Shared, streamed: Shared, columns: Axis, *, accumulate: bool = True
+    ) -> Pending:
         a, b = (streamed, weights) if self._swapped else (weights, streamed)
-        return dsl.product(into, a, b, over=columns, instruction=self.second)
+        return dsl.product(into, a, b, over=columns, accumulate=accumulate, instruction=self.second)
 
 
 def _repeated(name: str, digits: tuple[Digit, ...], size: int) -> Axis:

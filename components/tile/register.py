@@ -68,5 +68,7 @@ class RegisterTileConfig:
     def project(self, into: Variable, held: Tile | Shared, streamed: Shared, depth: Axis) -> Pending:
         return dsl.product(into, held, streamed, over=depth, accumulate=False)
 
-    def combine(self, into: Variable, weights: Tile, streamed: Shared, columns: Axis) -> Pending:
-        return dsl.product(into, weights, streamed, over=columns)
+    def combine(
+        self, into: Variable, weights: Tile | Shared, streamed: Shared, columns: Axis, *, accumulate: bool = True
+    ) -> Pending:
+        return dsl.product(into, weights, streamed, over=columns, accumulate=accumulate)

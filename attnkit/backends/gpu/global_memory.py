@@ -10,7 +10,7 @@ from attnkit.backends.signature import pointer_of, stride_of
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
 from attnkit.layout import Axis, Owner
-from attnkit.targets import DType
+from attnkit.targets import DType, Feature
 
 
 class GlobalAccess:
@@ -33,8 +33,9 @@ class GlobalAccess:
 
     def _widest(self) -> tuple[Axis | None, int]:
         best: tuple[Axis | None, int] = (None, 1)
+        vectors = Feature.VECTOR_ATOMICS in self._values.kernel.target.features and self._node.dtype is DType.float32
         for axis in self._node.axes:
-            if self._node.op != "atomic_add" and axis.digits and axis.digits[0].owner is Owner.REGISTER:
+            if (self._node.op != "atomic_add" or vectors) and axis.digits and axis.digits[0].owner is Owner.REGISTER:
                 held = axis.digits[0].size & -axis.digits[0].size
                 width = min(held, widest_run(self._tensor.dtype), contiguous_run(self._node, axis, aligned=True))
                 best = (axis, width) if width > best[1] else best
@@ -106,7 +107,10 @@ def store(values: Values, node: Node) -> None:
     code, access = values.code, GlobalAccess(values, node)
     owner = first_copy(node.axes, values.kernel.target.plane_size, values.planes)
     with each_register(code, node.axes, access.steps) as index:
-        if node.op == "atomic_add":
+        if node.op == "atomic_add" and access.width > 1:
+            terms = ", ".join(values.element(node.args[-1], each) for each in access.run(index))
+            statement = f"atomicAdd((float{access.width}*)({access.pointer(index)}), float{access.width}{{{terms}}});"
+        elif node.op == "atomic_add":
             value = values.element(node.args[-1], index)
             statement = f"AK_ATOMIC_ADD({access.pointer(index)}, ({C_TYPES[node.dtype]}){value});"
         else:

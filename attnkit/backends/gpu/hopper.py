@@ -6,7 +6,7 @@ import itertools
 
 from attnkit.backends.gpu.indices import Counter, UnitPart
 from attnkit.backends.gpu.products import Operand
-from attnkit.backends.gpu.shared_memory import SharedMemory
+from attnkit.backends.gpu.shared_access import SharedMemory
 from attnkit.backends.gpu.storage import Storage
 from attnkit.backends.gpu.values import Values
 from attnkit.backends.signature import tensor_map_of
@@ -106,8 +106,20 @@ def product(memory: SharedMemory, node: Node) -> None:
 
 def product_wait(memory: SharedMemory, node: Node) -> None:
     values = memory.values
-    for computed in values.placement.computed_under(node):
+    overlapped = values.placement.computed_under(node)
+    for computed in overlapped:
         pin(values, values.storage[computed])
+    import os
+
+    if overlapped and not os.environ.get("NOSPLIT"):
+        values.code.helper(
+            "ak_end_block",
+            "// ptxas hoists a wait above the work that should run under it, unless a branch lies between them.\n"
+            "AK_DEVICE void ak_end_block() {\n"
+            '  asm volatile("{.reg .pred p; setp.eq.u32 p, %0, 7; again: @p nanosleep.u32 0; @p bra.uni again;}"\n'
+            '      :: "r"(gridDim.y) : "memory");\n}',
+        )
+        values.code.line("ak_end_block();")
     values.code.line(f'asm volatile("wgmma.wait_group.sync.aligned {node.attrs["pending"]};" ::: "memory");')
     for variable in node.args:
         pin(values, values.storage[variable])

@@ -6,7 +6,8 @@ import itertools
 
 from attnkit.backends.gpu.indices import Counter, Index, each_register, shifted
 from attnkit.backends.gpu.lanes import across_lanes
-from attnkit.backends.gpu.shared_memory import Fragments, SharedMemory
+from attnkit.backends.gpu.shared_access import SharedMemory
+from attnkit.backends.gpu.shared_memory import Fragments
 from attnkit.backends.gpu.storage import Storage
 from attnkit.backends.gpu.values import Values
 from attnkit.dsl import ir
@@ -25,7 +26,7 @@ class Operand:
             self.storage = values.storage[arg]
         else:
             self.storage = Storage(values.code.fresh(buffer.name), buffer.dtype, axes)
-            self.fragments = Fragments(memory, buffer, arg, self.storage)
+            self.fragments = Fragments(memory, buffer, arg, self.storage, rows_first=side == 0)
 
     def require(self, indices: list[Index]) -> None:
         for index in indices if self.fragments else ():

@@ -9,7 +9,7 @@ from attnkit.backends.gpu import global_memory, hopper, lanes, products, shared_
 from attnkit.backends.gpu.code import comment
 from attnkit.backends.gpu.dialect import C_TYPES
 from attnkit.backends.gpu.indices import each_register
-from attnkit.backends.gpu.shared_memory import SharedMemory
+from attnkit.backends.gpu.shared_access import SharedMemory
 from attnkit.backends.gpu.values import Values, unsupported
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node

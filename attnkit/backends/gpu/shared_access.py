@@ -1,0 +1,201 @@
+"""Addresses in shared memory.
+
+Tiles are small, so every unit's every address is enumerated. That finds the widest access, and the groups of
+accesses whose addresses differ by constants: each group then costs one address register, swizzle or not.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from attnkit.backends.gpu.dialect import HALVES
+from attnkit.backends.gpu.indices import Counter, Index, UnitPart, digit_text, shifted
+from attnkit.backends.gpu.values import Values, widest_run
+from attnkit.dsl import ir
+from attnkit.dsl.ir import Node
+from attnkit.layout import Axis, Owner, lane, register
+from attnkit.targets import Feature
+
+
+class SharedMemory:
+    """Allocates a kernel's buffers and signals, and writes their addresses."""
+
+    def __init__(self, values: Values) -> None:
+        self.values = values
+        self.start: dict[ir.Buffer | ir.SignalSpec, int] = {}
+        self.bytes = 0
+        for buffer in sorted(values.kernel.buffers, key=lambda each: -each.alignment):
+            self.start[buffer] = self.bytes
+            self.bytes += buffer.slots * buffer.slot_bytes
+        for signal in values.kernel.signals:
+            self.start[signal] = self.bytes
+            self.bytes += 8 * signal.slots
+        self._functions: dict[ir.Buffer, str] = {}
+
+    def slot(self, buffer: ir.Buffer, slot: Node) -> str:
+        """The byte offset of one tile."""
+        if slot.op == "const":
+            return str(self.start[buffer] + slot.attrs["value"] * buffer.slot_bytes)
+        return f"{self.start[buffer]} + {self.values.element(slot, {})} * {buffer.slot_bytes}"
+
+    def offset(self, buffer: ir.Buffer, coordinates: Mapping[str, str]) -> str:
+        """The byte offset of an element within its tile."""
+        layout, code = buffer.layout, self.values.code
+        names = {axis: f"c{number}" for number, axis in enumerate(layout.shape)}
+        if buffer not in self._functions:
+            name = self._functions[buffer] = code.fresh(f"{buffer.name}_offset")
+            terms = [digit_text(names[d.axis], d.unit, d.size, d.stride, layout.shape[d.axis]) for d in layout.digits]
+            swizzle = f"(at ^ (at >> {layout.swizzle.shift} & {layout.swizzle.mask}))" if layout.swizzle else "at"
+            code.helper(
+                name,
+                f"AK_DEVICE int {name}({', '.join(f'u32 {each}' for each in names.values())}) {{\n"
+                f"  const u32 at = {' + '.join(terms)};\n  return {swizzle} * {buffer.dtype.bytes};\n}}",
+            )
+        return f"{self._functions[buffer]}({', '.join(coordinates[axis] for axis in names)})"
+
+
+class Addresses:
+    """The addresses of one tile, for units whose coordinates are `units` plus what an access adds."""
+
+    def __init__(self, memory: SharedMemory, buffer: ir.Buffer, slot: Node, units: Mapping[str, UnitPart]) -> None:
+        self._memory, self._buffer, self._slot, self._units = memory, buffer, slot, units
+        size = memory.values.kernel.target.plane_size
+        planes, lanes = np.divmod(np.arange(memory.values.planes * size), size)
+        distinct = dict.fromkeys(zip(*(part.value(lanes, planes).tolist() for part in units.values()), strict=True))
+        self._origins = dict(zip(units, np.array(list(distinct), np.int32).T, strict=True))
+        self._groups: dict[bytes, tuple[str, int]] = {}
+
+    def offsets(self, added: Mapping[str, int | np.ndarray]) -> np.ndarray:
+        """Element offsets; the last dimension runs over the units."""
+        at = {name: np.asarray(added[name])[..., None] + origin for name, origin in self._origins.items()}
+        return np.asarray(self._buffer.layout.offset(at))
+
+    def of(self, added: Mapping[str, int]) -> str:
+        """The byte offset of an access, declaring its group's base if it is the group's first."""
+        code, offsets = self._memory.values.code, self.offsets(added)
+        pattern = (offsets - offsets[0]).tobytes()
+        if pattern not in self._groups:
+            at = {
+                name: f"{part.text(code, name)} + {added[name]}".removesuffix(" + 0")
+                for name, part in self._units.items()
+            }
+            name = code.fresh(f"{self._buffer.name}_base")
+            slot = self._memory.slot(self._buffer, self._slot)
+            code.line(f"const int {name} = {slot} + {self._memory.offset(self._buffer, at)};")
+            self._groups[pattern] = name, int(offsets[0])
+        name, first = self._groups[pattern]
+        return f"{name} + {(int(offsets[0]) - first) * self._buffer.dtype.bytes}".removesuffix(" + 0")
+
+
+class SharedAccess:
+    """Moves a tile between registers and a buffer, one run of adjacent elements at a time."""
+
+    def __init__(self, memory: SharedMemory, buffer: ir.Buffer, slot: Node, axes: Sequence[Axis]) -> None:
+        self.axes = tuple(axes)
+        self._addresses = Addresses(memory, buffer, slot, {axis.name: UnitPart.of(axis) for axis in axes})
+        grid = np.indices([axis.registers for axis in axes], sparse=True)
+        offsets = self._addresses.offsets({a.name: a.coordinate(r) for a, r in zip(axes, grid, strict=True)})
+        self.axis, self.width = self.axes[-1], 1
+        for dim, axis in enumerate(axes):
+            width = min(widest_run(buffer.dtype), axis.registers & -axis.registers)
+            while width > self.width:
+                runs = np.moveaxis(offsets, dim, -1).reshape(-1, width)
+                if not (runs[:, 0] % width).any() and (np.diff(runs) == 1).all():
+                    self.axis, self.width = axis, width
+                width //= 2
+
+    @property
+    def steps(self) -> list[int]:
+        """The registers that one access covers, along each axis."""
+        return [self.width if axis is self.axis else 1 for axis in self.axes]
+
+    def firsts(self) -> list[Index]:
+        """The first register of every access."""
+        ranges = [range(0, axis.registers, step) for axis, step in zip(self.axes, self.steps, strict=True)]
+        return [{a.name: Counter(r) for a, r in zip(self.axes, at, strict=True)} for at in itertools.product(*ranges)]
+
+    def run(self, first: Index) -> list[Index]:
+        """The registers of one access, in the order in which it moves them."""
+        return shifted(first, self.axis, self.width)
+
+    def address(self, first: Index) -> str:
+        return self._addresses.of({axis.name: axis.coordinate(first[axis.name].offset) for axis in self.axes})
+
+    def load(self, first: Index, kind: str) -> str:
+        return f"AK_SHARED_LOAD({kind}, {self.address(first)})"
+
+    def store(self, first: Index, kind: str, value: str) -> str:
+        return f"AK_SHARED_STORE({kind}, {self.address(first)}, {value});"
+
+
+class MatrixAccess(SharedAccess):
+    """Moves two by two of NVIDIA's 8×8 matrices at a time. Each lane addresses one row of one of them."""
+
+    def __init__(
+        self, memory: SharedMemory, buffer: ir.Buffer, slot: Node, axes: Sequence[Axis], rows_first: bool
+    ) -> None:
+        rows, columns = self.axes = tuple(axes)
+        self.axis, self.width = columns, 2
+        self._code, self._rows_first = memory.values.code, rows_first
+        contiguous = buffer.layout.digits[0].axis
+        self._suffix = ".trans" if contiguous == rows.name else ""
+        units = {}
+        for axis, fast, second in (
+            (rows, rows_first, rows.coordinate(1)),
+            (columns, not rows_first, columns.coordinate(2)),
+        ):
+            line = () if axis.name == contiguous else ((lane(8), 1),)
+            matrix = lane(2, 8 if fast else 16), second
+            units[axis.name] = UnitPart((*line, matrix, *UnitPart.of(axis, [Owner.PLANE]).terms))
+        self._addresses = Addresses(memory, buffer, slot, units)
+
+    @property
+    def steps(self) -> list[int]:
+        return [2, 4]
+
+    def run(self, first: Index) -> list[Index]:
+        rows, columns = self.axes
+        corners = [(0, 0), (1, 0), (0, 2), (1, 2)] if self._rows_first else [(0, 0), (0, 2), (1, 0), (1, 2)]
+        starts = [{rows.name: first[rows.name].plus(i), columns.name: first[columns.name].plus(j)} for i, j in corners]
+        return [index for start in starts for index in shifted(start, columns, 2)]
+
+    def load(self, first: Index, kind: str) -> str:
+        name = f"ak_load_matrices{self._suffix.replace('.', '_')}"
+        self._code.helper(
+            name,
+            f"AK_DEVICE u32x4 {name}(u32 address) {{\n  u32x4 r;\n"
+            f'  asm volatile("ldmatrix.sync.aligned.m8n8.x4{self._suffix}.shared.b16 {{%0,%1,%2,%3}}, [%4];"\n'
+            '      : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(address) : "memory");\n  return r;\n}',
+        )
+        return f"{name}(ak_shared_address + {self.address(first)})"
+
+    def store(self, first: Index, kind: str, value: str) -> str:
+        name = f"ak_store_matrices{self._suffix.replace('.', '_')}"
+        self._code.helper(
+            name,
+            f"AK_DEVICE void {name}(u32 address, u32x4 r) {{\n"
+            f'  asm volatile("stmatrix.sync.aligned.m8n8.x4{self._suffix}.shared.b16 [%0], {{%1,%2,%3,%4}};"\n'
+            '      :: "r"(address), "r"(r.x), "r"(r.y), "r"(r.z), "r"(r.w) : "memory");\n}',
+        )
+        return f"{name}(ak_shared_address + {self.address(first)}, {value});"
+
+
+def matrix_access(
+    memory: SharedMemory,
+    buffer: ir.Buffer,
+    slot: Node,
+    axes: Sequence[Axis],
+    rows_first: bool = False,
+    feature: Feature = Feature.TRANSPOSING_READ,
+) -> MatrixAccess | None:
+    """The access by matrices, if the target has it and the tile is made of them."""
+    if feature not in memory.values.kernel.target.features or buffer.dtype not in HALVES or len(axes) != 2:
+        return None
+    (rows, columns), (fastest, *others) = axes, buffer.layout.digits
+    in_registers = rows.digits[:1] == (lane(8, 4),) and columns.digits[:2] == (register(2), lane(4))
+    in_memory = fastest.size % 8 == 0 and all(digit.stride % 8 == 0 for digit in others)
+    whole = rows.registers % 2 == 0 and columns.registers % 4 == 0
+    return MatrixAccess(memory, buffer, slot, axes, rows_first) if in_registers and in_memory and whole else None

@@ -1,0 +1,98 @@
+"""Expands the backward pass: one config for each of its kernels."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Protocol, runtime_checkable
+
+import attrs
+
+from attnkit._errors import AttnkitError, InvalidConfig, Unavailable
+from attnkit.blueprint.blueprint import Blueprint, Implementation, forced_for, overlay
+from attnkit.blueprint.config import Config, PassConfig
+from attnkit.blueprint.expansion import check_shared, first_valid, select, settle_tiling, verbatim_tensors
+from attnkit.blueprint.routine import Proposal
+from attnkit.traits import DifferentiableState, GradientAttention, Pass, Request, Sizes
+
+
+@runtime_checkable
+class BackwardRoutine(Protocol):
+    """A routine that also serves the backward pass."""
+
+    def propose_backward(
+        self, request: Request, forced: Implementation, blueprint: Blueprint, work: Pass | None
+    ) -> Iterable[Proposal]:
+        """Implementations of one kernel, best first. With no `work`, only the first one's stage is looked at."""
+
+
+def differentiable(config: Config) -> DifferentiableState:
+    """The state, if it can be trained."""
+    if not isinstance(config.state, DifferentiableState):
+        raise Unavailable(
+            f"state: a gradient is required, and {config.state!r} has none. Derive it from Normaliser, give it "
+            "`ordered`, `prepare_gradient` and `recompute`, or call under torch.no_grad()."
+        )
+    return config.state
+
+
+def expand_backward(config: Config, wanted: frozenset[str], deterministic: bool, fields: int) -> list[PassConfig]:
+    """The passes that find the gradients of these tensors, for a state with `fields` values in each row."""
+    try:
+        return _expand(config, wanted, deterministic, fields)
+    except AttnkitError as error:
+        source = config.blueprint._source
+        raise type(error)(f"{f'{source}: ' if source else ''}backward.{error}") from None
+
+
+def _expand(config: Config, wanted: frozenset[str], deterministic: bool, fields: int) -> list[PassConfig]:
+    blueprint, request = config.blueprint, attrs.evolve(config.request, deterministic=deterministic)
+    ahead = forced_for(blueprint, request.target.name)
+    forced = overlay(ahead.backward or Implementation(), Implementation(tile=ahead.tile, partitioner=ahead.partitioner))
+    if forced.precision is not None:
+        request = attrs.evolve(request, precision=overlay(forced.precision, request.precision))
+    if len({request.dtype(role) for role in ("query", "key", "value", "weights")}) > 1:
+        raise InvalidConfig("precision: gradients need query, key, value and weights in one dtype. Set them alike.")
+    routine = select(request, forced, blueprint, BackwardRoutine)
+    assert isinstance(routine, BackwardRoutine)
+    propose = functools.partial(routine.propose_backward, request, forced, blueprint)
+    stage = forced.stage or next(iter(propose(None))).components.stage
+    if not isinstance(stage, GradientAttention):
+        raise InvalidConfig(f"stage: {stage!r} serves the forward pass. Use GradientStage.")
+    roles, verbatim = frozenset({"query", "key", "value"}), verbatim_tensors(blueprint)
+    inputs = bool(wanted - roles)
+    # An input that a reader uses gets its gradient by way of what the reader gives.
+    gradients = wanted & roles | (roles - verbatim if inputs else frozenset())
+    return [
+        first_valid(list(propose(work)), functools.partial(_expand_pass, request, work, forced, verbatim, fields))
+        for work in stage.passes(request, gradients, inputs, differentiable(config).ordered)
+    ]
+
+
+def _expand_pass(
+    request: Request, work: Pass, forced: Implementation, verbatim: frozenset[str], fields: int, proposal: Proposal
+) -> PassConfig:
+    chosen, signature = overlay(forced, proposal.components), request.signature
+    assert isinstance(chosen.stage, GradientAttention) and chosen.memory and chosen.schedule and chosen.batch
+    assert chosen.tile and chosen.partitioner
+    # Each head is both summed over and produced, so it is padded to whole tiles of either kind.
+    size = chosen.tile.expand_config(
+        request, chosen.tiling.tile if chosen.tiling else Sizes(), chosen.partitioner.lanes(request.target)
+    ).size
+    step = math.lcm(size.head_dim or 1, size.val_dim or 1)
+    head, value = (-(-columns // step) * step for columns in (signature.head_dim, signature.value_dim))
+    tile, partitions, tiling = settle_tiling(request, chosen, proposal, (head, value))
+    stage = chosen.stage.expand_config(request, work, tile, partitions, tiling, verbatim, fields)
+    launch = chosen.schedule.expand_config(request, chosen.memory, stage.planes)
+    needed = chosen.memory.expand_config(request, stage.streams) + stage.own_bytes
+    check_shared(request, needed, stage.streams, chosen.memory.buffers)
+    return PassConfig(
+        implementation=attrs.evolve(chosen, tiling=tiling, precision=request.precision),
+        stage_config=stage,
+        memory=chosen.memory,
+        schedule=chosen.schedule,
+        schedule_config=launch,
+        batch=chosen.batch,
+        shared_bytes=needed,
+    )

@@ -1,0 +1,59 @@
+"""Attention as a node of PyTorch's autograd graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from attnkit._errors import Unavailable
+from attnkit.blueprint import Blueprint
+from attnkit.ops.backward import run_backward
+from attnkit.ops.forward import ForwardPlan
+from attnkit.ops.plan import Runnable
+
+
+def is_reproducible(blueprint: Blueprint) -> bool:
+    """Whether gradients must be the same in every run, by the blueprint's wish or by torch's."""
+    return blueprint.deterministic or torch.are_deterministic_algorithms_enabled()
+
+
+def differentiable_call(
+    plan: ForwardPlan, roots: Sequence[torch.Tensor], operands: Sequence[torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Run a plan, recording it. The backward pass is traced now, while user code sees what the forward saw."""
+    wanted = frozenset(name for name, tensor in zip(plan.operands, operands, strict=True) if tensor.requires_grad)
+    if not wanted:
+        return plan.run(operands)[:2]
+    reproducible = is_reproducible(plan.specialised.config.blueprint)
+    backward = plan.specialised.backward(roots, wanted, reproducible)
+    return _Attend.apply((plan, backward, reproducible), *operands)
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: tuple[ForwardPlan, Runnable, bool], *operands: torch.Tensor) -> tuple[Any, ...]:
+        output, lse, kept = kernels[0].run(operands)
+        ctx.kernels = kernels
+        ctx.save_for_backward(*operands, output, *kept)
+        ctx.set_materialize_grads(False)
+        return output, lse
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_output: torch.Tensor | None, d_lse: torch.Tensor | None) -> tuple[Any, ...]:
+        (plan, runnable, reproducible), saved = ctx.kernels, ctx.saved_tensors
+        if not reproducible and runnable.adds_atomically and torch.are_deterministic_algorithms_enabled():
+            raise Unavailable(
+                "deterministic algorithms were switched on between attention's forward and backward passes. "
+                "Switch them on before the forward pass."
+            )
+        # Saved-tensor hooks, such as those that offload to the CPU, may hand back another layout.
+        tensors = [plan.restore(name, tensor) for name, tensor in zip(plan.saved_order, saved, strict=True)]
+        count = len(plan.operands)
+        gradients = run_backward(plan, runnable, tensors[:count], tensors[count:], d_output, d_lse)
+        return None, *(
+            each if needed else None for each, needed in zip(gradients, ctx.needs_input_grad[1:], strict=True)
+        )

@@ -1,0 +1,91 @@
+"""A blueprint's kernels for one signature on one executor, traced and loaded once."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from attnkit.blueprint import Blueprint, Config
+from attnkit.blueprint.backward import differentiable, expand_backward
+from attnkit.blueprint.expansion import expand
+from attnkit.blueprint.selection import selection_key
+from attnkit.components.kernels.backward import backward_kernels
+from attnkit.components.kernels.forward import forward_kernels
+from attnkit.dsl import Kernel
+from attnkit.ops.captures import Captures, Snapshot
+from attnkit.ops.modes import choose_executor
+from attnkit.ops.plan import Runnable
+from attnkit.ops.recent import Recent
+from attnkit.runtime.executor import Executor
+from attnkit.targets import Target
+from attnkit.traits import Signature
+
+_SHAPES_KEPT = 16
+
+
+class Traced:
+    """The traced kernels. User code is traced only while the call that captured its tensors is under way."""
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        roots: Sequence[torch.Tensor],
+        signature: Signature,
+        target: Target,
+        device: torch.device,
+    ) -> None:
+        self.config: Config = expand(blueprint, target, signature)
+        self.captures = Captures(device)
+        with self.captures.tracing(roots):
+            self.kernels = forward_kernels(self.config)
+        self.saved = [name for name in self.kernels[-1].tensors if name.startswith("saved_") or name == "attended"]
+        """What the forward pass keeps for the backward."""
+
+    def backward_kernels(
+        self, roots: Sequence[torch.Tensor], wanted: frozenset[str], deterministic: bool
+    ) -> list[Kernel]:
+        """The kernels that find the gradients of these tensors."""
+        differentiable(self.config)
+        saved = [name.removeprefix("saved_") for name in self.saved if name != "attended"]
+        passes = functools.partial(expand_backward, self.config, wanted, deterministic)
+        with self.captures.tracing(roots):
+            return backward_kernels(self.config, saved, wanted, deterministic, passes)
+
+
+class Specialised(Traced):
+    """The same, ready to run."""
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        roots: Sequence[torch.Tensor],
+        signature: Signature,
+        executor: Executor,
+        device: torch.device,
+    ) -> None:
+        super().__init__(blueprint, roots, signature, executor.target, device)
+        self.forward = Runnable(self.kernels, executor)
+        self._backward: dict[tuple[frozenset[str], bool], Runnable] = {}
+
+    def backward(self, roots: Sequence[torch.Tensor], wanted: frozenset[str], deterministic: bool) -> Runnable:
+        """Find or build a backward pass."""
+        if (wanted, deterministic) not in self._backward:
+            kernels = self.backward_kernels(roots, wanted, deterministic)
+            self._backward[wanted, deterministic] = Runnable(kernels, self.forward.executor)
+        return self._backward[wanted, deterministic]
+
+
+_KNOWN: Recent[list[Specialised]] = Recent(512)
+
+
+def specialise(blueprint: Blueprint, seen: Snapshot, signature: Signature, device: torch.device) -> Specialised:
+    """Find or build the kernels. User code that consulted a captured tensor's shape has some for each shape."""
+    executor = choose_executor(device)
+    key = (seen.key, signature, executor, selection_key())
+    known = _KNOWN.get(key, [])
+    for each in known:
+        if each.captures.tensors(seen.roots) is not None:
+            return each
+    return _KNOWN.keep(key, [Specialised(blueprint, seen.roots, signature, executor, device), *known[:_SHAPES_KEPT]])[0]

@@ -1,0 +1,71 @@
+"""Backward attention: the kernels of a training step's second half, in launch order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+
+from attnkit import dsl
+from attnkit.blueprint import Config, PassConfig
+from attnkit.components.kernels.backward_job import BackwardJob, PassTrace
+from attnkit.components.kernels.block_table import table_kernels
+from attnkit.components.kernels.rows import deliver_kernel, prepare_kernel
+from attnkit.components.kernels.variant import Variant
+from attnkit.components.kernels.walk import Blocks
+from attnkit.traits import Extent, Job
+
+
+def backward_kernels(
+    config: Config,
+    saved: Sequence[str],
+    wanted: frozenset[str],
+    deterministic: bool,
+    expand: Callable[[int], Sequence[PassConfig]],
+) -> list[dsl.Kernel]:
+    """Kernels for the gradients of the `wanted` tensors. `expand` gives the passes for a number of row fields."""
+    request = attrs.evolve(config.request, deterministic=deterministic)
+    prepare, fields = prepare_kernel(config, request, saved, wanted, surveyed=False)
+    kernels, delivered, tables = [prepare], [], set[Blocks]()
+    for each in expand(len(fields)):
+        stage = each.stage_config
+        blocks = Blocks(stage.held.size, stage.streamed.size, stage.work.keys_held)
+        if blocks not in tables:
+            tables.add(blocks)
+            kernels += table_kernels(config.blueprint, request, blocks)
+        kernels.append(_pass_kernel(config, each, blocks, fields, wanted))
+        if stage.work.survey:  # rows are prepared twice, and inputs must be credited once
+            kernels[0] = prepare_kernel(config, request, saved, (), surveyed=False)[0]
+            kernels.append(prepare_kernel(config, request, saved, wanted, surveyed=True)[0])
+        for role in sorted(stage.work.kept | stage.work.crossed):
+            crossed = role in stage.work.crossed
+            if crossed or f"summed_{role}" in kernels[-1].tensors:
+                delivered.append(deliver_kernel(config, request, role, crossed, wanted))
+    return kernels + delivered
+
+
+def _pass_kernel(
+    config: Config, each: PassConfig, blocks: Blocks, fields: Sequence[str], wanted: frozenset[str]
+) -> dsl.Kernel:
+    stage, launch = each.stage_config, each.schedule_config
+    request, work = stage.request, stage.work
+    found = "_".join(sorted(work.kept | work.crossed)) or ("survey" if work.survey else "inputs")
+    with dsl.kernel(
+        f"backward_{found}",
+        request.target,
+        launch.planes,
+        resident_cubes=launch.resident_cubes,
+        half_precision=request.dtype("weights").bytes == 2,
+    ) as kernel:
+        variant = Variant(config.blueprint, request)
+        trace = PassTrace(variant, config.state, stage, blocks, fields, wanted)
+        heads = variant.sequences.extent(stage.held.name)[0]
+        extent = Extent(variant.sequences.batches, heads, blocks.tiles(variant), longest_last=not work.keys_held)
+        dsl.launch(each.batch.cubes(extent, launch.resident_cubes))
+
+        def jobs() -> Iterator[Job]:
+            for piece in each.batch.work(extent):
+                yield BackwardJob(trace, piece)
+
+        each.schedule.run(request, each.memory, stage.streams, stage.planes, jobs)
+    return kernel

@@ -1,0 +1,268 @@
+"""One job of a backward pass. The same phases serve whether keys or queries are held still.
+
+S = Q·Kᵀ     dP = dO·Vᵀ     P, dS from the state     dV = Pᵀ·dO     dK = dSᵀ·Q     dQ = dS·K
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from attnkit import dsl
+from attnkit.components.kernels.rows import row_fields, summed, surveyed_delta
+from attnkit.components.kernels.totals import Total, field_axis, scatter
+from attnkit.components.kernels.variant import Variant
+from attnkit.components.kernels.walk import Blocks, Walk
+from attnkit.components.stage.gradient import PARTNERS
+from attnkit.components.stage.layouts import store_coalesced
+from attnkit.components.stage.ring import Position
+from attnkit.dsl import Pending, Tile, Variable
+from attnkit.layout import Axis
+from attnkit.traits import Gradient, GradientConfig, Phase, Pullback, Read, Scores, Site, Step, Work
+
+
+class PassTrace:
+    """What the jobs of one kernel share."""
+
+    def __init__(
+        self,
+        variant: Variant,
+        state: Any,
+        config: GradientConfig,
+        blocks: Blocks,
+        fields: Sequence[str],
+        wanted: frozenset[str],
+    ) -> None:
+        self.variant, self.state, self.config, self.blocks = variant, state, config, blocks
+        self.fields, self.wanted = fields, wanted
+        self.gradient = "attended_gradient" if variant.has_writer else "output_gradient"
+        declare = variant.sequences.declare_workspace if variant.has_writer else variant.sequences.declare
+        declare(self.gradient, variant.columns("output"))
+        # Two slots, so that one barrier a step keeps a plane from overwriting what another still multiplies.
+        self.turn = Position("crossing", 2)
+        self.factors = {
+            name: dsl.SharedBuffer(each.factor.name, each.factor.dtype, each.factor.layout, 2)
+            for name, each in sorted(config.crossings.items())
+        }
+        self.exits = {
+            each: dsl.SharedBuffer(each.name, each.dtype, each.layout) for each in dict.fromkeys(config.exits.values())
+        }
+
+
+class _Picked(Mapping[str, Tile]):
+    """The fields of streamed rows, each read from shared memory when it is asked for."""
+
+    def __init__(self, names: Sequence[str], tiles: Mapping[str, dsl.Shared], queries: Axis) -> None:
+        self._names, self._tiles, self._queries = names, tiles, queries
+
+    def __getitem__(self, name: str) -> Tile:
+        if name not in self._names:
+            raise KeyError(name)
+        axis = field_axis(len(self._names))
+        stacked = self._tiles["rows"].load(axis, self._queries)
+        # Adding -0.0 changes nothing, so compilers drop the other fields, loads and all.
+        return dsl.reduce_sum(dsl.where(dsl.iota(axis) == self._names.index(name), stacked, -0.0), axis)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+@attrs.frozen(eq=False)
+class _Weighed:
+    site: Site
+    products: Tile
+    scores: Scores
+    weights: Tile
+    gradient: Callable[[Tile], Gradient]
+
+
+class BackwardJob:
+    """One held tile, against every streamed tile that it meets; held keys meet each query head of their group."""
+
+    def __init__(self, trace: PassTrace, work: Work) -> None:
+        self._trace, self._variant, self._config, self._head = trace, trace.variant, trace.config, work.h
+        self._work, sequences = trace.config.work, trace.variant.sequences
+        heads = sequences.group if self._work.keys_held else 1
+        self._site = self._variant.site(work.b, work.h * heads)
+        self._walk = Walk(self._variant, self._site, trace.blocks, work.tile)
+        self.steps = self._walk.steps * heads
+        order = -1 if self._work.keys_held else 1
+        self._held, self._streamed = (("query", "gradient"), ("key", "value"))[::order]
+        self._queries, self._keys = (trace.config.held, trace.config.streamed)[::order]
+        self._streams = {stream.name for stream in trace.config.streams}
+
+    def _locate(self, step: Tile) -> tuple[Site, Tile]:
+        """A step's query head, and its step of the walk."""
+        if not self._work.keys_held:
+            return self._site, step
+        return self._site.at(h=self._site.h + step // self._walk.steps), step % self._walk.steps
+
+    def read(self, stream: str, step: Tile | None) -> Read:
+        tensor, site, first = stream.removesuffix("_across"), self._site, self._walk.top
+        if step is not None and tensor not in self._held:
+            site, step = self._locate(step)
+            first = self._walk.first(step)
+        if tensor == "rows":
+            rows = row_fields(self._variant, len(self._trace.fields))
+            return lambda field, query: rows.load(
+                site.b, site.h, dsl.iota(field), first + dsl.iota(query), bounded=(3,)
+            )
+        if tensor == "gradient":
+            load = functools.partial(self._variant.sequences.load, self._trace.gradient, site.b, site.h)
+            return lambda tokens, columns: load(first + dsl.iota(tokens), dsl.iota(columns))
+        return functools.partial(self._variant.read, tensor, site, first)
+
+    def begin(self) -> Sequence[Phase]:
+        config, work, trace, site = self._config, self._work, self._trace, self._site
+        wide, operand = config.request.dtype("accumulator"), config.request.dtype("key")
+        self._unit = self._variant.unit(site)
+        self._registers = {
+            name: Variable.of(name, self.read(name, None)(config.held, config.depths[name]).to(operand))
+            for name in self._held[: 1 + work.needs_score_gradient]
+            if name not in self._streams
+        }
+        self._sums = {
+            name: Variable.of(f"d_{name}", dsl.full(0, wide, config.held, config.widths[name]))
+            for name in sorted(work.kept)
+        }
+        self._tokens = self._walk.top + dsl.iota(config.held)
+        self._fields = {}
+        if not work.keys_held:
+            for index, name in enumerate(trace.fields):
+                stored = row_fields(self._variant, len(trace.fields)).load(
+                    site.b, site.h, index, self._tokens, bounded=(3,)
+                )
+                self._fields[name] = Variable.of(name, stored)
+        if work.survey:
+            self._delta = Variable.of(
+                "delta", self._variant.rows(site, self._queries, self._keys).full(0, partial=True)
+            )
+        return list(self._phases())
+
+    def _phases(self) -> Iterator[Phase]:
+        work, rows = self._work, self._present("rows")
+        for index, name in enumerate(("project", "project_gradient")[: 1 + work.needs_score_gradient]):
+            pair = self._held[index], self._streamed[index]
+            yield Phase(name, functools.partial(self._project, *pair), reads=self._present(*pair))
+        yield Phase("weigh", self._weigh, needs=("project",), reads=rows)
+        needs = ("weigh", "project_gradient")[: 1 + work.needs_score_gradient]
+        yield Phase("differentiate", self._differentiate, needs=needs, reads=rows)
+
+        def combining(name: str, run: Callable[[str, Step], Pending]) -> Phase:
+            return Phase(
+                f"combine_{name}", functools.partial(run, name), needs=("differentiate",), reads=(self._partner(name),)
+            )
+
+        # The crossed products go between the kept ones, so that sharing and adding both run under a product.
+        kept = [combining(name, self._combine) for name in sorted(work.kept, reverse=True)]
+        yield from kept[:-1]
+        if work.crossed:
+            yield Phase("share", self._share, needs=("differentiate",))
+        yield from (combining(name, self._cross) for name in sorted(work.crossed))
+        yield from kept[-1:]
+        for name in sorted(work.crossed):
+            yield Phase(f"add_{name}", functools.partial(self._add, name), needs=(f"combine_{name}",))
+
+    def _present(self, *streams: str) -> tuple[str, ...]:
+        return tuple(name for name in streams if name in self._streams)
+
+    def _partner(self, name: str) -> str:
+        return self._present(f"{PARTNERS[name]}_across", PARTNERS[name])[0]
+
+    def _project(self, held: str, streamed: str, step: Step) -> Pending:
+        config = self._config
+        into = Variable(f"{held}_by_{streamed}", config.request.dtype("scores"), config.held, config.streamed)
+        operand = self._registers[held].get() if held in self._registers else step.tiles[held]
+        return config.tile.project(into, operand, step.tiles[streamed], config.depths[held])
+
+    def _weigh(self, step: Step) -> _Weighed:
+        site, index = self._locate(step.index)
+        site = self._trace.blocks.at(site, self._tokens, self._walk.first(index) + dsl.iota(self._config.streamed))
+        products = step.results["project"]
+        scores = self._walk.scores(site, index, products, self._keys, whole_rows=False)
+        fields: Mapping[str, Tile] = {name: field.get() for name, field in self._fields.items()}
+        if self._work.keys_held:
+            fields = _Picked(self._trace.fields, step.tiles, self._queries)
+        rows = self._variant.rows(site.at(kv_idx=None), self._queries, self._keys, self._unit)
+        with dsl.valid_where(lambda: site.q_idx < site.q_len):
+            return _Weighed(site, products, scores, *self._trace.state.recompute(rows, fields, scores))
+
+    def _differentiate(self, step: Step) -> dict[str, Tile]:
+        """The left factor of each gradient's product. That of dQ and dK is yet to be multiplied by the unit."""
+        config, variant, weighed = self._config, self._variant, step.results["weigh"]
+        site, scores, factors = weighed.site, weighed.scores, {"value": variant.thin(weighed.site, weighed.weights)}
+        if self._work.needs_score_gradient:
+            d_weights = variant.thin(site, step.results["project_gradient"])
+            with dsl.valid_where(lambda: site.q_idx < site.q_len):
+                gradient = weighed.gradient(d_weights)
+            for name, value in gradient.fields.items():
+                self._fields[name].set(value)
+            if self._work.survey:
+                self._delta.set(self._delta.get() + scores.total(weighed.weights * d_weights))
+            if self._work.inputs:
+                modified = Pullback([scores.values], [gradient.scores * self._unit], [weighed.products])
+                for pullback in (modified, gradient.inputs):
+                    scatter(pullback, self._trace.wanted, config.request, lambda tile: scores.hide(tile, 0))
+            factors["query"] = factors["key"] = _through_scores(
+                scores, weighed.products, gradient.scores, bool(variant.blueprint.score)
+            )
+        dtype = config.request.dtype("weights")
+        return {name: tile.broadcast(config.held, config.streamed).to(dtype) for name, tile in factors.items()}
+
+    def _combine(self, name: str, step: Step) -> Pending:
+        factor, partner = step.results["differentiate"][name], step.tiles[self._partner(name)]
+        return self._config.tile.combine(self._sums[name], factor, partner, self._config.streamed)
+
+    def _share(self, step: Step) -> None:
+        self._slot = self._trace.turn.slot
+        self._trace.turn.advance()
+        for name, buffer in self._trace.factors.items():
+            buffer[self._slot].store(step.results["differentiate"][name])
+        dsl.barrier()
+
+    def _cross(self, name: str, step: Step) -> Pending:
+        config, crossing = self._config, self._config.crossings[name]
+        into = Variable(f"d_{name}", config.request.dtype("accumulator"), crossing.tokens, crossing.width)
+        factor, partner = self._trace.factors[name][self._slot], step.tiles[self._partner(name)]
+        return config.tile.combine(into, factor, partner, crossing.summed, accumulate=False)
+
+    def _add(self, name: str, step: Step) -> None:
+        (site, index), crossing = self._locate(step.index), self._config.crossings[name]
+        head = site.h if name == "query" else site.h // self._variant.sequences.group
+        at = site.b, head, self._walk.first(index) + dsl.iota(crossing.tokens), dsl.iota(crossing.width)
+        Total(summed(self._variant, name, crossed=True)).add(step.results[f"combine_{name}"], at, bounded=(2, 3))
+
+    def finish(self) -> None:
+        if self._work.survey:
+            delta = dsl.reduce_sum(self._delta.get(), self._keys)
+            surveyed_delta(self._variant).store(delta, self._site.b, self._head, self._tokens, bounded=(2,))
+        for name, variable in self._sums.items():
+            tile, store = variable.get() * (1 if name == "value" else self._unit), functools.partial(self._store, name)
+            if name in self._config.exits:
+                stream = self._config.exits[name]
+                store_coalesced(self._trace.exits[stream], tile, store)
+            else:
+                store(tile, *tile.axes)
+
+    def _store(self, name: str, tile: Tile, tokens: Axis, columns: Axis) -> None:
+        variant, token = self._variant, self._walk.top + dsl.iota(tokens)
+        at, own = (self._site.b, self._head, token, dsl.iota(columns)), token < self._walk.bottom
+        if variant.verbatim(name):
+            variant.sequences.declare(f"{name}_gradient", variant.columns(name), writable=True)
+            variant.sequences.store(f"{name}_gradient", tile, *at, where=own)
+        else:
+            summed(variant, name, crossed=False).store(tile, *at, where=own, bounded=(3,))
+
+
+def _through_scores(scores: Scores, products: Tile, gradient: Tile, modified: bool) -> Tile:
+    """Back through the score functions, whose slopes may be anything where keys are hidden."""
+    (found,) = dsl.vjp([scores.values], [gradient], [products])
+    if found is None:
+        return dsl.full(0, products.dtype)
+    return scores.hide(found, 0) if modified else found

@@ -1,0 +1,138 @@
+"""The small kernels on either side of the backward pass, which look at one row at a time."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+
+import attrs
+
+from attnkit import dsl
+from attnkit.blueprint import Config
+from attnkit.components.kernels.totals import BINS, Total, scatter
+from attnkit.components.kernels.variant import Variant
+from attnkit.dsl import Tile
+from attnkit.layout import Axis, spread
+from attnkit.targets import DType
+from attnkit.traits import DifferentiableState, Pullback, Request, Site
+
+_ROWS = 32
+
+
+@attrs.frozen(eq=False)
+class _Strip:
+    """Some whole rows of one head."""
+
+    variant: Variant
+    site: Site
+    first: Tile
+    tokens: Axis
+    columns: Axis
+    length: Tile
+
+    @property
+    def at(self) -> tuple[Tile, Tile, Tile, Tile]:
+        return self.site.b, self.site.h, self.first + dsl.iota(self.tokens), dsl.iota(self.columns)
+
+
+@contextlib.contextmanager
+def _strips(name: str, config: Config, request: Request, role: str, kernels: list[dsl.Kernel]) -> Iterator[_Strip]:
+    """Trace a kernel over the rows of a tensor. `site.h` counts that tensor's own heads."""
+    target, on_cpu = request.target, request.target.vendor == "cpu"
+    planes, vector = (1, 1) if on_cpu else (4, 16 // request.signature.dtype.bytes)
+    with dsl.kernel(name, target, planes) as kernel:
+        variant = Variant(config.blueprint, request)
+        (heads, longest), step = variant.sequences.extent(role), target.plane_size if on_cpu else 8 * vector
+        size = -(-variant.columns(role) // step) * step
+        tokens, columns = spread(
+            ("token", _ROWS), ("column", size), planes=planes, lanes=target.plane_size, vector=vector
+        )
+        strips, cube = dsl.ceil_div(longest, _ROWS), dsl.cube_index()
+        dsl.launch(variant.sequences.batches.to(DType.int64) * heads * strips)
+        site = variant.site(cube // strips // heads, cube // strips % heads)
+        length = site.kv_len if role in ("key", "value") else site.q_len
+        yield _Strip(variant, site, cube % strips * _ROWS, tokens, columns, length)
+    kernels.append(kernel)
+
+
+def row_fields(variant: Variant, count: int) -> dsl.Tensor:
+    """The workspace of what the state prepares for each row: [batch, heads, fields, queries]."""
+    sequences = variant.sequences
+    shape = [sequences.batches, sequences.heads, count, dsl.ceil_div(sequences.longest_query, _ROWS) * _ROWS]
+    return dsl.Tensor.workspace("rows", variant.dtype, shape, alignment=16 // variant.dtype.bytes)
+
+
+def surveyed_delta(variant: Variant) -> dsl.Tensor:
+    """The workspace in which a survey leaves each row's delta."""
+    sequences = variant.sequences
+    return dsl.Tensor.workspace("delta", variant.dtype, [sequences.batches, sequences.heads, sequences.longest_query])
+
+
+def prepare_kernel(
+    config: Config, request: Request, saved: Sequence[str], wanted: Collection[str], surveyed: bool
+) -> tuple[dsl.Kernel, list[str]]:
+    """The kernel that takes dO back through the writer and has the state prepare each row, and the fields' names."""
+    kernels: list[dsl.Kernel] = []
+    with _strips("prepare_rows", config, request, "output", kernels) as strip:
+        variant, state, (b, h, token, column) = strip.variant, config.state, strip.at
+        assert isinstance(state, DifferentiableState)
+        sequences, inside = variant.sequences, token < strip.length
+
+        def load(name: str) -> Tile:
+            sequences.declare(name, variant.columns("output"))
+            return sequences.load(name, *strip.at).to(variant.dtype)
+
+        def of_row(name: str) -> Tile:
+            return dsl.Tensor(name, variant.dtype, [None] * 3).load(b, h, token, bounded=(2,))
+
+        output, gradient = load("attended" if variant.has_writer else "output"), load("output_gradient")
+        if variant.has_writer:
+            output, counted = dsl.watch(output), inside & (column < variant.columns("output"))
+            written = variant.written(strip.site, output, token, column).broadcast(*output.axes)
+            scatter(Pullback([written], [gradient], [output]), wanted, request, lambda g: dsl.where(counted, g, 0))
+            (through,) = dsl.vjp([written], [gradient], [output])
+            gradient = dsl.where(counted, 0.0 if through is None else through, 0).to(request.signature.dtype)
+            sequences.declare_workspace("attended_gradient", variant.columns("output"))
+            sequences.store("attended_gradient", gradient, *strip.at)
+        delta = dsl.reduce_sum((output * gradient).broadcast(strip.tokens, strip.columns), strip.columns)
+        if surveyed:
+            delta = surveyed_delta(variant).load(b, h, token, bounded=(2,))
+        rows = variant.rows(strip.site.at(q_idx=token), strip.tokens, Axis("key", ()))
+        with dsl.valid_where(lambda: inside):
+            fields, pullback = state.prepare_gradient(
+                rows, {name: of_row(f"saved_{name}") for name in saved}, delta, of_row("lse_gradient")
+            )
+        scatter(pullback, wanted, request, lambda g: dsl.where(inside, g, 0))
+        for index, value in enumerate(fields.values()):
+            row_fields(variant, len(fields)).store(dsl.where(inside, value, 0), b, h, index, token)
+    return kernels[0], list(fields)
+
+
+def summed(variant: Variant, role: str, crossed: bool) -> dsl.Tensor:
+    """The workspace of a gradient that is not stored straight from registers."""
+    request, sequences = variant.request, variant.sequences
+    shape = [sequences.batches, *sequences.extent(role), -(-variant.columns(role) // 4) * 4]
+    if crossed and request.deterministic:
+        return dsl.Tensor.workspace(f"summed_{role}", DType.int64, [*shape, BINS], zeroed=True)
+    return dsl.Tensor.workspace(
+        f"summed_{role}", variant.dtype, shape, zeroed=crossed, alignment=16 // variant.dtype.bytes
+    )
+
+
+def deliver_kernel(config: Config, request: Request, role: str, crossed: bool, wanted: Collection[str]) -> dsl.Kernel:
+    """The kernel that takes a gradient from its workspace to the caller, back through the reader if there is one."""
+    kernels: list[dsl.Kernel] = []
+    with _strips(f"deliver_{role}", config, request, role, kernels) as strip:
+        variant, (_, _, token, column) = strip.variant, strip.at
+        gradient = Total(summed(variant, role, crossed)).read(strip.at, variant.dtype, bounded=(2, 3))
+        if crossed and role != "value":
+            gradient = gradient * variant.unit(strip.site)
+        if variant.verbatim(role):
+            variant.sequences.declare(f"{role}_gradient", variant.columns(role), writable=True)
+            variant.sequences.store(f"{role}_gradient", gradient, *strip.at)
+        else:
+            site = strip.site if role == "query" else strip.site.at(h=strip.site.h * variant.sequences.group)
+            tile = variant.read(role, site, strip.first, strip.tokens, strip.columns)
+            inside = (token < strip.length) & (column < variant.columns(role))
+            scatter(Pullback([tile], [gradient]), wanted, request, lambda g: dsl.where(inside, g, 0))
+    return kernels[0]

@@ -1,0 +1,155 @@
+"""The standard stage of the backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import gcd
+
+import attrs
+
+from attnkit import layout
+from attnkit.blueprint import register
+from attnkit.components._validators import flag, one_of
+from attnkit.components.stage.attention import Place
+from attnkit.components.stage.layouts import elements, exit_stream, extent, held_axis
+from attnkit.layout import Axis, MemoryLayout, Owner
+from attnkit.traits import (
+    Crossing,
+    GradientConfig,
+    InvalidConfig,
+    PartitionConfig,
+    Pass,
+    Request,
+    Stream,
+    TileConfig,
+    Tiling,
+)
+
+PARTNERS = {"query": "key", "key": "query", "value": "gradient"}
+"""What each gradient's product reads, beside the scores' gradient or, for the values, the weights."""
+
+
+@register("stage", "gradient")
+@attrs.frozen(kw_only=True)
+class GradientStage:
+    """Hold keys still for dK and dV. dQ comes from the same kernel, or from one that holds queries still."""
+
+    held: Place = attrs.field(default="registers", validator=one_of("registers", "shared"))
+    """Where the held tokens stay."""
+    output: Place = attrs.field(default="registers", validator=one_of("registers", "shared"))
+    """Where their gradients are stored from."""
+    fused: bool = attrs.field(default=False, validator=flag)
+    """Add up dQ atomically while keys are held: five products, not seven. Reproducible gradients rule it out."""
+    split: bool = attrs.field(default=False, validator=flag)
+    """Find dK and dV in a kernel each, where both would not fit in registers."""
+
+    def passes(self, request: Request, gradients: frozenset[str], inputs: bool, ordered: bool) -> Sequence[Pass]:
+        of_queries, of_keys = gradients & {"query"}, gradients - {"query"}
+        if ordered:
+            last = Pass(keys_held=False, kept=of_queries, crossed=of_keys, inputs=inputs)
+            return [Pass(keys_held=False, survey=True), last]
+        groups = [frozenset({name}) for name in sorted(of_keys)] if self.split else [of_keys] if of_keys else []
+        passes = [Pass(keys_held=True, kept=group) for group in groups]
+        if self.fused and "key" in gradients and not request.deterministic:
+            passes[0] = attrs.evolve(passes[0], crossed=of_queries, inputs=inputs)
+        elif of_queries or inputs:
+            passes.append(Pass(keys_held=False, kept=of_queries, inputs=inputs))
+        return passes
+
+    def expand_config(
+        self,
+        request: Request,
+        work: Pass,
+        tile: TileConfig,
+        partitions: PartitionConfig,
+        tiling: Tiling,
+        verbatim: frozenset[str],
+        fields: int,
+    ) -> GradientConfig:
+        dtype, order = request.dtype("key"), -1 if work.keys_held else 1
+        held_name, streamed_name = ("query", "key")[::order]
+        held = held_axis(held_name, tile, partitions, tiling)
+        streamed = tile.columns(streamed_name, elements(tiling, "seq_kv"))
+        # One name for both, so that gradients of one size can leave through one buffer.
+        head, value = (("column", elements(tiling, name)) for name in ("head_dim", "val_dim"))
+        columns = {"query": head, "key": head, "value": value, "gradient": value}
+        held_pair, streamed_pair = (("query", "gradient"), ("key", "value"))[::order]
+        streams: dict[str, Stream] = {}
+
+        def add(tensor: str, across: bool) -> None:
+            tokens = extent(held if tensor in held_pair else streamed)
+            placed = (tile.combine_memory if across else tile.project_memory)(tokens, columns[tensor], dtype)
+            if tensor not in streams or streams[tensor].layout != placed:
+                name = f"{tensor}_across" if across else tensor
+                streams[name] = Stream(
+                    name=name,
+                    dtype=dtype,
+                    tokens=tokens,
+                    columns=columns[tensor],
+                    layout=placed,
+                    held=tensor in held_pair,
+                    verbatim=tensor in verbatim | {"gradient"} and dtype is request.signature.dtype,
+                )
+
+        for index in range(1 + work.needs_score_gradient):
+            add(streamed_pair[index], across=False)
+            if self.held == "shared":
+                add(held_pair[index], across=False)
+        if work.keys_held and fields:
+            shape = ("field", fields), extent(streamed)
+            streams["rows"] = Stream(
+                name="rows",
+                dtype=request.dtype("scores"),
+                tokens=shape[0],
+                columns=shape[1],
+                layout=MemoryLayout.rows(*shape),
+            )
+        for name in sorted(work.kept | work.crossed):
+            add(PARTNERS[name], across=True)
+
+        widths = {name: tile.width(*size) for name, size in columns.items()}
+        leaving = [name for name in sorted(work.kept) if name in verbatim and self.output == "shared"]
+        return GradientConfig(
+            request=request,
+            work=work,
+            tile=tile,
+            planes=partitions.planes,
+            held=held,
+            streamed=streamed,
+            depths={name: tile.depth(*size) for name, size in columns.items()},
+            widths=widths,
+            streams=tuple(streams.values()),
+            crossings={name: _crossing(request, tile, held, streamed, columns[name], name) for name in work.crossed},
+            exits={name: exit_stream("exit", request.signature.dtype, held, widths[name]) for name in leaving},
+        )
+
+
+def _crossing(
+    request: Request, tile: TileConfig, held: Axis, streamed: Axis, width: tuple[str, int], name: str
+) -> Crossing:
+    """Deal a [streamed, width] result to those who own the partitions: by rows as far as they go, then by columns."""
+    rows = Axis("", tile.rows)
+    if streamed.size % rows.size:
+        raise InvalidConfig(f"tiling: a step must stream whole tiles of {rows.size} tokens; got {streamed.size}.")
+    down, across = streamed.size // rows.size, width[1] // (tile.size.val_dim or 1)
+    owners: tuple[list[layout.Digit], list[layout.Digit]] = [], []
+    for digit in Axis("", held.split(rows.size)[1]).owned_by(Owner.LANE, Owner.PLANE):
+        by_rows = gcd(digit.size, down) if digit.owner is Owner.PLANE else 1
+        by_columns = gcd(digit.size // by_rows, across)
+        owners[0].append(attrs.evolve(digit, size=by_rows))
+        owners[1].append(attrs.evolve(digit, size=by_columns, step=digit.step * by_rows))
+        down, across = down // by_rows, across // by_columns
+    dtype = request.dtype("weights")
+    factor = Stream(
+        name=f"factor_of_{name}",
+        dtype=dtype,
+        tokens=extent(held),
+        columns=extent(streamed),
+        layout=tile.combine_memory(extent(held), extent(streamed), dtype),
+    )
+    return Crossing(
+        factor=factor,
+        tokens=Axis(streamed.name, [*tile.rows, layout.register(down), *owners[0]]),
+        summed=tile.columns(*extent(held)),
+        width=Axis(width[0], [*tile.width(width[0], across * (tile.size.val_dim or 1)).digits, *owners[1]]),
+    )
