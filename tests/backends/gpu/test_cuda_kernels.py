@@ -1,0 +1,34 @@
+"""The CUDA source of whole kernels compiles, and the default kernels compile well. No GPU is needed."""
+
+import pytest
+import torch
+
+import attnkit as ak
+from attnkit import components as c
+
+pytest.importorskip("cuda.bindings")
+pytest.importorskip("nvidia", reason="NVRTC is not installed")
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("head", [64, 128, 256])
+@pytest.mark.parametrize("mask", [None, c.Causal()], ids=["full", "causal"])
+def test_default_kernels_neither_spill_nor_serialise_their_products(target, head, mask):
+    compiled = ak.Attention(mask=mask).emit(target, head_dim=head, dtype=torch.bfloat16).compile()
+    assert (compiled.resources.spills, compiled.resources.scratch_bytes) == (0, 0)
+    assert "serialized" not in compiled.log
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize(
+    ("fields", "problem"),
+    [
+        ({"score": [c.Softcap(30.0), c.Alibi()], "mask": c.TensorMask(), "state": c.Softmax(sinks=True)}, {}),
+        ({}, {"head_dim": 59, "q_len": 1}),
+        ({}, {"dtype": torch.float32}),
+    ],
+    ids=["variant", "misaligned-decoding", "float32"],
+)
+def test_other_kernels_compile(target, fields, problem):
+    program = ak.Attention(**fields).emit(target, **{"head_dim": 64, "dtype": torch.float16, **problem})
+    assert all(f".entry {kernel.name}(" in kernel.compile().assembly for kernel in program.kernels)

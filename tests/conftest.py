@@ -1,0 +1,141 @@
+"""The back ends that end-to-end tests run on. `pytest -m gpu` selects the tests that need a GPU."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import attrs
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import attnkit as ak
+from attnkit.components import MatrixTile
+from attnkit.runtime.compilers import toolchain
+from attnkit.runtime.devices import executor_for
+from attnkit.targets import Target, get_target
+from attnkit.testing import assert_accurate
+
+settings.register_profile(
+    "attnkit", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("attnkit")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA or AMD GPU")
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@attrs.frozen
+class Backend:
+    """A way to run attention. Within a test that takes one as a fixture, plain calls run on it."""
+
+    name: str
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda", 0) if self.name.startswith("gpu") else torch.device("cpu")
+
+    @property
+    def interpreted(self) -> bool:
+        return self.name.startswith("interpret")
+
+    @property
+    def target(self) -> Target:
+        if self.device.type == "cuda":
+            return executor_for(self.device).target
+        return get_target(self.name.rpartition("-")[2])
+
+    @property
+    def dtypes(self) -> list[torch.dtype]:
+        halves = [torch.bfloat16, torch.float16]
+        wide = [torch.float32, torch.float64] if self.target.vendor == "cpu" else [torch.float32]
+        return halves if self.name == "gpu-sm_80" else halves + wide
+
+    def attention(self, dtype: torch.dtype = torch.bfloat16, **fields) -> ak.Attention:
+        """An `Attention` for tensors of this dtype, with what this back end forces."""
+        if self.name == "gpu-sm_80" and dtype.itemsize == 2:
+            fields = {"tile": MatrixTile("16x8x16"), **fields}
+        return ak.Attention(**fields)
+
+    def randn(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """The same numbers on every device."""
+        return torch.randn(shape, dtype=torch.promote_types(dtype, torch.float32)).to(self.device, dtype)
+
+    def tensors(
+        self, queries, keys=None, *, batch=1, heads=2, kv_heads=None, head=64, value=None, dtype=torch.bfloat16
+    ) -> list[torch.Tensor]:
+        """Random q, k and v."""
+        shared = batch, heads if kv_heads is None else kv_heads, queries if keys is None else keys
+        shapes = (batch, heads, queries, head), (*shared, head), (*shared, head if value is None else value)
+        return [self.randn(*shape, dtype=dtype) for shape in shapes]
+
+    def check(self, q, k, v, *, inputs=None, scale=None, **fields) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Attend with a blueprint's fields, assert the accuracy rule, and return the output and the LSE."""
+        attend = self.attention(q.dtype, **fields)
+        has_lse = attend.blueprint.state is None or attend.blueprint.state.has_lse
+        result = attend(q, k, v, inputs=inputs, scale=scale, return_lse=has_lse)
+        out, lse = result if has_lse else (result, None)
+        assert (out.dtype, out.device) == (q.dtype, q.device)
+        assert_accurate(out, attend, q, k, v, inputs=inputs, scale=scale, lse=lse)
+        return out, lse
+
+    def mode(self) -> contextlib.AbstractContextManager[None]:
+        if self.name.startswith("simulate"):
+            return ak.simulate(self.target)
+        return ak.interpret(self.target) if self.interpreted else contextlib.nullcontext()
+
+
+def _dirty(allocate):
+    """Wrap an allocator, so that what a kernel leaves unwritten shows."""
+
+    def allocate_dirty(*args, **kwargs):
+        tensor = allocate(*args, **kwargs)
+        junk = math.nan if tensor.is_floating_point() else 0x55555555 if tensor.dtype is torch.int32 else 1
+        tensor.detach().fill_(junk)
+        return tensor
+
+    return allocate_dirty
+
+
+def _backends(name: str, *members: str):
+    params = [pytest.param(each, marks=[pytest.mark.gpu] * each.startswith("gpu")) for each in members]
+
+    @pytest.fixture(name=name, params=params)
+    def fixture(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Iterator[Backend]:
+        backend = Backend(request.param)
+        if backend.name.startswith("simulate"):
+            request.getfixturevalue("clang")
+        if backend.name == "gpu-sm_80" and backend.target.name != "sm_90":
+            pytest.skip("only on sm_90 do the sm_80 components differ from the defaults")
+        for allocator in ("empty", "empty_strided", "empty_like"):
+            monkeypatch.setattr(torch, allocator, _dirty(getattr(torch, allocator)))
+        torch.manual_seed(0)
+        with backend.mode():
+            yield backend
+
+    return fixture
+
+
+_GPUS = ("gpu", "gpu-sm_80")
+_INTERPRETED = ("interpret-cpu", "interpret-sm_80", "interpret-sm_90")
+_SIMULATED = ("simulate-gfx942", "simulate-gfx950", "simulate-gfx90a")
+
+_every = _backends("backend", "cpu", *_INTERPRETED, *_SIMULATED, *_GPUS)
+# One of each kind, for tests whose kernels no other test shares.
+_one_of_each = _backends("family", "cpu", "interpret-sm_90", "simulate-gfx942", "gpu")
+_real = _backends("hardware", "cpu", *_GPUS)
+
+
+@pytest.fixture
+def clang() -> None:
+    """Skips the test where HIP source cannot be compiled."""
+    try:
+        toolchain.zig()
+    except ak.Unavailable as error:
+        pytest.skip(str(error))
