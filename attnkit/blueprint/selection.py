@@ -45,7 +45,9 @@ def objection(
     routine: Routine, request: Request, forced: Implementation, blueprint: Blueprint, protocol: type = object
 ) -> str | None:
     """Why a routine cannot serve, or None."""
-    outside = next(routine.scope.objections(request, "attention", blueprint.deterministic), None)
+    outside = next(
+        routine.scope.objections(request, "attention", blueprint.deterministic or request.deterministic), None
+    )
     if outside is None and not isinstance(routine, protocol):
         return f"it is not a {protocol.__name__}"
     try:

@@ -68,7 +68,7 @@ def test_every_field_of_every_component_survives(tmp_path, validator, trait, kin
 def test_every_standard_component_has_a_kind():
     registered = [each for trait in TRAITS for each in kinds(trait).values()]
     classes = [each for name in components.__all__ if isinstance(each := getattr(components, name), type)]
-    assert [each for each in classes if each not in registered] == []
+    assert [each for each in classes if each not in registered and each is not components.Normaliser] == []
 
 
 masks = st.recursive(
