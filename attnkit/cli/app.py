@@ -8,7 +8,7 @@ import typer
 
 import attnkit
 from attnkit.cli.bench.command import bench
-from attnkit.cli.options import AsJson, Imports, Seed, Shape, Source, with_shape
+from attnkit.cli.options import AsJson, Backward, Imports, Seed, Shape, Source, with_shape
 
 app = typer.Typer(
     add_completion=False,
@@ -45,6 +45,7 @@ def run(
     device: Annotated[
         str | None, typer.Option(metavar="NAME", help="A torch device; by default a GPU, if any.")
     ] = None,
+    backward: Backward = False,
     seed: Seed = 0,
     as_json: AsJson = False,
     imports: Imports = None,
@@ -53,7 +54,7 @@ def run(
     blueprint = attnkit.Blueprint.load(source)
     from attnkit.cli.run import run
 
-    if not run(blueprint, shape, simulate, device, seed, as_json):
+    if not run(blueprint, shape, simulate, device, backward, seed, as_json):
         raise typer.Exit(1)
 
 
@@ -64,13 +65,14 @@ def emit(
     shape: Shape,
     target: TargetName,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write into.")],
+    backward: Backward = False,
     imports: Imports = None,
 ) -> None:
     """Write source, assembly, machine code and a launch manifest. No GPU is needed."""
     blueprint = attnkit.Blueprint.load(source)
     from attnkit.cli.emit import emit
 
-    emit(blueprint, shape, target, output)
+    emit(blueprint, shape, target, output, backward)
 
 
 @app.command()
@@ -81,6 +83,7 @@ def check(
     target: Annotated[
         str | None, typer.Option(metavar="T", help="Check one target, and compile for it to count registers.")
     ] = None,
+    backward: Backward = False,
     as_json: AsJson = False,
     imports: Imports = None,
 ) -> None:
@@ -88,7 +91,7 @@ def check(
     blueprint = attnkit.Blueprint.load(source)
     from attnkit.cli.check import check
 
-    if not check(blueprint, shape, target, as_json):
+    if not check(blueprint, shape, target, backward, as_json):
         raise typer.Exit(1)
 
 
@@ -113,6 +116,41 @@ def explain(
     from attnkit.cli.explain import explain
 
     explain(blueprint, shape, target, None if objective is None else objective is Objective.DETERMINISM)
+
+
+@app.command()
+@with_shape
+def show(
+    source: Source,
+    shape: Shape,
+    target: LocalTarget = None,
+    head: Annotated[int, typer.Option(min=0, max=2**16, metavar="N", help="The query head to draw.")] = 0,
+    image: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw into a .png, .svg or .pdf file.")] = None,
+    seed: Seed = 0,
+    imports: Imports = None,
+) -> None:
+    """Draw the mask, the bias and the skipped blocks, and who owns each score."""
+    blueprint = attnkit.Blueprint.load(source)
+    from attnkit.cli.show import show
+
+    show(blueprint, shape, target, head, seed, image)
+
+
+@app.command()
+@with_shape
+def tune(
+    source: Source,
+    shape: Shape,
+    target: LocalTarget = None,
+    trials: Annotated[int, typer.Option(min=1, metavar="N", help="The most implementations to compile.")] = 40,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the winner, and leave the file alone.")] = False,
+    imports: Imports = None,
+) -> None:
+    """Search for the fastest forward kernel, and write it into the file."""
+    blueprint = attnkit.Blueprint.load(source)
+    from attnkit.cli.tuning.command import tune
+
+    tune(blueprint, source, shape, target, trials, dry_run)
 
 
 @app.command("list")

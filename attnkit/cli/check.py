@@ -11,23 +11,25 @@ from attnkit.cli.options import Shape
 from attnkit.cli.printing import inline, print_columns, print_json, title
 from attnkit.cli.workload import Workload
 from attnkit.ops.attention import Attention
-from attnkit.ops.program import Program
+from attnkit.ops.program import EmittedKernel, Program
 from attnkit.targets import Target, get_target, target_names
 
 _MATHEMATICS = ("score", "mask", "state", "scale", "dropout", "query_reader", "key_reader", "value_reader", "writer")
 
 
-def check(blueprint: Blueprint, shape: Shape, target_name: str | None, as_json: bool) -> bool:
+def check(blueprint: Blueprint, shape: Shape, target_name: str | None, backward: bool, as_json: bool) -> bool:
     """Print what a blueprint expands into, and say whether it is sound.
 
     Among all targets, one that cannot run it is no fault, unless the blueprint has a table for that target.
+    The backward pass is checked wherever the blueprint forces any of it.
     """
     reports: dict[str, dict[str, Any]] = {}
     faulty = False
     for target in map(get_target, [target_name] if target_name else target_names()):
         workload = Workload.of(blueprint, shape, target)
+        trains = backward or forced_for(blueprint, target.name).backward is not None
         try:
-            program = Attention(blueprint).emit(target, workload.problem)
+            program = Attention(blueprint).emit(target, workload.with_gradients() if trains else workload.problem)
         except (InvalidConfig, Unavailable) as error:
             if target_name and not as_json:
                 raise
@@ -53,24 +55,33 @@ def choices(config: Config) -> dict[str, Any]:
 def _report(program: Program, target: Target, compiled: bool) -> dict[str, Any]:
     config, chosen = program.config, choices(program.config)
     forced = encode(forced_for(config.blueprint, target.name), forms.IMPLEMENTATION, lenient=True)
-    units = config.schedule_config.planes * target.plane_size * config.schedule_config.resident_cubes
     report = {
         "routine": config.routine,
         "implementation": chosen,
         "inferred": [path for path, _ in _leaves(chosen) if path not in dict(_leaves(forced))],
         "stage": {"queries": config.stage_config.queries.size, "keys": config.stage_config.keys.size},
-        "planes": {"used": config.schedule_config.planes, "budget": target.max_planes},
-        "shared_bytes": {"used": config.shared_bytes, "budget": target.shared_bytes},
+        **_budgets(program.kernels[-1], target, compiled, config.schedule_config.resident_cubes),
         "workspace_bytes": program.workspace_bytes,
     }
-    if compiled and target.vendor != "cpu":
-        report["registers"] = _registers(program, min(target.unit_registers, target.processor_registers // units))
+    if program.backward is not None:
+        report["backward"] = {each.name: _budgets(each, target, compiled) for each in program.backward.kernels}
     return report
 
 
-def _registers(program: Program, budget: int) -> dict[str, Any]:
+def _budgets(kernel: EmittedKernel, target: Target, compiled: bool, resident_cubes: int = 1) -> dict[str, Any]:
+    if target.vendor == "cpu":
+        return {}
+    budgets = {
+        "planes": {"used": kernel.block // target.plane_size, "budget": target.max_planes},
+        "shared_bytes": {"used": kernel.shared_bytes, "budget": target.shared_bytes},
+    }
+    share = target.processor_registers // (kernel.block * resident_cubes)
+    return budgets | ({"registers": _registers(kernel, min(target.unit_registers, share))} if compiled else {})
+
+
+def _registers(kernel: EmittedKernel, budget: int) -> dict[str, Any]:
     try:
-        resources = program.compile().resources
+        resources = kernel.compile().resources
     except Unavailable as error:
         return {"used": None, "budget": budget, "reason": str(error)}
     return {"used": resources.registers, "budget": budget, "spills": resources.spills}
@@ -108,11 +119,15 @@ def _print_target(heading: str, report: dict[str, Any]) -> None:
             lines[key, origin] = value
     rows = [(path, origin, inline(value)) for (path, origin), value in lines.items()]
     rows.append(("one step", "", "{queries} queries x {keys} keys".format(**report["stage"])))
-    rows.append(("planes", "", _against_budget(report["planes"])))
-    rows.append(("shared bytes", "", _against_budget(report["shared_bytes"])))
-    if "registers" in report:
-        rows.append(("registers", "", _against_budget(report["registers"])))
-    print_columns(rows)
+    print_columns([*rows, *((name, "", text) for name, text in _budget_rows(report))])
+    for name, budgets in report.get("backward", {}).items():
+        print(f"  backward kernel {name}")
+        print_columns(_budget_rows(budgets), 4)
+
+
+def _budget_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
+    names = [name for name in ("planes", "shared_bytes", "registers") if name in report]
+    return [(name.replace("_", " "), _against_budget(report[name])) for name in names]
 
 
 def _against_budget(entry: dict[str, Any]) -> str:

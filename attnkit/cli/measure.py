@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -42,10 +42,25 @@ def inference(blueprint: Blueprint, tensors: Tensors) -> Callable[[], torch.Tens
     return call
 
 
+def training(blueprint: Blueprint, tensors: Tensors) -> Callable[[], torch.Tensor]:
+    """A forward and a backward call, on tracked tensors, with dropout off. It returns the output."""
+    attend, given = Attention(blueprint).eval(), (tensors.q, tensors.k, tensors.v, *tensors.inputs.values())
+    sources = [each for each in given if getattr(each, "requires_grad", False)]
+
+    def call() -> torch.Tensor:
+        output = attend(tensors.q, tensors.k, tensors.v, inputs=tensors.inputs)
+        torch.autograd.grad(output, sources, output.detach(), retain_graph=True, allow_unused=True)
+        return output
+
+    return call
+
+
 def inaccuracy(output: torch.Tensor, blueprint: Blueprint, tensors: Tensors) -> str | None:
-    """How an output breaks the accuracy rule, or None."""
+    """How an output, or its gradients if it has any, break the accuracy rule; or None."""
     try:
         testing.assert_accurate(output, blueprint, tensors.q, tensors.k, tensors.v, inputs=tensors.inputs)
+        if output.requires_grad:
+            testing.assert_accurate_gradients(output, blueprint, tensors.q, tensors.k, tensors.v, inputs=tensors.inputs)
     except AssertionError as error:
         return str(error)
     return None
@@ -65,8 +80,10 @@ def elapsed(call: Callable[[], object], device: torch.device, repeats: int = 1) 
     return (now() - start) / repeats
 
 
-def warm_time(call: Callable[[], object], device: torch.device) -> float:
-    """The median seconds of a call, over seven batches that each last about 30 ms."""
-    call()
-    repeats = max(1, min(1000, round(0.03 / elapsed(call, device))))
-    return statistics.median(elapsed(call, device, repeats) for _ in range(7))
+def warm_times(calls: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
+    """The median seconds of each call, over seven batches of about 30 ms. They take turns, so load slows all alike."""
+    for call in calls:
+        call()
+    batches = [(call, max(1, min(1000, round(0.03 / elapsed(call, device))))) for call in calls]
+    rounds = [[elapsed(call, device, repeats) for call, repeats in batches] for _ in range(7)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]

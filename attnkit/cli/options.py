@@ -39,6 +39,7 @@ Imports = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Backward = Annotated[bool, typer.Option("--backward", help="Include the backward pass.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="The seed of random tensors.")]
 
 

@@ -9,7 +9,7 @@ import torch
 from attnkit import testing
 from attnkit._errors import InvalidInput
 from attnkit.blueprint import Blueprint
-from attnkit.cli.measure import choose_device, elapsed, inaccuracy, inference, warm_time
+from attnkit.cli.measure import choose_device, elapsed, inaccuracy, inference, training, warm_times
 from attnkit.cli.options import Shape
 from attnkit.cli.printing import duration, print_columns, print_json, printable, title
 from attnkit.cli.workload import Workload
@@ -17,7 +17,13 @@ from attnkit.ops import modes
 
 
 def run(
-    blueprint: Blueprint, shape: Shape, simulate: str | None, device_name: str | None, seed: int, as_json: bool
+    blueprint: Blueprint,
+    shape: Shape,
+    simulate: str | None,
+    device_name: str | None,
+    backward: bool,
+    seed: int,
+    as_json: bool,
 ) -> bool:
     """Print what happened, and say whether the output was accurate."""
     if simulate and device_name not in (None, "cpu"):
@@ -28,16 +34,19 @@ def run(
         target = modes.choose_executor(device).target
         workload = Workload.of(blueprint, shape, target, **({"heads": 2, "length": 256} if simulate else {}))
         tensors = workload.tensors(seed).to(device)
-        call = inference(blueprint, tensors)
+        tensors = tensors.tracked() if backward else tensors
+        call = (training if backward else inference)(blueprint, tensors)
         first = elapsed(lambda: outputs.append(call()), device)
-        warm = None if simulate else warm_time(call, device)
-    exact = testing.reference(blueprint, tensors.q, tensors.k, tensors.v, inputs=tensors.inputs)[0]
-    errors = (outputs[0].to(exact.device, torch.float64) - exact).abs()
+        warm = None if simulate else warm_times([call], device)[0]
+    with torch.no_grad():
+        exact = testing.reference(blueprint, tensors.q, tensors.k, tensors.v, inputs=tensors.inputs)[0]
+        errors = (outputs[0].to(exact.device, torch.float64) - exact).abs()
     failure = inaccuracy(outputs[0], blueprint, tensors)
     report: dict[str, Any] = {
         "name": blueprint.name,
         "target": target.name,
         "simulated": bool(simulate),
+        "backward": backward,
         "problem": workload.record(),
         "random": [*(() if workload.given else "qkv"), *workload.random_inputs],
         "unused": workload.unused,
@@ -50,13 +59,17 @@ def run(
         print_json(report)
         return failure is None
     print(f"{title(blueprint)} on {'simulated ' * bool(simulate)}{target}: {workload}")
-    verdict = "within the accuracy rule" if failure is None else f"NOT ACCURATE\n{failure}"
+    verdict = (
+        "within the accuracy rule" + ", gradients included" * backward
+        if failure is None
+        else f"NOT ACCURATE\n{failure}"
+    )
     rows = [
         ("random", report["random"] and f"{printable(', '.join(report['random']))} (seed {seed})"),
         ("unused", printable(", ".join(workload.unused))),
         ("error", f"{report['largest_error']:.2e} against float64, {verdict}"),
         ("first call", f"{duration(first)}, with tracing and any compilation"),
-        ("warm call", "not timed in the simulator" if warm is None else duration(warm)),
+        ("warm call", "not timed in the simulator" if warm is None else duration(warm) + ", both passes" * backward),
     ]
     print_columns(row for row in rows if row[1])
     return failure is None

@@ -36,6 +36,11 @@ class Tensors:
         inputs = {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in self.inputs.items()}
         return Tensors(self.q.to(device), self.k.to(device), self.v.to(device), inputs)
 
+    def tracked(self) -> Tensors:
+        """The same, with every floating tensor requiring its gradient."""
+        inputs = {name: _tracked(x) for name, x in self.inputs.items()}
+        return Tensors(_tracked(self.q), _tracked(self.k), _tracked(self.v), inputs)
+
 
 @attrs.frozen
 class Workload:
@@ -83,6 +88,12 @@ class Workload:
         """The run-time inputs that are made up."""
         return {name: each for name, each in inputs_of(self.blueprint).items() if each.dims and name not in self.given}
 
+    def with_gradients(self) -> Problem:
+        """The problem of training, in which every floating input needs its gradient too."""
+        made_up = {name: torch.zeros(()) for name, each in self.random_inputs.items() if each.kind != "bool"}
+        inputs = {name: _tracked(x) for name, x in (made_up | dict(self.problem.inputs)).items()}
+        return attrs.evolve(self.problem, backward=True, inputs=inputs)
+
     @property
     def unused(self) -> list[str]:
         """What the file holds that the blueprint does not take."""
@@ -126,6 +137,10 @@ class Workload:
             "{dtype}, batch {batch}, {heads}/{kv_heads} heads, {q_len} x {kv_len} tokens, "
             "head size {head_dim}/{value_dim}".format(**self.record())
         )
+
+
+def _tracked(value: Any) -> Any:
+    return value.detach().requires_grad_() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
 
 
 def _dtype(name: str | None) -> torch.dtype | None:

@@ -88,3 +88,15 @@ def test_help_and_rejection_import_nothing_slow(tmp_path, arguments):
     assert not {"torch", "numba", "llvmlite"} & imported
     assert "Traceback" not in done.stderr
     assert "Usage: attnkit" in done.stdout if arguments == ["--help"] else 'Did you mean "register"?' in done.stderr
+
+
+def test_emit_writes_the_backward_pass_when_asked(attnkit):
+    assert attnkit("emit bloom --target cpu --head-dim 16 --backward -o .").status == 0
+    kernels = json.loads(Path("backward.json").read_text())["kernels"]
+    assert len({Path(kernel["files"]["source"]).read_text() for kernel in kernels}) == len(kernels) > 1
+
+
+def test_check_looks_at_a_backward_table(attnkit):
+    Path("a.toml").write_text("format = 1\n[backward]\ntiling.partition.seq_kv = 64")
+    status, _, errors = attnkit("check a.toml --target gfx942")
+    assert (status, errors.startswith("error: a.toml: backward.tiling")) == (1, True), errors

@@ -85,3 +85,8 @@ def test_a_damaged_file_is_named(attnkit, name):
 def test_bad_options_are_explained(attnkit, options, message):
     status, _, errors = attnkit(f"run llama {options}")
     assert (status, message in errors) == (1, True), errors
+
+
+def test_it_checks_gradients_when_asked(attnkit):
+    status, output, _ = attnkit(f"run bloom {SMALL} --backward")
+    assert (status, "gradients included" in output) == (0, True), output

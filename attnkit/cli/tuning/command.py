@@ -1,0 +1,82 @@
+"""Runs the search, shows its progress, and writes the winner."""
+
+import itertools
+import os
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from attnkit._errors import InvalidConfig, InvalidInput, Unavailable
+from attnkit.blueprint import Blueprint, Config, Implementation, forms
+from attnkit.blueprint.encoding import encode
+from attnkit.blueprint.expansion import expand
+from attnkit.blueprint.files import load_text, preset_path
+from attnkit.blueprint.text import read_text, write_whole
+from attnkit.cli.measure import choose_target
+from attnkit.cli.options import Shape
+from attnkit.cli.printing import inline, printable, title
+from attnkit.cli.tuning.editing import with_table
+from attnkit.cli.tuning.judges import judge_for
+from attnkit.cli.tuning.search import Search, Trial
+from attnkit.cli.tuning.space import Space
+from attnkit.cli.workload import Workload
+from attnkit.ops.problem import call_of
+
+
+def tune(blueprint: Blueprint, source: str, shape: Shape, target_name: str | None, trials: int, dry_run: bool) -> None:
+    """However the search ends, Ctrl-C included, the best implementation so far is written."""
+    if preset_path(source) and not dry_run:
+        raise InvalidInput(f'{source} is a preset. Tune a file with extends = "{source}" in it, or pass --dry-run.')
+    path, target = preset_path(source) or Path(os.path.expanduser(source)), choose_target(target_name)
+    untuned = load_text(with_table(path, read_text(path)[0], target.name, {}), path, source)
+    blueprint, untuned = (attrs.evolve(each, dropout=0.0) for each in (blueprint, untuned))
+    workload = Workload.of(blueprint, shape, target)
+    signature = call_of(workload.problem, blueprint).signature
+    try:
+        start = expand(blueprint, target, signature)
+    except (InvalidConfig, Unavailable) as error:
+        start = expand(untuned, target, signature)
+        print(f"The present table does not fit, so the search starts without it. {error}")
+    judge = judge_for(workload, target)
+    search = Search(Space(untuned, start.request), judge)
+    print(f"{title(blueprint)} on {target}: {workload}\nImplementations are {judge.method}.\n")
+    try:
+        for number, trial in enumerate(itertools.islice(search.trials(start), trials), 1):
+            outcome = trial.cost.text if trial.cost else f"rejected: {trial.failure}".partition("\n")[0]
+            mark = "*" if trial is search.best else " "
+            print(f"{number:3}/{trials} {mark} {_changes(trial.config, start)}: {outcome}", flush=True)
+    finally:
+        if search.best is not None:
+            print(f"\nInvalid or over a budget, and so never compiled: {search.refused}.")
+            _conclude(search.best, target.name, None if dry_run else path, f"{workload}; {judge.method}.")
+    if search.best is None:
+        raise Unavailable(f"no implementation that was tried works on {target}, so {printable(source)} is unchanged.")
+
+
+def _tables(implementation: Implementation) -> dict[str, Any]:
+    return encode(implementation, forms.IMPLEMENTATION, lenient=True)
+
+
+def _changes(config: Config, start: Config) -> str:
+    """A step's size, and the components that are not those of the starting point."""
+    stage, own, first = config.stage_config, _tables(config.implementation), _tables(start.implementation)
+    own["partitioner"].pop("planes", None)
+    first["partitioner"].pop("planes", None)
+    changed = [
+        f", {key} = {inline(value)}" for key, value in own.items() if key != "tiling" and value != first.get(key)
+    ]
+    return f"{stage.queries.size} x {stage.keys.size}, planes {stage.planes}{''.join(changed)}"
+
+
+def _conclude(best: Trial, target: str, path: Path | None, note: str) -> None:
+    table = encode(best.table, forms.IMPLEMENTATION)
+    print(f"\n[target.{target}]")
+    print("\n".join(f"{key} = {inline(value)}" for key, value in table.items()))
+    if path is not None:
+        # It is read again, because it may have been edited during the search.
+        text, encoding = read_text(path)
+        edited = with_table(path, text, target, table, note)
+        load_text(edited, path, printable(str(path)))
+        write_whole(path, edited.encode(encoding))
+        print(f"\nWritten to {printable(str(path))}.")

@@ -1,0 +1,133 @@
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import attnkit as ak
+from attnkit.cli.tuning import command, judges
+from attnkit.cli.tuning.editing import with_table
+from attnkit.cli.tuning.judges import Cost
+from attnkit.components import RegisterStaged
+
+FILE = """\
+# Kept at the top.
+format = 1
+extends = "llama"  # kept beside a key
+memory = { kind = "register_staged", buffers = 2 }
+
+[target.GFX942]  # kept beside a header
+partitioner = { kind = "plane", planes = 2 }  # kept beside a tuned key
+precision = { accumulator = "float32" }
+"""
+TABLE = {"tile": {"kind": "register"}, "tiling": {"partition": {"seq_q": 2}}}
+
+
+class PrefersLongSteps:
+    """A judge that compiles nothing, and is interrupted after some trials."""
+
+    method = "ranked by length"
+
+    def __init__(self, patience):
+        self.patience, self.seen = patience, []
+
+    def assess(self, config, best):
+        if len(self.seen) == self.patience:
+            raise KeyboardInterrupt
+        self.seen.append(config)
+        rank = (-config.stage_config.keys.size,)
+        return Cost(rank, "fine"), best is None or rank < best.cost.rank
+
+
+def tuned_with(judge, attnkit, monkeypatch, data=None):
+    Path("a.toml").write_bytes(data or FILE.encode())
+    monkeypatch.setattr(command, "judge_for", lambda workload, target: judge)
+    result = attnkit("tune a.toml --target gfx942 --head-dim 64 --trials 200")
+    return result, ak.Attention(ak.Blueprint.load("a.toml")).emit("gfx942", head_dim=64, dtype="bf16").config
+
+
+def test_the_winner_is_written_and_what_the_file_forces_is_kept(attnkit, monkeypatch):
+    judge = PrefersLongSteps(None)
+    result, config = tuned_with(judge, attnkit, monkeypatch)
+    assert result.status == 0
+    assert config.stage_config.keys.size == max(each.stage_config.keys.size for each in judge.seen)
+    assert config.implementation in [each.implementation for each in judge.seen[1:]]
+    assert {each.memory for each in judge.seen} == {RegisterStaged(2)}
+    assert len({each.implementation for each in judge.seen}) == len(judge.seen)
+    assert max(each.shared_bytes for each in judge.seen) <= 65536
+    assert "never compiled: 0." not in result.output
+    for line in FILE.splitlines():
+        assert line.partition("#")[2] in Path("a.toml").read_text()
+    assert 'accumulator = "float32"' in Path("a.toml").read_text()
+
+
+def test_an_interruption_keeps_the_best_so_far(attnkit, monkeypatch):
+    judge = PrefersLongSteps(4)
+    result, config = tuned_with(judge, attnkit, monkeypatch)
+    assert result.status == 130
+    assert config.implementation == max(judge.seen, key=lambda each: each.stage_config.keys.size).implementation
+    assert "# Tuned for gfx942" in Path("a.toml").read_text()
+
+
+def test_an_interruption_before_any_result_leaves_the_file(attnkit, monkeypatch):
+    assert tuned_with(PrefersLongSteps(0), attnkit, monkeypatch)[0].status == 130
+    assert [(each.name, each.read_text()) for each in Path().iterdir()] == [("a.toml", FILE)]
+
+
+def test_the_files_encoding_and_line_ends_are_kept(attnkit, monkeypatch):
+    tuned_with(PrefersLongSteps(2), attnkit, monkeypatch, FILE.replace("\n", "\r\n").encode("utf-16"))
+    text = Path("a.toml").read_bytes().decode("utf-16")
+    assert text.count("\r\n") == text.count("\n") > FILE.count("\n")
+
+
+def test_an_absent_gpu_is_ranked_by_counts_and_says_so(attnkit, clang):
+    if judges.choose_device(None).type != "cpu":
+        pytest.skip("this machine's GPU may be the target")
+    status, output, _ = attnkit("tune llama --target gfx942 --head-dim 32 --q-len 64 --trials 1 --dry-run")
+    assert status == 0
+    for expected in ("static counts, not timed", "0 spills", "[target.gfx942]"):
+        assert expected in output
+
+
+def test_the_cpu_is_timed(attnkit):
+    Path("a.json").write_text('{"format": 1, "extends": "bloom"}')
+    status, output, _ = attnkit("tune a.json --target cpu --head-dim 16 --q-len 24 --trials 2")
+    assert (status, "timed on this CPU" in output, ", against " in output) == (0, True, True)
+    assert dict(ak.Blueprint.load("a.json").target)["cpu"].tiling is not None
+
+
+def test_a_wrong_result_is_never_timed_or_written(attnkit, monkeypatch):
+    monkeypatch.setattr(judges, "inference", lambda blueprint, tensors: lambda: tensors.q)
+    monkeypatch.setattr(judges, "warm_times", lambda *_: pytest.fail("it was timed"))
+    Path("a.toml").write_text(FILE)
+    status, output, _ = attnkit("tune a.toml --target cpu --head-dim 16 --q-len 24")
+    assert (status, "rejected: wrong result" in output, Path("a.toml").read_text()) == (1, True, FILE)
+
+
+def test_a_preset_is_not_edited(attnkit):
+    status, _, errors = attnkit("tune llama")
+    assert (status, 'extends = "llama"' in errors) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "name = '# no comment'  # one",
+        '[target.gfx942]\ntile = { kind = "matrix" }  # one\nbatch.kind = "grid"  # two\n[state]\nkind = "softmax"',
+        '[target.gfx942.tile]  # one\n# two\nkind = "matrix"\n[target.cpu]\nbatch = { kind = "grid" }  # three',
+        '[target.gfx942]\n# one\n[target.gfx942.backward]\nbatch = { kind = "grid" }  # two',
+        'target.gfx942.tile.kind = "matrix"  # one\nscale = 1.0  # two\ntarget.cpu.batch.kind = "grid"',
+        'target = { sm_90 = { routine = "ampere" } }  # one\n[state]  # two\nkind = "softmax"',
+        '[target]  # one\ngfx942 = { tile = { kind = "matrix" }, routine = "cdna" }  # two',
+    ],
+)
+def test_a_table_is_replaced_however_it_was_written(body):
+    text = with_table(Path("a.toml"), f"format = 1\n{body}", "gfx942", TABLE, "first")
+    text = with_table(Path("a.toml"), text, "gfx942", TABLE, "second")
+    expected = tomllib.loads(f"format = 1\n{body}")
+    own = expected.setdefault("target", {}).setdefault("gfx942", {})
+    own.pop("batch", None)
+    own |= TABLE
+    assert tomllib.loads(text) == expected
+    for comment in ("# one", "# two", "# three", "# no comment"):
+        assert text.count(comment) == body.count(comment)
+    assert (text.count("first"), text.count("second")) == (0, 1)
