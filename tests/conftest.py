@@ -14,7 +14,7 @@ from attnkit.components import MatrixTile
 from attnkit.runtime.compilers import toolchain
 from attnkit.runtime.devices import executor_for
 from attnkit.targets import Target, get_target
-from attnkit.testing import assert_accurate
+from attnkit.testing import assert_accurate, assert_accurate_gradients
 
 settings.register_profile(
     "attnkit", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -76,14 +76,26 @@ class Backend:
         return [self.randn(*shape, dtype=dtype) for shape in shapes]
 
     def check(self, q, k, v, *, inputs=None, scale=None, **fields) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Attend with a blueprint's fields, assert the accuracy rule, and return the output and the LSE."""
+        """Attend with a blueprint's fields, assert the accuracy rule, and return the output and the LSE.
+
+        The rule covers the gradient of every tensor that requires one.
+        """
         attend = self.attention(q.dtype, **fields)
         has_lse = attend.blueprint.state is None or attend.blueprint.state.has_lse
         result = attend(q, k, v, inputs=inputs, scale=scale, return_lse=has_lse)
         out, lse = result if has_lse else (result, None)
         assert (out.dtype, out.device) == (q.dtype, q.device)
         assert_accurate(out, attend, q, k, v, inputs=inputs, scale=scale, lse=lse)
+        if any(getattr(each, "requires_grad", False) for each in (q, k, v, *(inputs or {}).values())):
+            assert_accurate_gradients(out, attend, q, k, v, inputs=inputs, scale=scale, lse=lse)
         return out, lse
+
+    def train(self, q, k, v, *, inputs=None, **fields) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """`check`, with a gradient required of every floating tensor."""
+        for each in (q, k, v, *(inputs or {}).values()):
+            if isinstance(each, torch.Tensor) and each.is_floating_point():
+                each.requires_grad_()
+        return self.check(q, k, v, inputs=inputs, **fields)
 
     def mode(self) -> contextlib.AbstractContextManager[None]:
         if self.name.startswith("simulate"):
@@ -116,8 +128,12 @@ def _backends(name: str, *members: str):
         for allocator in ("empty", "empty_strided", "empty_like"):
             monkeypatch.setattr(torch, allocator, _dirty(getattr(torch, allocator)))
         torch.manual_seed(0)
+        # Idle workers spin, which only slows down the tests that run beside this one.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(2 if name == "hardware" else 1)
         with backend.mode():
             yield backend
+        torch.set_num_threads(threads)
 
     return fixture
 
@@ -129,6 +145,8 @@ _SIMULATED = ("simulate-gfx942", "simulate-gfx950", "simulate-gfx90a")
 _every = _backends("backend", "cpu", *_INTERPRETED, *_SIMULATED, *_GPUS)
 # One of each kind, for tests whose kernels no other test shares.
 _one_of_each = _backends("family", "cpu", "interpret-sm_90", "simulate-gfx942", "gpu")
+# For what the back ends' printers have no part in.
+_quick = _backends("quick", "interpret-sm_90", "gpu")
 _real = _backends("hardware", "cpu", *_GPUS)
 
 

@@ -4,8 +4,10 @@ import math
 from typing import NamedTuple
 
 import torch
+from hypothesis import Phase, seed, settings
 from hypothesis import strategies as st
 
+import attnkit as ak
 from attnkit import components as c
 from attnkit.blueprint.blueprint import inputs_of
 from attnkit.targets import DType, Feature
@@ -120,11 +122,12 @@ _masks = st.one_of(
     st.sampled_from([c.TensorMask(), Mask.of(same_document), Mask.of(dilated), Mask.of(prefix)]),
 )
 _combined = st.builds(lambda a, b, way: (a & b, a | b, a & ~b)[way], _masks, _masks, st.integers(0, 2))
+_softmaxes = st.builds(c.Softmax, sinks=st.booleans(), slack=st.sampled_from([8.0, 0.0, 14.0]))
 variants = st.fixed_dictionaries(
     {
         "mask": st.none() | _masks | _combined,
         "score": st.lists(st.sampled_from([c.Softcap(5.0), c.Alibi(), c.Bias(), decay]), max_size=2),
-        "state": st.builds(c.Softmax, sinks=st.booleans(), slack=st.sampled_from([8.0, 0.0, 14.0])),
+        "state": _softmaxes | st.sampled_from([c.Softmax(), c.Sigmoid(bias=-3.0), c.Softpick()]),
     }
 )
 
@@ -139,7 +142,7 @@ def uses_matrices(tile, partitioner, instructions):
 
 
 @st.composite
-def implementations(draw, target, dtype):
+def implementations(draw, target, dtype, backward=False):
     """Forced components, of kinds that the target has. Their combination may still be unsound."""
     on_cpu = target.vendor == "cpu"
     instructions = [each.name for each in target.instructions if each.dtype is DType.of(dtype)]
@@ -160,14 +163,41 @@ def implementations(draw, target, dtype):
     places = st.sampled_from(["registers", "shared"])
     counts = st.sampled_from([None, 1, 2, 3] if uses_matrices(tile, partitioner, instructions) else [None, 5, 8, 16])
     partition = st.fixed_dictionaries({"seq_q": st.sampled_from([None, 1, 2]), "seq_kv": counts})
-    widened = isinstance(tile, c.RegisterTile) and dtype.itemsize == 2
+    widened = isinstance(tile, c.RegisterTile) and dtype.itemsize == 2 and not backward
+    stages = st.builds(c.PartitionedStage, query=places, output=places)
+    if backward:
+        stages = st.builds(c.GradientStage, held=places, output=places, fused=st.booleans(), split=st.booleans())
     return {
         "tile": tile,
         "partitioner": partitioner,
         "memory": memory,
         "schedule": draw(_sometimes(schedules)),
-        "stage": draw(_sometimes(st.builds(c.PartitionedStage, query=places, output=places))),
+        "stage": draw(_sometimes(stages)),
         "batch": draw(_sometimes(st.builds(c.Grid) | st.builds(c.Persistent, paired=st.booleans()))),
         "tiling": draw(_sometimes(st.builds(Tiling, partition=partition))),
         "precision": draw(_sometimes(st.just(Precision(value="float32")))) if widened else None,
     }
+
+
+HEADS = st.sampled_from([64, 16, 32, 40, 128, 24, 5, 96])
+
+
+def for_new_kernels(examples, shard):
+    """Each example compiles kernels, which makes shrinking too slow. Shards let workers compile side by side."""
+    return lambda test: seed(shard)(settings(max_examples=examples, phases=[Phase.generate])(test))
+
+
+def shapes_for(backend, forced):
+    """Register tiles are small, so a long problem would take the interpreter thousands of steps."""
+    return shapes(longest=40 if backend.interpreted and not isinstance(forced["tile"], c.MatrixTile) else 300)
+
+
+def is_accepted(run, fields):
+    """False if it is refused, which it must be by the name of one of these fields."""
+    try:
+        run()
+    except (ak.InvalidConfig, ak.Unavailable) as error:
+        assert not isinstance(error, ak.TraceError)
+        assert str(error).removeprefix("backward.").partition(":")[0].partition(".")[0] in fields
+        return False
+    return True

@@ -2,16 +2,25 @@
 
 import pytest
 import torch
-from hypothesis import Phase, given, seed, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import attnkit as ak
-from attnkit.components import Causal, MatrixTile
+from attnkit.components import Causal
 from attnkit.testing import assert_accurate
 
-from .strategies import ALIGNED, implementations, inputs_for, misaligned, shapes, variants
-
-HEADS = st.sampled_from([64, 16, 32, 40, 128, 24, 5, 96])
+from .strategies import (
+    ALIGNED,
+    HEADS,
+    for_new_kernels,
+    implementations,
+    inputs_for,
+    is_accepted,
+    misaligned,
+    shapes,
+    shapes_for,
+    variants,
+)
 
 
 @pytest.mark.parametrize("decoding", [False, True], ids=["prefill", "decoding"])
@@ -23,11 +32,6 @@ def test_one_kernel_serves_any_shape_and_strides(backend, mask, decoding):
         backend.check(*shape.tensors(backend), mask=mask)
 
     agrees()
-
-
-def for_new_kernels(examples, shard):
-    """Each example compiles a kernel, which makes shrinking too slow. Shards let workers compile side by side."""
-    return lambda test: seed(shard)(settings(max_examples=examples, phases=[Phase.generate])(test))
 
 
 @pytest.mark.parametrize("shard", range(2))
@@ -50,17 +54,8 @@ def test_any_components_match_float64_or_are_refused(backend, shard):
     @given(st.sampled_from(backend.dtypes), HEADS, st.sampled_from([Causal(), None]), st.data())
     def agrees(dtype, head, mask, data):
         forced = data.draw(implementations(backend.target, dtype))
-        # Register tiles are small, so a long problem takes the interpreter thousands of steps.
-        slow = backend.interpreted and not isinstance(forced["tile"], MatrixTile)
-        shape = data.draw(shapes(longest=40 if slow else 300))
-        try:
-            backend.check(*shape.tensors(backend, head=head, dtype=dtype), mask=mask, **forced)
-        except (ak.InvalidConfig, ak.Unavailable) as error:
-            assert not isinstance(error, ak.TraceError)
-            assert str(error).partition(":")[0].partition(".")[0] in forced, "a refusal names a field of the blueprint"
-            outcomes.append(False)
-        else:
-            outcomes.append(True)
+        tensors = data.draw(shapes_for(backend, forced)).tensors(backend, head=head, dtype=dtype)
+        outcomes.append(is_accepted(lambda: backend.check(*tensors, mask=mask, **forced), forced))
 
     agrees()
     assert sum(outcomes) > len(outcomes) / 2

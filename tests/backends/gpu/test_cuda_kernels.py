@@ -32,3 +32,9 @@ def test_default_kernels_neither_spill_nor_serialise_their_products(target, head
 def test_other_kernels_compile(target, fields, problem):
     program = ak.Attention(**fields).emit(target, **{"head_dim": 64, "dtype": torch.float16, **problem})
     assert all(f".entry {kernel.name}(" in kernel.compile().assembly for kernel in program.kernels)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_backward_kernels_compile_without_serialising_their_products(target):
+    program = ak.Attention(mask=c.Causal()).emit(target, head_dim=128, dtype=torch.bfloat16, backward=True).backward
+    assert {kernel.name for kernel in program.kernels if "serialized" in kernel.compile().log} == set()

@@ -39,3 +39,10 @@ def test_code_objects_expect_arguments_where_the_launcher_puts_them(fields, prob
     program = ak.Attention(**fields).emit("gfx942", **{"head_dim": 64, "dtype": torch.bfloat16, **problem})
     for kernel in program.kernels:
         assert kernel.compile().resources.argument_offsets == tuple(each.offset for each in kernel.signature)
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx950"])
+@pytest.mark.parametrize("head", [64, 128])
+def test_backward_kernels_do_not_spill(target, head):
+    program = ak.Attention(mask=c.Causal()).emit(target, head_dim=head, dtype=torch.bfloat16, backward=True).backward
+    assert {kernel.name for kernel in program.kernels if kernel.compile().resources.spills} == set()
