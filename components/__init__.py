@@ -21,6 +21,7 @@ from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.state.normaliser import Normaliser
 from attnkit.components.state.normalisers import Sigmoid, Softpick
 from attnkit.components.state.softmax import Softmax
+from attnkit.components.state.stick_breaking import StickBreaking
 from attnkit.components.tile.matrix import MatrixTile
 from attnkit.components.tile.register import RegisterTile
 from attnkit.components.writers.direct import DirectWriter
@@ -50,6 +51,7 @@ __all__ = [
     "Softcap",
     "Softmax",
     "Softpick",
+    "StickBreaking",
     "TensorMask",
     "UnitPartitioner",
     "Window",
