@@ -16,6 +16,7 @@ from attnkit._errors import (
 if TYPE_CHECKING:
     from attnkit.blueprint import Blueprint
     from attnkit.ops.attention import Attention, attention
+    from attnkit.ops.block_tables import reuse_block_tables
     from attnkit.ops.modes import interpret, simulate
     from attnkit.ops.problem import Problem
 
@@ -33,6 +34,7 @@ __all__ = [
     "Unavailable",
     "attention",
     "interpret",
+    "reuse_block_tables",
     "simulate",
 ]
 
@@ -43,6 +45,7 @@ _HOMES = {
     "Problem": "ops.problem",
     "attention": "ops.attention",
     "interpret": "ops.modes",
+    "reuse_block_tables": "ops.block_tables",
     "simulate": "ops.modes",
 }
 

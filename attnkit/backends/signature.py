@@ -60,16 +60,17 @@ def stride_of(tensor: ir.TensorSpec, dim: int) -> Argument | None:
 
 
 def tensor_map_of(node: ir.Node) -> Argument:
-    """The tensor map of a bulk load. Its box is one panel of the buffer."""
-    tensor, layout = node.attrs["tensor"], node.attrs["buffer"].layout
+    """The tensor map of a bulk load or addition. Its box is one panel of the buffer, or one plane's part of that."""
+    tensor, layout = node.attrs["tensor"], node.attrs["buffer" if node.op == "bulk_load" else "via"].layout
     panel = {digit.axis: digit.size for digit in layout.digits if digit.unit == 1}
+    panel |= {axis.name: min(panel[axis.name], axis.plane_run) for axis in node.axes}
     swizzle = (tensor.dtype.bytes << layout.swizzle.base + layout.swizzle.bits) if layout.swizzle else 0
     box = tuple(panel.get(name, 1) for name in node.attrs["dims"])
     return Argument("tensor_map", tensor.name, tensor.dtype, tensor_map=TensorMap(box, swizzle))
 
 
 def _used_by(node: ir.Node) -> Iterable[Argument | None]:
-    if node.op == "bulk_load":
+    if node.op == "bulk_load" or "via" in node.attrs:
         return [tensor_map_of(node)]
     if node.op in ("load", "store", "atomic_add", "copy_async"):
         tensor = node.attrs["tensor"]

@@ -122,9 +122,10 @@ def check_shared(request: Request, needed: int, streams: Sequence[Stream], buffe
     """Refuse a kernel whose stages do not fit."""
     if needed > request.target.shared_bytes:
         names = [stream.name for stream in streams]
+        listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
         step = next(stream.tokens[1] for stream in streams if not stream.held)
         raise Unavailable(
-            f"tiling: the {' and '.join(filter(None, [', '.join(names[:-1]), names[-1]]))} stages need {needed} bytes of shared memory; "
+            f"tiling: the {listed} stages need {needed} bytes of shared memory; "
             f"{request.target} has {request.target.shared_bytes}.\n"
             f"Halve seq_kv to {max(step // 2, 1)} elements{', or use fewer buffers' if buffers > 1 else ''}."
         )

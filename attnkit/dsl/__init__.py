@@ -29,6 +29,7 @@ from attnkit.dsl.functions import (
 from attnkit.dsl.indexed import Indexed, valid_where
 from attnkit.dsl.ir import Kernel
 from attnkit.dsl.products import Pending, product
+from attnkit.dsl.ranges import verdict
 from attnkit.dsl.reductions import any_in_plane, reduce_max, reduce_min, reduce_sum, running_sum
 from attnkit.dsl.shared import Shared, SharedBuffer, Signal, commit_copies, wait_copies
 from attnkit.dsl.solving import Intervals, depends_on, intervals, symbol
@@ -98,6 +99,7 @@ __all__ = [
     "tanh",
     "target",
     "valid_where",
+    "verdict",
     "vjp",
     "wait_copies",
     "watch",

@@ -17,7 +17,7 @@ which is bool, int32, uint32, int64, float32 or float64: narrower types are only
 | scan | x | axis, reverse | exclusive running sum, in coordinate order |
 | any | x | | scalar: whether x holds anywhere in the plane (the interpreter looks at the whole cube) |
 | load | `Access` | tensor | zero where a mask is false, and nothing is read there |
-| store, atomic_add | `Access`, value | tensor | where all masks hold; copies of an element count once |
+| store, atomic_add | `Access`, value | tensor; via, dims | where all masks hold; copies of an element count once |
 | variable | | | declares a mutable tile, with no defined contents |
 | read | variable | | its contents at this point |
 | assign | variable, value | | the value broadcasts |

@@ -8,6 +8,7 @@ from attnkit.dsl import elementwise, ir
 from attnkit.dsl.builder import current, fail
 from attnkit.dsl.functions import Value, full
 from attnkit.dsl.ir import Node
+from attnkit.dsl.shared import Shared
 from attnkit.dsl.tile import Tile, node_of
 from attnkit.targets import DType
 
@@ -67,16 +68,40 @@ class Tensor:
         """Write, rounding to the tensor's type, at the positions that `load` would read."""
         self._write("store", value, self._access(indices, where, bounded))
 
-    def atomic_add(self, value: Value, *indices: Value, where: Value = True, bounded: Sequence[int] = ()) -> None:
-        """Add to the tensor; other units and cubes may be adding too."""
-        self._write("atomic_add", value, self._access(indices, where, bounded))
+    def atomic_add(
+        self,
+        value: Value,
+        *indices: Value,
+        where: Value = True,
+        bounded: Sequence[int] = (),
+        via: Shared | None = None,
+    ) -> None:
+        """Add to the tensor; other units and cubes may be adding too.
 
-    def _write(self, op: str, value: Value, access: list[Node]) -> None:
+        With `via`, each plane leaves its part in that buffer, which must serve nothing else, and the copy engine adds
+        it in the background. The access must then be a box, as for `Shared.bulk_load`.
+        """
+        access = self._access(indices, where, bounded)
+        offsets = access[self.ndim : 2 * self.ndim]
+        if via is None:
+            self._write("atomic_add", value, access)
+        elif (
+            self.dtype is not DType.float32
+            or where is not True
+            or any(offset.op != "iota" and offset.axes for offset in offsets)
+        ):
+            raise fail("the copy engine adds a box of one float32 tensor, with no mask. Leave `via` out.")
+        else:
+            via._require_shape(node_of(value).axes)
+            dims = tuple(offset.axes[0].name if offset.axes else None for offset in offsets)
+            self._write("atomic_add", value, access, via=via._buffer, dims=dims)
+
+    def _write(self, op: str, value: Value, access: list[Node], **attrs: object) -> None:
         if not self._spec.writable:
             raise fail(f"the tensor {self.name!r} is not declared writable.")
         node = node_of(value, self.dtype)
         axes = elementwise.join_axes(arg.axes for arg in (node, *access))
-        current().emit(op, [*access, node], self.dtype, axes, tensor=self._spec)
+        current().emit(op, [*access, node], self.dtype, axes, tensor=self._spec, **attrs)
 
     def _access(self, indices: Sequence[Value], where: Value, bounded: Sequence[int]) -> list[Node]:
         if len(indices) != self.ndim:

@@ -84,6 +84,11 @@ class Axis:
         """The number of coordinates that one unit holds."""
         return math.prod(digit.size for digit in self.owned_by(Owner.REGISTER))
 
+    @property
+    def plane_run(self) -> int:
+        """The number of consecutive coordinates that one plane holds."""
+        return next((stride for digit, stride in self.strides() if digit.owner is Owner.PLANE), self.size)
+
     def owned_by(self, *owners: Owner) -> tuple[Digit, ...]:
         """The digits that have one of these owners."""
         return tuple(digit for digit in self.digits if digit.owner in owners)

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from attnkit._errors import Unavailable
 from attnkit.blueprint import Blueprint
 from attnkit.ops.backward import run_backward
+from attnkit.ops.block_tables import keeping, kept_tables
 from attnkit.ops.forward import ForwardPlan
 from attnkit.ops.plan import Runnable
 
@@ -36,7 +37,7 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: tuple[ForwardPlan, Runnable, bool], *operands: torch.Tensor) -> tuple[Any, ...]:
         output, lse, kept = kernels[0].run(operands)
-        ctx.kernels = kernels
+        ctx.kernels, ctx.tables = kernels, kept_tables.get()
         ctx.save_for_backward(*operands, output, *kept)
         ctx.set_materialize_grads(False)
         return output, lse
@@ -53,7 +54,8 @@ class _Attend(torch.autograd.Function):
         # Saved-tensor hooks, such as those that offload to the CPU, may hand back another layout.
         tensors = [plan.restore(name, tensor) for name, tensor in zip(plan.saved_order, saved, strict=True)]
         count = len(plan.operands)
-        gradients = run_backward(plan, runnable, tensors[:count], tensors[count:], d_output, d_lse)
+        with keeping(ctx.tables):
+            gradients = run_backward(plan, runnable, tensors[:count], tensors[count:], d_output, d_lse)
         return None, *(
             each if needed else None for each, needed in zip(gradients, ctx.needs_input_grad[1:], strict=True)
         )

@@ -70,7 +70,7 @@ class BackwardPlan:
             else:
                 written[name] = torch.empty_strided(*self._views[name], dtype=kind, device=self._device)
         tensors = (*operands, *results, d_output, d_lse, *written.values())
-        self._plan.run([0 if tensor is None else tensor.data_ptr() for tensor in tensors])
+        self._plan.run([0 if tensor is None else tensor.data_ptr() for tensor in tensors], operands)
         return [
             _summed(written[f"total_{name}"]).to(tensor.dtype)
             if f"total_{name}" in written

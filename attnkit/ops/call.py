@@ -55,7 +55,8 @@ def check_tensors(q: Any, k: Any, v: Any) -> None:
             raise InvalidInput(f"{name}: expected a dense torch.Tensor; got {type(tensor).__name__}.")
         if tensor.ndim != 4:
             raise InvalidInput(
-                f"{name}: expected [batch, heads, seq, dim]; got the shape {list(tensor.shape)}. Add or merge dimensions."
+                f"{name}: expected [batch, heads, seq, dim]; got the shape {list(tensor.shape)}. "
+                "Add or merge dimensions."
             )
         if tensor.dtype != q.dtype or tensor.device != q.device:
             what = "dtype" if tensor.dtype != q.dtype else "device"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -84,7 +84,7 @@ class ForwardPlan:
             *map(torch.Tensor.data_ptr, kept),
             0 if lse is None else lse.data_ptr(),
         )
-        self._plan.run(addresses)
+        self._plan.run(addresses, operands)
         return output, lse, kept
 
     def _empty(self, name: str, dtype: torch.dtype) -> torch.Tensor:
@@ -109,7 +109,7 @@ def _steps(view: View) -> list[int]:
     return [stride if size > 1 else 0 for size, stride in zip(*view, strict=True)]
 
 
-def layout_of(values: Mapping[str, Any]) -> Hashable:
+def layout_of(values: Mapping[str, Any]) -> tuple[Any, ...]:
     """What a plan depends on, of some tensors and numbers."""
     return tuple(
         (name, x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else (name, type(x), x)

@@ -11,6 +11,7 @@ from attnkit._errors import Unavailable
 from attnkit.backends.host import host_function
 from attnkit.dsl import Kernel
 from attnkit.dsl.ir import walk
+from attnkit.ops.block_tables import TableKey, digest, kept_tables, table_built_by
 from attnkit.ops.call import View
 from attnkit.runtime.executor import Binding, Executor, Geometry
 
@@ -66,6 +67,7 @@ class Runnable:
     def __init__(self, kernels: Sequence[Kernel], executor: Executor) -> None:
         self.kernels, self.executor, self.sizing = kernels, executor, Sizing(kernels)
         self.adds_atomically = any(node.op == "atomic_add" for kernel in kernels for node in walk(kernel.body))
+        self.digests = {name: digest(each) for each in kernels if (name := table_built_by(each)) in each.workspaces}
         self.loaded = [executor.load(kernel) for kernel in kernels]
 
 
@@ -80,18 +82,35 @@ class Plan:
         self._workspaces, counts = runnable.sizing(views, scalars, processors)
         views = {**views, **{workspace.name: workspace.view for workspace in self._workspaces}}
         tensors = {name: Geometry(index, *view) for index, (name, view) in enumerate(views.items())}
-        self._launches = [
-            loaded.bind(Binding(tensors, scalars, processors, cubes))
-            for loaded, cubes in zip(runnable.loaded, counts, strict=True)
-            if cubes > 0
-        ]
+        self._launches = []
+        self._keys: dict[str, TableKey] = {}
+        for kernel, loaded, cubes in zip(runnable.kernels, runnable.loaded, counts, strict=True):
+            binding, table = Binding(tensors, scalars, processors, cubes), table_built_by(kernel)
+            if cubes > 0:
+                self._launches.append((loaded.bind(binding), table))
+                if table in kernel.workspaces:
+                    self._keys[table] = TableKey(table, kernel, runnable.digests[table], binding)
 
-    def run(self, addresses: list[int]) -> None:
-        if self._workspaces:
-            scratch = [
-                (torch.zeros if each.zeroed else torch.empty)(each.view.shape, dtype=each.dtype, device=self._device)
-                for each in self._workspaces
-            ]
-            addresses += [tensor.data_ptr() for tensor in scratch]
-        for launch in self._launches:
-            launch(addresses)
+    def run(self, addresses: list[int], operands: Sequence[torch.Tensor] = ()) -> None:
+        """`operands` are the first of the tensors at these addresses: all that a mask can read."""
+        if not self._workspaces:
+            for launch, _ in self._launches:
+                launch(addresses)
+            return
+        tables = kept_tables.get()
+        keys = {} if tables is None else {name: key(operands) for name, key in self._keys.items()}
+        found = {name: entry[0] for name, (key, _) in keys.items() if tables and (entry := tables.get(key))}
+        scratch = {
+            each.name: found[each.name] if each.name in found else self._allocate(each) for each in self._workspaces
+        }
+        addresses += [tensor.data_ptr() for tensor in scratch.values()]
+        for launch, table in self._launches:
+            if table not in found:
+                launch(addresses)
+        if tables is not None:
+            for name, (key, read) in keys.items():
+                tables.keep(key, (scratch[name], read))
+
+    def _allocate(self, workspace: Workspace) -> torch.Tensor:
+        allocate = torch.zeros if workspace.zeroed else torch.empty
+        return allocate(workspace.view.shape, dtype=workspace.dtype, device=self._device)

@@ -1,20 +1,19 @@
 """A bounded cache whose hits take no lock."""
 
 import contextlib
-from collections.abc import Hashable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
-class Recent(dict[Hashable, T]):
+class Recent(dict[Any, T]):
     """A dictionary that forgets its oldest entries."""
 
     def __init__(self, limit: int) -> None:
         super().__init__()
         self._limit = limit
 
-    def keep(self, key: Hashable, value: T) -> T:
+    def keep(self, key: Any, value: T) -> T:
         """Remember a value, and return it."""
         self[key] = value
         if len(self) > self._limit:

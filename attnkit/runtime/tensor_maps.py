@@ -6,8 +6,11 @@ from collections.abc import Callable, Sequence
 from attnkit._errors import InvalidInput
 from attnkit.backends.signature import Argument
 from attnkit.runtime.executor import Geometry
+from attnkit.targets import DType
 
-# Values of cuda.h's enumerations. A copy only moves bits, so an unsigned type stands for every dtype of its size.
+# Values of cuda.h's enumerations. A copy only moves bits, so an unsigned type stands for every dtype of its size,
+# except float32, which the engine also adds.
+_FLOAT32 = 7
 _DATA_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _INTERLEAVE_NONE = 0
@@ -29,7 +32,7 @@ class TensorMapSlot:
         self._placeholder = placeholder if empty else 0
         self._map = ctypes.c_void_p(block_address + argument.offset)
         self._address: int | None = None
-        self._element = (_DATA_TYPES[argument.dtype.bytes], rank)
+        self._element = (_FLOAT32 if argument.dtype is DType.float32 else _DATA_TYPES[argument.dtype.bytes], rank)
         self._layout = (
             (ctypes.c_uint64 * rank)(*sizes),
             (ctypes.c_uint64 * rank)(*_byte_strides(argument, sizes, geometry.strides[::-1])),

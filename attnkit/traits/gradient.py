@@ -80,6 +80,8 @@ class Crossing:
     tokens: Axis
     summed: Axis
     width: Axis
+    outlet: Stream | None = None
+    """The buffer from which a copy engine adds the result to global memory."""
 
 
 @attrs.frozen(kw_only=True)
@@ -106,7 +108,8 @@ class GradientConfig:
     def own_bytes(self) -> int:
         """Shared memory beyond the streams'."""
         factors = sum(2 * crossing.factor.bytes for crossing in self.crossings.values())
-        return factors + sum(stream.bytes for stream in set(self.exits.values()))
+        outlets = {crossing.outlet for crossing in self.crossings.values() if crossing.outlet}
+        return factors + sum(stream.bytes for stream in {*outlets, *self.exits.values()})
 
 
 @runtime_checkable

@@ -7,7 +7,7 @@ for run-time inputs. A component may describe or rename its inputs in an `inputs
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import attrs
@@ -69,18 +69,22 @@ class Mask:
         raise InvalidConfig("mask: `and`, `or` and `not` cannot combine masks. Write &, | and ~.")
 
 
+def _as_tuple(masks: Iterable[MaskFunction | Mask]) -> tuple[MaskFunction | Mask, ...]:
+    return tuple(masks)
+
+
 @attrs.frozen
 class All(Mask):
     """Visible where every member says so."""
 
-    masks: tuple[MaskFunction | Mask, ...] = attrs.field(converter=tuple)
+    masks: tuple[MaskFunction | Mask, ...] = attrs.field(converter=_as_tuple)
 
 
 @attrs.frozen
 class AnyOf(Mask):
     """Visible where some member says so."""
 
-    masks: tuple[MaskFunction | Mask, ...] = attrs.field(converter=tuple)
+    masks: tuple[MaskFunction | Mask, ...] = attrs.field(converter=_as_tuple)
 
 
 @attrs.frozen

@@ -52,7 +52,7 @@ class Ring(Protocol):
         """Close the fill. It is called even where a branch skipped the fill."""
 
     def wait(self, newer: int = 0) -> Shared:
-        """The oldest tile, once it has landed. `newer` counts what any ring has published since and may stay in flight."""
+        """The oldest tile, once it has landed. The `newer` fills that any ring has published since may lag."""
 
     def release(self) -> None:
         """Give that tile's buffer back."""

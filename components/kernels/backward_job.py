@@ -47,6 +47,11 @@ class PassTrace:
             name: dsl.SharedBuffer(each.factor.name, each.factor.dtype, each.factor.layout, 2)
             for name, each in sorted(config.crossings.items())
         }
+        self.outlets = {
+            name: dsl.SharedBuffer(each.outlet.name, each.outlet.dtype, each.outlet.layout)[0]
+            for name, each in sorted(config.crossings.items())
+            if each.outlet is not None
+        }
         self.exits = {
             each: dsl.SharedBuffer(each.name, each.dtype, each.layout) for each in dict.fromkeys(config.exits.values())
         }
@@ -103,6 +108,16 @@ class BackwardJob:
             return self._site, step
         return self._site.at(h=self._site.h + step // self._walk.steps), step % self._walk.steps
 
+    def _advance(self, step: Step) -> tuple[Site, Tile]:
+        """The same, by counting: a division would lie between the products and the work that waits for them."""
+        if not self._work.keys_held:
+            return self._site, step.index
+        member, index = (dsl.nonnegative(counter.get()) for counter in self._counters)
+        last = index + 1 == self._walk.steps
+        self._counters[0].set(dsl.where(last, member + 1, member))
+        self._counters[1].set(dsl.where(last, 0, index + 1))
+        return self._site.at(h=self._site.h + member), index
+
     def read(self, stream: str, step: Tile | None) -> Read:
         tensor, site, first = stream.removesuffix("_across"), self._site, self._walk.top
         if step is not None and tensor not in self._held:
@@ -132,6 +147,7 @@ class BackwardJob:
             for name in sorted(work.kept)
         }
         self._tokens = self._walk.top + dsl.iota(config.held)
+        self._counters = [Variable.of(name, 0) for name in ("member", "index")]
         self._fields = {}
         if not work.keys_held:
             for index, name in enumerate(trace.fields):
@@ -150,7 +166,8 @@ class BackwardJob:
         for index, name in enumerate(("project", "project_gradient")[: 1 + work.needs_score_gradient]):
             pair = self._held[index], self._streamed[index]
             yield Phase(name, functools.partial(self._project, *pair), reads=self._present(*pair))
-        yield Phase("weigh", self._weigh, needs=("project",), reads=rows)
+        yield Phase("locate", self._advance)
+        yield Phase("weigh", self._weigh, needs=("locate", "project"), reads=rows)
         needs = ("weigh", "project_gradient")[: 1 + work.needs_score_gradient]
         yield Phase("differentiate", self._differentiate, needs=needs, reads=rows)
 
@@ -167,7 +184,7 @@ class BackwardJob:
         yield from (combining(name, self._cross) for name in sorted(work.crossed))
         yield from kept[-1:]
         for name in sorted(work.crossed):
-            yield Phase(f"add_{name}", functools.partial(self._add, name), needs=(f"combine_{name}",))
+            yield Phase(f"add_{name}", functools.partial(self._add, name), needs=("locate", f"combine_{name}"))
 
     def _present(self, *streams: str) -> tuple[str, ...]:
         return tuple(name for name in streams if name in self._streams)
@@ -182,7 +199,7 @@ class BackwardJob:
         return config.tile.project(into, operand, step.tiles[streamed], config.depths[held])
 
     def _weigh(self, step: Step) -> _Weighed:
-        site, index = self._locate(step.index)
+        site, index = step.results["locate"]
         site = self._trace.blocks.at(site, self._tokens, self._walk.first(index) + dsl.iota(self._config.streamed))
         products = step.results["project"]
         scores = self._walk.scores(site, index, products, self._keys, whole_rows=False)
@@ -233,10 +250,11 @@ class BackwardJob:
         return config.tile.combine(into, factor, partner, crossing.summed, accumulate=False)
 
     def _add(self, name: str, step: Step) -> None:
-        (site, index), crossing = self._locate(step.index), self._config.crossings[name]
+        (site, index), crossing = step.results["locate"], self._config.crossings[name]
         head = site.h if name == "query" else site.h // self._variant.sequences.group
         at = site.b, head, self._walk.first(index) + dsl.iota(crossing.tokens), dsl.iota(crossing.width)
-        Total(summed(self._variant, name, crossed=True)).add(step.results[f"combine_{name}"], at, bounded=(2, 3))
+        via = self._trace.outlets.get(name)
+        Total(summed(self._variant, name, crossed=True)).add(step.results[f"combine_{name}"], at, (2, 3), via=via)
 
     def finish(self) -> None:
         if self._work.survey:

@@ -5,6 +5,8 @@ A row of the table is a count and then that many entries, each twice a tile's in
 
 from __future__ import annotations
 
+import attrs
+
 from attnkit import dsl
 from attnkit.blueprint import Blueprint
 from attnkit.components.kernels.variant import Variant
@@ -15,7 +17,7 @@ from attnkit.targets import DType
 from attnkit.traits import Request, Site
 
 _EMPTY = -1
-_ROWS_AT_ONCE = 4
+_ROWS_AT_ONCE = 16
 
 
 def table_kernels(blueprint: Blueprint, request: Request, blocks: Blocks) -> list[dsl.Kernel]:
@@ -34,6 +36,7 @@ def _classify(variant: Variant, blocks: Blocks) -> bool:
     anywhere = variant.site(b, h).at(q_idx=dsl.symbol("query"), kv_idx=dsl.symbol("key"))
     with dsl.valid_where(lambda: dsl.full(False, DType.bool)):
         visible = anywhere.visible(variant.blueprint.mask)
+    boundable = [dsl.known(each) for each in dsl.verdict(visible)] != [True, False]
     batches = sequences.batches if dsl.depends_on(visible, b) else dsl.full(1, DType.int32)
     by_head, group = dsl.depends_on(visible, h), sequences.group if blocks.keys_held else 1
     heads = sequences.heads // group if by_head else dsl.full(1, DType.int32)
@@ -51,32 +54,50 @@ def _classify(variant: Variant, blocks: Blocks) -> bool:
     every = dsl.Variable.of("every", left + blocks.columns <= blocks.order(site.q_len, site.kv_len)[1])
     with dsl.when(left < solved.may[1]):
         for member in dsl.loop(group if by_head else 1):
-            _survey(variant, site.at(h=site.h + member), blocks, (top, bottom, left), some, every)
+            block = _Block(variant, site.at(h=site.h + member), blocks, top, bottom, left)
+            may, must = block.bound() if boundable else (dsl.as_tile(True), dsl.as_tile(False))
+            some.set(some.get() | must)
+            every.set(every.get() & may)
+            with dsl.when(may & ~must):
+                block.survey(some, every)
     table.store(dsl.where(some.get(), column * 2 + dsl.where(every.get(), 0, 1), _EMPTY), b, h, tile, column + 1)
     return not solved.tight
 
 
-def _survey(
-    variant: Variant,
-    site: Site,
-    blocks: Blocks,
-    edges: tuple[Tile, Tile, Tile],
-    some: dsl.Variable,
-    every: dsl.Variable,
-) -> None:
-    """Note whether some of a block is visible, and whether all of it is."""
-    lanes, (top, bottom, left) = variant.request.target.plane_size, edges
-    right = dsl.minimum(left + blocks.columns, blocks.order(site.q_len, site.kv_len)[1])
-    down = Axis("held", [register(_ROWS_AT_ONCE)])
-    across = Axis("streamed", [lane(lanes), register(-(-blocks.columns // lanes))])
-    # Positions past the block or the sequence repeat the last one.
-    streamed = dsl.minimum(left + dsl.iota(across), dsl.nonnegative(right - 1))
-    for row in dsl.loop(top, bottom, _ROWS_AT_ONCE):
-        with dsl.when(every.get() | ~some.get()):
-            held = dsl.minimum(row + dsl.iota(down), dsl.nonnegative(bottom - 1))
-            visible = variant.mask(blocks.at(site, held, streamed))
-            some.set(some.get() | dsl.any_in_plane(visible))
-            every.set(every.get() & ~dsl.any_in_plane(~visible))
+@attrs.frozen(eq=False)
+class _Block:
+    variant: Variant
+    site: Site
+    blocks: Blocks
+    top: Tile
+    bottom: Tile
+    left: Tile
+
+    def _visible(self, top: Tile, down: Axis, across: Axis) -> Tile:
+        """The mask over some rows. Positions past the block or the sequence repeat the last one."""
+        right = dsl.minimum(self.left + self.blocks.columns, self.blocks.order(self.site.q_len, self.site.kv_len)[1])
+        held = dsl.minimum(top + dsl.iota(down), dsl.nonnegative(self.bottom - 1))
+        streamed = dsl.minimum(self.left + dsl.iota(across), dsl.nonnegative(right - 1))
+        return self.blocks.at(self.site, held, streamed).visible(self.variant.blueprint.mask)
+
+    def bound(self) -> tuple[Tile, Tile]:
+        """Whether some of it may be visible, and whether all of it must be. That settles most blocks."""
+        lanes = self.variant.request.target.plane_size
+        side = 1 << (lanes.bit_length() - 1) // 2
+        down = Axis("held", [lane(side), register(-(-self.blocks.rows // side))])
+        across = Axis("streamed", [lane(lanes // side, side), register(-(-self.blocks.columns * side // lanes))])
+        return dsl.verdict(self._visible(self.top, down, across))
+
+    def survey(self, some: dsl.Variable, every: dsl.Variable) -> None:
+        """Look at every position, until both a visible and a hidden one have been found."""
+        lanes = self.variant.request.target.plane_size
+        down = Axis("held", [register(_ROWS_AT_ONCE)])
+        across = Axis("streamed", [lane(lanes), register(-(-self.blocks.columns // lanes))])
+        for row in dsl.loop(self.top, self.bottom, _ROWS_AT_ONCE):
+            with dsl.when(every.get() | ~some.get()):
+                visible = self._visible(row, down, across)
+                some.set(some.get() | dsl.any_in_plane(visible))
+                every.set(every.get() & ~dsl.any_in_plane(~visible))
 
 
 def _compact(blocks: Blocks, lanes: int) -> None:

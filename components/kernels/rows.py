@@ -58,7 +58,12 @@ def _strips(name: str, config: Config, request: Request, role: str, kernels: lis
 def row_fields(variant: Variant, count: int) -> dsl.Tensor:
     """The workspace of what the state prepares for each row: [batch, heads, fields, queries]."""
     sequences = variant.sequences
-    shape = [sequences.batches, sequences.heads, count, dsl.ceil_div(sequences.longest_query, _ROWS) * _ROWS]
+    shape: list[dsl.Value] = [
+        sequences.batches,
+        sequences.heads,
+        count,
+        dsl.ceil_div(sequences.longest_query, _ROWS) * _ROWS,
+    ]
     return dsl.Tensor.workspace("rows", variant.dtype, shape, alignment=16 // variant.dtype.bytes)
 
 
@@ -111,7 +116,7 @@ def prepare_kernel(
 def summed(variant: Variant, role: str, crossed: bool) -> dsl.Tensor:
     """The workspace of a gradient that is not stored straight from registers."""
     request, sequences = variant.request, variant.sequences
-    shape = [sequences.batches, *sequences.extent(role), -(-variant.columns(role) // 4) * 4]
+    shape: list[dsl.Value] = [sequences.batches, *sequences.extent(role), -(-variant.columns(role) // 4) * 4]
     if crossed and request.deterministic:
         return dsl.Tensor.workspace(f"summed_{role}", DType.int64, [*shape, BINS], zeroed=True)
     return dsl.Tensor.workspace(

@@ -35,11 +35,17 @@ class Total:
         return cls(dsl.Tensor(f"total_{name}", dtype, shape, writable=True))
 
     def add(
-        self, value: Tile, indices: Sequence[dsl.Value], where: dsl.Value = True, bounded: Sequence[int] = ()
+        self,
+        value: Tile,
+        indices: Sequence[dsl.Value],
+        bounded: Sequence[int] = (),
+        *,
+        where: dsl.Value = True,
+        via: dsl.Shared | None = None,
     ) -> None:
-        """Add each element at its indices."""
+        """Add each element at its indices; see `Tensor.atomic_add`."""
         if not self._exact:
-            self._tensor.atomic_add(value, *indices, where=where, bounded=bounded)
+            self._tensor.atomic_add(value, *indices, where=where, bounded=bounded, via=via)
             return
         for _ in range(3 if value.dtype is DType.float64 else 1):  # three float32 pieces hold a float64
             piece = value.to(DType.float32)
@@ -78,7 +84,9 @@ def scatter(pullback: Pullback, wanted: Collection[str], request: Request, clean
         for axis in gradient.axes:
             if axis not in load.value.axes:
                 gradient = dsl.reduce_sum(gradient, axis, within_plane=True)
-        Total.given(load.tensor, len(load.indices), request).add(gradient, load.indices, load.mask & (gradient != 0))
+        Total.given(load.tensor, len(load.indices), request).add(
+            gradient, load.indices, where=load.mask & (gradient != 0)
+        )
 
 
 def field_axis(count: int) -> Axis:

@@ -18,7 +18,7 @@ class TensorMask(Mask):
 
     mask: str = attrs.field(default="mask", validator=text)
     """The input's name."""
-    reader: Reader = DirectReader()
+    reader: Reader = attrs.field(default=DirectReader())
     """Its tokens are queries, and its columns are keys."""
 
     @property

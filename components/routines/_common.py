@@ -37,4 +37,4 @@ def widest_head(request: Request) -> int:
 
 def for_backward(proposal: Proposal, stage: GradientStage, **sizes: int) -> Proposal:
     """A forward proposal's components, with a backward stage and other sizes."""
-    return attrs.evolve(proposal, components=attrs.evolve(proposal.components, stage=stage), **sizes)  # type: ignore[arg-type]
+    return attrs.evolve(proposal, components=attrs.evolve(proposal.components, stage=stage), **sizes)

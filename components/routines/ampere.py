@@ -31,7 +31,7 @@ class _Ampere:
         # Two tiles of rows to a plane halve the reads of shared memory, which otherwise set the pace.
         rows = 32 if head <= 128 and verbatim and not request.signature.few_queries else 16
         most = 128 if head <= 64 and verbatim else 64
-        for planes, columns in ((4 if head <= 128 else 8, most), (4, 64), (4, 32), (2, 16)):
+        for planes, columns in ((4, most), (4, 64), (4, 32), (2, 16)):
             components = Implementation(
                 tile=MatrixTile("16x8x16"),
                 partitioner=PlanePartitioner(),

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import attrs
 
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
+from attnkit.components.batch.grid import Grid
 from attnkit.components.batch.persistent import Persistent
 from attnkit.components.routines._common import copies_verbatim, for_backward, matrix_instruction, widest_head
 from attnkit.components.schedule.prefetch import Prefetch
@@ -43,7 +44,7 @@ class _Hopper:
         head = widest_head(request)
         produced = copies_verbatim(request, blueprint) if forced.memory is None else not forced.memory.cooperative
         memory: StageMemory = BulkCopy() if produced else RegisterStaged(2)
-        schedule: Schedule = ProducerConsumer(take_turns=head <= 64) if produced else Prefetch()
+        schedule: Schedule = ProducerConsumer(take_turns=head <= 128) if produced else Prefetch()
         planes = 4 if request.signature.few_queries else 12 if head <= 64 and produced else 8
         most = 128 if head <= 128 and produced else 96 if head <= 192 and produced else 80 if produced else 64
         outputs: tuple[Place, ...] = ("shared", "registers")
@@ -65,16 +66,17 @@ class _Hopper:
         head, proposal = widest_head(request), next(self.propose(request, forced, blueprint))
         produced = isinstance(proposal.components.schedule, ProducerConsumer)
         if produced:
-            proposal = attrs.evolve(proposal, components=attrs.evolve(proposal.components, schedule=ProducerConsumer()))
-        most = (
-            128
-            if produced and (head <= 64 or (head <= 128 and work and not work.keys_held and not work.crossed))
-            else 64
-        )
+            # At 64 columns the additions to dQ cost as much as two further products. Jobs that hold keys are long
+            # and uneven, so the hardware deals them better than a fixed order does.
+            components = attrs.evolve(proposal.components, schedule=ProducerConsumer())
+            components = attrs.evolve(components, batch=Grid()) if head > 64 else components
+            proposal = attrs.evolve(proposal, components=components)
+        roomy = work is not None and not work.crossed and head <= (64 if work.keys_held else 128)
+        most = 128 if produced and roomy else 64
         outputs: tuple[Place, ...] = ("shared", "registers")
         for planes, columns in ((8, most), (8, 64), (8, 48), (8, 32), (4, 64), (4, 32)):
             for output in outputs:
-                stage = GradientStage(held="shared", output=output, fused=head <= 128, split=head > 128)
+                stage = GradientStage(held="shared", output=output, fused=64 < head <= 128, split=head > 128)
                 yield for_backward(proposal, stage, columns=columns, planes=planes)
 
 

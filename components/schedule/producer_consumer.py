@@ -114,5 +114,5 @@ def _divide_registers(request: Request, planes: int) -> tuple[int | None, int | 
     share = request.target.processor_registers // ((groups + 1) * units) // 8 * 8
     if share >= request.target.unit_registers:
         return None, None
-    consumer = (share * (groups + 1) - 32) // groups // 8 * 8
+    consumer = (share * (groups + 1) - 24) // groups // 8 * 8
     return consumer, min(share * (groups + 1) - consumer * groups, share)

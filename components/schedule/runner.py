@@ -25,12 +25,12 @@ class Runner:
 
     def run(self, phase: Phase, index: Tile, given: Mapping[str, Tile] | None = None) -> None:
         """Run a phase for step `index`. `given` stands in for the results that it needs."""
+        self.wait(phase.reads)
         results = {name: self.result(name) for name in phase.needs} if given is None else given
         for name in phase.updates:
             if name in self._updates:
                 self._updates.pop(name).wait()
         self._release()
-        self.wait(phase.reads)
         outcome = self._outcomes[phase.name] = phase.run(Step(index, self._tiles, results))
         if isinstance(outcome, Pending):
             self._updates |= dict.fromkeys(phase.updates, outcome)

@@ -13,6 +13,7 @@ from attnkit.components._validators import flag, one_of
 from attnkit.components.stage.attention import Place
 from attnkit.components.stage.layouts import elements, exit_stream, extent, held_axis
 from attnkit.layout import Axis, MemoryLayout, Owner
+from attnkit.targets import Feature
 from attnkit.traits import (
     Crossing,
     GradientConfig,
@@ -147,7 +148,13 @@ def _crossing(
         columns=extent(streamed),
         layout=tile.combine_memory(extent(held), extent(streamed), dtype),
     )
+    outlet, wide = None, request.dtype("accumulator")
+    by_engine = Feature.BULK_COPY in request.target.features and not request.deterministic and tile.planes > 1
+    if by_engine and name == "query":
+        placed = MemoryLayout.panels(extent(streamed), width, 128 // wide.bytes, 16 // wide.bytes)
+        outlet = Stream(name=f"d_{name}", dtype=wide, tokens=extent(streamed), columns=width, layout=placed)
     return Crossing(
+        outlet=outlet,
         factor=factor,
         tokens=Axis(streamed.name, [*tile.rows, layout.register(down), *owners[0]]),
         summed=tile.columns(*extent(held)),

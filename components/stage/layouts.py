@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from attnkit import dsl
 from attnkit.dsl import Tile
-from attnkit.layout import Axis, MemoryLayout, Owner, register, spread
+from attnkit.layout import Axis, MemoryLayout, register, spread
 from attnkit.targets import DType
 from attnkit.traits import PartitionConfig, Stream, TileConfig, Tiling
 
@@ -26,14 +26,17 @@ def extent(axis: Axis) -> tuple[str, int]:
 
 def exit_stream(name: str, dtype: DType, rows: Axis, columns: Axis) -> Stream:
     """The buffer through which `store_coalesced` passes a result."""
-    layout = MemoryLayout.rows(extent(rows), extent(columns), padding=16 // dtype.bytes)
+    chunk = 16 // dtype.bytes
+    layout = MemoryLayout.rows(extent(rows), extent(columns), padding=chunk)
+    if columns.size % (8 * chunk) == 0:  # a swizzle does the padding's work, in no space
+        layout = MemoryLayout.panels(extent(rows), extent(columns), 8 * chunk, chunk)
     return Stream(name=name, dtype=dtype, tokens=extent(rows), columns=extent(columns), layout=layout, held=True)
 
 
 def store_coalesced(buffer: dsl.SharedBuffer, tile: Tile, store: Callable[[Tile, Axis, Axis], None]) -> None:
     """Deal each plane's own rows out again, so that its lanes store whole lines of global memory."""
     (rows, columns), memory = tile.axes, buffer[0]
-    run = next((stride for digit, stride in rows.strides() if digit.owner is Owner.PLANE), rows.size)
+    run = rows.plane_run
     lanes, vector = dsl.target().plane_size, 16 // memory.dtype.bytes
     within, columns = spread((rows.name, run), extent(columns), planes=1, lanes=lanes, vector=vector)
     rows = Axis(rows.name, [*within.digits, *rows.split(run)[1]])

@@ -47,5 +47,6 @@ class PlanePartitioner:
 def _require_agreement(partitions: int | None, planes: int, owned: int) -> None:
     if partitions not in (None, owned):
         raise InvalidConfig(
-            f"tiling.stage.seq_q: {planes} planes own {owned} partitions, not {partitions}. Use {owned}, or leave it out."
+            f"tiling.stage.seq_q: {planes} planes own {owned} partitions, not {partitions}. "
+            f"Use {owned}, or leave it out."
         )

@@ -33,7 +33,8 @@ class MatrixTile:
         others = "".join(f'instruction "{each.name}", ' for each in usable)
         wanted = f"{self.instruction} " if self.instruction else ""
         raise Unavailable(
-            f"tile: {target} has no {wanted}matrix instruction for {dtype}. Use {others}{'or ' * bool(others)}RegisterTile."
+            f"tile: {target} has no {wanted}matrix instruction for {dtype}. "
+            f"Use {others}{'or ' * bool(others)}RegisterTile."
         )
 
     def expand_config(self, request: Request, size: Sizes, lanes: int) -> MatrixTileConfig:

@@ -1,7 +1,7 @@
 """Lowers tile IR to the code of one unit, and prints it as HIP or CUDA."""
 
 from attnkit._errors import Unavailable
-from attnkit.backends.gpu import hopper
+from attnkit.backends.gpu import signals
 from attnkit.backends.gpu.code import Code, comment, identifier
 from attnkit.backends.gpu.cuda import Cuda
 from attnkit.backends.gpu.dialect import C_TYPES, Dialect
@@ -22,15 +22,16 @@ def print_kernel(kernel: ir.Kernel) -> KernelSource:
     if shared > target.shared_bytes:
         raise Unavailable(f"{kernel.name} needs {shared} bytes of shared memory; {target} has {target.shared_bytes}.")
     if kernel.signals:
-        hopper.initialise_signals(statements.memory)
-    statements.body(kernel.body)
+        signals.initialise_signals(statements.memory)
+    statements.run_to_exit(kernel.body)
 
     name, size = f"attnkit_{identifier(kernel.name)}", target.plane_size
     first = "".join(f"cube_plane >= {r.attrs['first']} ? {r.attrs['first']} : " for r in statements.roles[:0:-1])
+    plane = f"cube_plane - ({first}0)" if first else "cube_plane"
     opening = [
         *([f"AK_SHARED_MEMORY({shared});"] if shared else []),
         f"const u32 unit = {dialect.unit_index}, lane = unit % {size};",
-        f"const u32 cube_plane = {dialect.uniform(f'unit / {size}')}, plane = cube_plane{f' - ({first}0)' if first else ''};",
+        f"const u32 cube_plane = {dialect.uniform(f'unit / {size}')}, plane = {plane};",
         *(f"const int {constant} = {expression};" for expression, constant in code.constants.items()),
     ]
     parameters = ",\n".join(f"    {_declaration(kernel, argument)}" for argument in arguments)

@@ -63,9 +63,12 @@ _COMPOSED = {
     "sin": f"return __builtin_amdgcn_sinf({_TURNS});",
     "cos": f"return __builtin_amdgcn_cosf({_TURNS});",
     "erf": """
-  const float t = 1.0f / __builtin_fmaf(__builtin_fabsf(x), 0.3275911f, 1.0f), s = x * x;  // Abramowitz and Stegun 7.1.26
-  const float p = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-  const float series = x * (1.12837917f + s * (-0.376126389f + s * (0.112837917f + s * (-0.0268661706f + s * 0.00522397763f))));
+  // Abramowitz and Stegun 7.1.26, and near zero the Taylor series
+  const float t = 1.0f / __builtin_fmaf(__builtin_fabsf(x), 0.3275911f, 1.0f), s = x * x;
+  const float p =
+      t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  const float series =
+      x * (1.12837917f + s * (-0.376126389f + s * (0.112837917f + s * (-0.0268661706f + s * 0.00522397763f))));
   return s < 0.125f ? series : __builtin_copysignf(1.0f - p * __builtin_amdgcn_exp2f(s * -1.44269504f), x);
 """,
 }

@@ -101,5 +101,5 @@ def with_fma(memory: SharedMemory, node: Node) -> None:
             values.code.line(f"{entry} = {values.dialect.function('fma', [*terms, entry], loose=True, rough=False)};")
     across_lanes(values, "sum", sums, k)
     if sums is not result:
-        with each_register(values.code, result.axes) as index:
-            values.code.line(f"{result.entry(index)} += {sums.entry(index)};")
+        with each_register(values.code, result.axes) as each:
+            values.code.line(f"{result.entry(each)} += {sums.entry(each)};")

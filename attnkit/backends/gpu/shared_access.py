@@ -35,8 +35,10 @@ class SharedMemory:
             self.bytes += 8 * signal.slots
         self._functions: dict[ir.Buffer, str] = {}
 
-    def slot(self, buffer: ir.Buffer, slot: Node) -> str:
+    def slot(self, buffer: ir.Buffer, slot: Node | None) -> str:
         """The byte offset of one tile."""
+        if slot is None:
+            return str(self.start[buffer])
         if slot.op == "const":
             return str(self.start[buffer] + slot.attrs["value"] * buffer.slot_bytes)
         return f"{self.start[buffer]} + {self.values.element(slot, {})} * {buffer.slot_bytes}"
@@ -60,7 +62,9 @@ class SharedMemory:
 class Addresses:
     """The addresses of one tile, for units whose coordinates are `units` plus what an access adds."""
 
-    def __init__(self, memory: SharedMemory, buffer: ir.Buffer, slot: Node, units: Mapping[str, UnitPart]) -> None:
+    def __init__(
+        self, memory: SharedMemory, buffer: ir.Buffer, slot: Node | None, units: Mapping[str, UnitPart]
+    ) -> None:
         self._memory, self._buffer, self._slot, self._units = memory, buffer, slot, units
         size = memory.values.kernel.target.plane_size
         planes, lanes = np.divmod(np.arange(memory.values.planes * size), size)
@@ -93,7 +97,7 @@ class Addresses:
 class SharedAccess:
     """Moves a tile between registers and a buffer, one run of adjacent elements at a time."""
 
-    def __init__(self, memory: SharedMemory, buffer: ir.Buffer, slot: Node, axes: Sequence[Axis]) -> None:
+    def __init__(self, memory: SharedMemory, buffer: ir.Buffer, slot: Node | None, axes: Sequence[Axis]) -> None:
         self.axes = tuple(axes)
         self._addresses = Addresses(memory, buffer, slot, {axis.name: UnitPart.of(axis) for axis in axes})
         grid = np.indices([axis.registers for axis in axes], sparse=True)
@@ -135,7 +139,7 @@ class MatrixAccess(SharedAccess):
     """Moves two by two of NVIDIA's 8×8 matrices at a time. Each lane addresses one row of one of them."""
 
     def __init__(
-        self, memory: SharedMemory, buffer: ir.Buffer, slot: Node, axes: Sequence[Axis], rows_first: bool
+        self, memory: SharedMemory, buffer: ir.Buffer, slot: Node | None, axes: Sequence[Axis], rows_first: bool
     ) -> None:
         rows, columns = self.axes = tuple(axes)
         self.axis, self.width = columns, 2
@@ -186,7 +190,7 @@ class MatrixAccess(SharedAccess):
 def matrix_access(
     memory: SharedMemory,
     buffer: ir.Buffer,
-    slot: Node,
+    slot: Node | None,
     axes: Sequence[Axis],
     rows_first: bool = False,
     feature: Feature = Feature.TRANSPOSING_READ,

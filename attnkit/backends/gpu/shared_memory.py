@@ -10,6 +10,7 @@ from attnkit.backends.gpu.storage import Storage
 from attnkit.backends.gpu.values import memory_type
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
+from attnkit.layout import Axis
 from attnkit.targets import Feature
 
 
@@ -48,19 +49,23 @@ def load(memory: SharedMemory, node: Node) -> None:
 
 
 def store(memory: SharedMemory, node: Node) -> None:
-    values, (slot, value) = memory.values, node.args
-    owner = " && ".join(first_copy(node.axes, values.kernel.target.plane_size, values.planes))
+    write(memory, node.attrs["buffer"], node.args[0], node.args[1], node.axes)
+
+
+def write(memory: SharedMemory, buffer: ir.Buffer, slot: Node | None, value: Node, axes: tuple[Axis, ...]) -> None:
+    values = memory.values
+    owner = " && ".join(first_copy(axes, values.kernel.target.plane_size, values.planes))
     source: Node | Storage = value
     if value not in values.storage:  # one loop reads better than its expression repeated in every store
-        source = Storage(values.code.fresh("staged"), node.dtype, node.axes)
+        source = Storage(values.code.fresh("staged"), buffer.dtype, axes)
         values.code.line(source.declaration())
         values.fill(source, value)
-    place = memory, node.attrs["buffer"], slot, node.axes
+    place = memory, buffer, slot, axes
     access = matrix_access(*place, feature=Feature.TRANSPOSING_WRITE) or SharedAccess(*place)
     with values.code.block(f"if ({owner})" if owner else ""):
         for first in access.firsts():
             run = access.run(first)
-            values.code.line(access.store(first, memory_type(node.dtype, len(run)), values.for_memory(source, run)))
+            values.code.line(access.store(first, memory_type(buffer.dtype, len(run)), values.for_memory(source, run)))
 
 
 def copy_async(memory: SharedMemory, node: Node) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 
-from attnkit.backends.gpu import global_memory, hopper, lanes, products, shared_memory
+from attnkit.backends.gpu import copy_engine, global_memory, lanes, products, shared_memory, signals, wgmma
 from attnkit.backends.gpu.code import comment
 from attnkit.backends.gpu.dialect import C_TYPES
 from attnkit.backends.gpu.indices import each_register
@@ -27,10 +27,10 @@ _ON_MEMORY: dict[str, Callable[[SharedMemory, Node], None]] = {
     "shared_load": shared_memory.load,
     "shared_store": shared_memory.store,
     "copy_async": shared_memory.copy_async,
-    "bulk_load": hopper.bulk_load,
-    "arrive": hopper.arrive,
-    "signal_wait": hopper.signal_wait,
-    "product_wait": hopper.product_wait,
+    "bulk_load": copy_engine.bulk_load,
+    "arrive": signals.arrive,
+    "signal_wait": signals.signal_wait,
+    "product_wait": wgmma.product_wait,
 }
 
 
@@ -58,6 +58,12 @@ class Statements:
                 self._credit(node)
                 self._statement(node)
 
+    def run_to_exit(self, nodes: Sequence[Node]) -> None:
+        """A kernel's body, or a role's. Shared memory must outlive the copy engine's reads of it."""
+        self.body(nodes)
+        if any("via" in node.attrs for node in ir.walk([each for each in nodes if each.op != "role"])):
+            self.code.line(copy_engine.FINISH_READING)
+
     def _credit(self, node: Node) -> None:
         """Name the component whose code follows."""
         function = node.origin.function.partition(".<locals>")[0]
@@ -68,7 +74,9 @@ class Statements:
     def _statement(self, node: Node) -> None:
         if (node.dtype is DType.float64 and node.op != "load") or (node.op == "atomic_add" and node.dtype.bytes < 4):
             raise unsupported(node, self.values.kernel.target)
-        if node.op in _ON_VALUES:
+        if "via" in node.attrs:
+            copy_engine.bulk_add(self.memory, node)
+        elif node.op in _ON_VALUES:
             _ON_VALUES[node.op](self.values, node)
         elif node.op in _ON_MEMORY:
             _ON_MEMORY[node.op](self.memory, node)
@@ -122,16 +130,16 @@ class Statements:
             self._current_role, self.values.planes = node, node.attrs["planes"]
             idle = node.attrs["first"] + node.attrs["planes"] < end
             with self.code.block(f"if (plane < {node.attrs['planes']})" if idle else ""):
-                self.body(node.body)
+                self.run_to_exit(node.body)
 
     def _barrier(self, node: Node) -> None:
-        if self._needs_proxy_fence:
-            self.code.line(hopper.PROXY_FENCE)
+        if self._needs_proxy_fence and node.attrs["scope"] == "role":
+            self.code.line(signals.PROXY_FENCE)
         if self._current_role is None or node.attrs["scope"] == "plane":
             self.code.line(self.values.dialect.barrier(node.attrs["scope"]))
         else:
             self.code.line(
-                hopper.named_barrier("sync", str(1 + self.roles.index(self._current_role)), self.values.planes)
+                signals.named_barrier("sync", str(1 + self.roles.index(self._current_role)), self.values.planes)
             )
 
     def _product(self, node: Node) -> None:
@@ -139,7 +147,7 @@ class Statements:
         if instruction is None:
             products.with_fma(self.memory, node)
         elif instruction.asynchronous:
-            hopper.product(self.memory, node)
+            wgmma.product(self.memory, node)
         else:
             products.with_instruction(self.memory, node)
 
@@ -153,7 +161,7 @@ class Statements:
         if node.attrs["kind"] == "keep_order":
             self.code.line(self.values.dialect.keep_order())
         elif self.roles:
-            hopper.turn(self.values, node)
+            signals.turn(self.values, node)
 
     def _check(self, node: Node) -> None:
         with each_register(self.code, node.axes) as index:

@@ -1,0 +1,112 @@
+"""Hopper's warpgroup products, which run in the background and read shared memory through descriptors."""
+
+from __future__ import annotations
+
+import itertools
+
+from attnkit.backends.gpu.indices import Counter, UnitPart
+from attnkit.backends.gpu.products import Operand
+from attnkit.backends.gpu.shared_access import SharedMemory
+from attnkit.backends.gpu.storage import Storage
+from attnkit.backends.gpu.values import Values
+from attnkit.dsl import ir
+from attnkit.dsl.builder import fail
+from attnkit.dsl.ir import Node
+from attnkit.layout import Axis, Owner
+
+_SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
+
+
+def pin(values: Values, storage: Storage) -> None:
+    """Stop the compiler from moving the computation or the use of these registers across this point."""
+    constraint = "r" if storage.packed else "f"
+    statement = f'asm volatile("" : "+{constraint}"({storage.name}[i]) :: "memory");'
+    values.code.line(f"AK_UNROLL for (int i = 0; i < {storage.length}; i++) {statement}")
+
+
+class _Descriptor:
+    """A shared operand of a warpgroup product."""
+
+    def __init__(self, memory: SharedMemory, node: Node, side: int, free: Axis, inner: int) -> None:
+        code, spec = memory.values.code, node.attrs["product"]
+        buffer: ir.Buffer = spec.buffers[side]
+        self._digits, self._free, self._over = buffer.layout.digits, free, spec.k
+        row_bytes = self._digits[0].size * buffer.dtype.bytes
+        if buffer.layout.swizzle is None or row_bytes not in _SWIZZLE_MODES:
+            raise fail(f"{buffer.name!r} must be laid out in swizzled panels for this instruction.", node.origin)
+        self.transposed = int(self._digits[0].axis != spec.k.name)
+        self._bytes = buffer.dtype.bytes
+        panel = self._digits[2].stride * self._bytes if self.transposed else 16
+        fields = panel >> 4 << 16 | 8 * row_bytes >> 4 << 32 | _SWIZZLE_MODES[row_bytes] << 62
+        address = f"ak_shared_address + {memory.slot(buffer, node.args[1 + side])}"
+        # The hardware deals the rows of one instruction to its warps; only whole warpgroups move the start.
+        groups = UnitPart.of(free, [Owner.PLANE])
+        if groups.terms:
+            first = f"{groups.text(code, free.name)} / {inner} * {inner}"
+            address += f" + {memory.offset(buffer, {free.name: first, spec.k.name: '0'})}"
+        self._name = code.fresh(f"{buffer.name}_descriptor")
+        code.line(f"const u64 {self._name} = (({address}) & 0x3ffff) >> 4 | {fields:#x}ull;")
+
+    def at(self, free: int, over: int) -> str:
+        coordinates = {self._free.name: free, self._over.name: over}
+        offset = sum(coordinates[d.axis] // d.unit % d.size * d.stride for d in self._digits)
+        return f"{self._name} + {offset * self._bytes >> 4}"
+
+
+def _instruction(values: Values, spec: ir.Product, columns: int, a: _Descriptor | None, b: _Descriptor) -> str:
+    assert spec.instruction is not None
+    count = columns // 2
+    flags = f"{a.transposed}, {b.transposed}" if a else f"{b.transposed}"
+    name = f"ak_wgmma_{spec.instruction.dtype}_n{columns}_{flags.replace(', ', '')}"
+    sums = [f'"+f"(c[{i // 2 % 2} * m_stride + {i // 4 * 2 + i % 2} * n_stride])' for i in range(count)]
+    inputs = ['"l"(a)'] if a else [f'"r"(a.{field})' for field in "xyzw"]
+    left = f"%{count}" if a else "{" + ",".join(f"%{count + i}" for i in range(4)) + "}"
+    right = count + len(inputs)
+    operands = f"{'u64' if a else 'u32x4'} a, u64 b, int keep"
+    mnemonic = spec.instruction.mnemonic.format(n=columns)
+    return values.code.helper(
+        name,
+        f"AK_DEVICE void {name}(float* c, int m_stride, int n_stride, {operands}) {{\n"
+        f'  asm volatile("{{.reg .pred p; setp.ne.b32 p, %{right + 1}, 0; {mnemonic} "\n'
+        f'      "{{{",".join(f"%{i}" for i in range(count))}}}, {left}, %{right}, p, 1, 1, {flags};}}"\n      : '
+        + ",\n        ".join(", ".join(sums[i : i + 4]) for i in range(0, count, 4))
+        + f'\n      : {", ".join(inputs)}, "l"(b), "r"(keep));\n}}',
+    )
+
+
+def product(memory: SharedMemory, node: Node) -> None:
+    values, code, result = memory.values, memory.values.code, memory.values.storage[node.args[0]]
+    spec: ir.Product = node.attrs["product"]
+    assert spec.instruction is not None
+    m, n, k = spec.m, spec.n, spec.k
+    rows, _, depth = spec.instruction.shape
+    columns = 4 * n.registers
+    b = _Descriptor(memory, node, 1, n, columns)
+    a = _Descriptor(memory, node, 0, m, rows) if spec.buffers[0] else None
+    held = None if a else Operand(memory, node, 0, (m, k))
+    multiply = _instruction(values, spec, columns, a, b)
+    if held:
+        pin(values, held.storage)
+    if spec.accumulate:
+        pin(values, result)
+    code.line('asm volatile("wgmma.fence.sync.aligned;" ::: "memory");')
+    for step, i in itertools.product(range(k.size // depth), range(0, m.registers, 2)):
+        if held:
+            left = held.words(values, m, k, {m.name: Counter(i), k.name: Counter(4 * step)}, 2, 4)
+        elif a:
+            left = a.at(m.coordinate(i), step * depth)
+        corner = result.entry({m.name: Counter(i), n.name: Counter()})
+        keep = int(spec.accumulate or step > 0)
+        code.line(
+            f"{multiply}(&{corner}, {result.stride(m)}, {result.stride(n)}, {left}, {b.at(0, step * depth)}, {keep});"
+        )
+    code.line('asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");')
+
+
+def product_wait(memory: SharedMemory, node: Node) -> None:
+    values = memory.values
+    for computed in values.placement.computed_under(node):
+        pin(values, values.storage[computed])
+    values.code.line(f'asm volatile("wgmma.wait_group.sync.aligned {node.attrs["pending"]};" ::: "memory");')
+    for variable in node.args:
+        pin(values, values.storage[variable])

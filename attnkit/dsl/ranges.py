@@ -1,0 +1,77 @@
+"""Interval analysis of a predicate over a block, at the cost of its edges and not its area.
+
+What varies along one axis, such as a document number read from a tensor, is computed exactly and reduced to its
+least and greatest values. What mixes the axes is then bounded by interval arithmetic.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from attnkit.dsl.functions import Value, full, maximum, minimum, where
+from attnkit.dsl.ir import Node
+from attnkit.dsl.reductions import any_in_plane, reduce_max, reduce_min
+from attnkit.dsl.tile import Tile, node_of
+from attnkit.targets import DType
+
+_Range = tuple[Tile, Tile]
+_LIMITS = {DType.int32: 2**31, DType.int64: 2**61}
+"""Beyond these a value may have wrapped, or its bounds might."""
+
+
+def verdict(predicate: Value) -> tuple[Tile, Tile]:
+    """Two scalars: whether the predicate may hold somewhere in this plane's tile, and whether it must everywhere."""
+    must, may = _Analysis().truth(node_of(predicate, DType.bool))
+    return may, must
+
+
+class _Analysis:
+    def __init__(self) -> None:
+        self.truth, self.range = functools.cache(self._truth), functools.cache(self._range)
+
+    def _truth(self, node: Node) -> _Range:
+        """The least and the greatest truth value."""
+        if len(node.axes) < 2:
+            return ~any_in_plane(~Tile(node)), any_in_plane(Tile(node))
+        if node.op in ("not", "identity"):
+            low, high = self.truth(node.args[0])
+            return (~high, ~low) if node.op == "not" else (low, high)
+        if node.op in ("and", "or"):
+            (a, b), (c, d) = map(self.truth, node.args)
+            return (a & c, b & d) if node.op == "and" else (a | c, b | d)
+        left, right = map(self.range, node.args) if node.op in ("lt", "le", "eq", "ne") else (None, None)
+        if left is None or right is None:
+            return full(False, DType.bool), full(True, DType.bool)
+        (a, b), (c, d) = left, right
+        if node.op in ("lt", "le"):
+            return (b < c, a < d) if node.op == "lt" else (b <= c, a <= d)
+        always, sometimes = (a == d) & (b == c), (a <= d) & (c <= b)
+        return (always, sometimes) if node.op == "eq" else (~sometimes, ~always)
+
+    def _range(self, node: Node) -> _Range | None:
+        """Bounds on an integer, as int64, or None."""
+        if node.dtype not in _LIMITS:
+            return None
+        if len(node.axes) < 2:
+            tile = Tile(node)
+            low, high = (fold(tile, tile.axes[0]) if tile.axes else tile for fold in (reduce_min, reduce_max))
+            return low.to(DType.int64), high.to(DType.int64)
+        ranges = list(map(self.range, node.args)) if node.op in _RULES else [None]
+        if ranges[0] is None or ranges[-1] is None:
+            return None
+        (a, b), (c, d), limit = ranges[0], ranges[-1], _LIMITS[node.dtype]
+        low, high = _RULES[node.op](a, b, c, d)
+        safe = (minimum(minimum(a, c), low) >= -limit) & (maximum(maximum(b, d), high) < limit)
+        return where(safe, low, full(-(2**63), DType.int64)), where(safe, high, full(2**63 - 1, DType.int64))
+
+
+_RULES = {
+    "identity": lambda a, b, c, d: (a, b),
+    "cast": lambda a, b, c, d: (a, b),
+    "neg": lambda a, b, c, d: (-b, -a),
+    "abs": lambda a, b, c, d: (maximum(maximum(a, -b), 0), maximum(-a, b)),
+    "add": lambda a, b, c, d: (a + c, b + d),
+    "sub": lambda a, b, c, d: (a - d, b - c),
+    "min": lambda a, b, c, d: (minimum(a, c), minimum(b, d)),
+    "max": lambda a, b, c, d: (maximum(a, c), maximum(b, d)),
+}
