@@ -55,6 +55,7 @@ def reduce_sum(x: Tile, axis: Axis | str, *, partial: bool = False, within_plane
     return _reduce("sum", x, axis, partial, within_plane)
 
 
+@replaceable
 def reduce_max(x: Tile, axis: Axis | str, *, partial: bool = False) -> Tile:
     """The largest along an axis; see `reduce_sum`."""
     return _reduce("max", x, axis, partial)
