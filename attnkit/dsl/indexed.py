@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from attnkit.dsl.builder import fail, origin
 from attnkit.dsl.control import check
 from attnkit.dsl.functions import Value, full, known, maximum, minimum, where
+from attnkit.dsl.ir import Origin
 from attnkit.dsl.tensor import Tensor
 from attnkit.dsl.tile import Tile, node_of
 from attnkit.dsl.torch_like import TorchLike
@@ -71,6 +72,7 @@ class Indexed(TorchLike):
         self._name, self._sizes = tensor.name, sizes
         self._read: Callable[[Sequence[Tile]], Tile] = read
         self._dtype: DType | None = tensor.dtype
+        self._origin: Origin | None = None
 
     @classmethod
     def _view(cls, name: str, sizes: list[Tile], read: Callable[[Sequence[Tile]], Tile]) -> Any:
@@ -78,6 +80,8 @@ class Indexed(TorchLike):
             return Tile(node_of(read(())))
         view = cls.__new__(cls)
         view._name, view._sizes, view._read, view._dtype = name, sizes, read, None
+        # A missing index may show only after the user's function has returned.
+        view._origin = origin()
         return view
 
     @property
@@ -137,7 +141,8 @@ class Indexed(TorchLike):
         if self.ndim:
             raise fail(
                 f"{self._name!r} has {self.ndim} more dimension{'s' * (self.ndim > 1)} to index. "
-                "A function sees one score at a time, so pick one element, as in slopes[h]."
+                "A function sees one score at a time, so pick one element, as in slopes[h].",
+                self._origin,
             )
         return self._read(())
 

@@ -147,6 +147,10 @@ class _Recorder(TorchFunctionMode):
                 if not tensor.ndim:
                     return tensor.item()
                 captures._constants[recipe] = tensor.detach().to(self.device)
+            elif tensor.device != self.device:
+                raise fail(
+                    f"this captured tensor is on {tensor.device}, but q is on {self.device}. Move it with .to()."
+                )
             name, _ = captures._names.setdefault(recipe, (f"captured_{len(captures._names)}", tensor.dtype))
             self._declared[name] = tensor
             return dsl.Indexed(dsl.Tensor(name, kernel_dtype(tensor.dtype), [None] * tensor.ndim))

@@ -15,6 +15,7 @@ import attrs
 from attnkit._errors import InvalidConfig
 from attnkit.dsl import Tile, as_tile, full
 from attnkit.dsl.builder import fail
+from attnkit.dsl.ir import Origin
 from attnkit.targets import DType
 
 Score = Callable[..., Any]
@@ -125,6 +126,18 @@ def keywords(hook: Callable[..., Any]) -> dict[str, Input]:
     }
 
 
+def _check_arguments(function: Any, arguments: tuple[Any, ...], extra: Mapping[str, Any]) -> None:
+    try:
+        inspect.signature(function).bind(*arguments, **extra)
+    except TypeError as error:
+        code = getattr(function, "__code__", None)
+        raise fail(
+            f"this is called with {len(arguments)} positional arguments: {error}. "
+            "Run-time inputs and further coordinates are keyword-only: write them after a `*`.",
+            code and Origin(code.co_filename, code.co_firstlineno, code.co_qualname),
+        ) from None
+
+
 def inputs_taken_by(hook: Callable[..., Any]) -> dict[str, Input]:
     """The run-time inputs among a hook's keyword-only parameters."""
     return {name: each for name, each in keywords(hook).items() if name not in COORDINATES}
@@ -154,7 +167,11 @@ class Site:
                 extra[name] = self._coordinate(name, hook)
             elif wanted.name in self.inputs:
                 extra[name] = self.inputs[wanted.name]
-        return hook(*arguments, **extra)
+        try:
+            return hook(*arguments, **extra)
+        except TypeError:
+            _check_arguments(getattr(hook, "forward", hook), arguments, extra)
+            raise
 
     def _coordinate(self, name: str, hook: Callable[..., Any]) -> Any:
         if name in ("q_len", "kv_len"):

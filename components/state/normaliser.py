@@ -11,7 +11,18 @@ import attrs
 
 from attnkit import dsl
 from attnkit.dsl import Tile
-from attnkit.traits import Fields, Gradient, Input, Observation, Pullback, Rows, Scores, Summary, inputs_taken_by
+from attnkit.traits import (
+    Fields,
+    Gradient,
+    Input,
+    InvalidConfig,
+    Observation,
+    Pullback,
+    Rows,
+    Scores,
+    Summary,
+    inputs_taken_by,
+)
 
 _SLACK = 5.5
 """How far scores may pass the shift before rows are rescaled. Its exponential fits float16 with room to spare."""
@@ -38,6 +49,10 @@ class Normaliser:
 
     @property
     def inputs(self) -> Mapping[str, Input]:
+        if not hasattr(self, "weight"):
+            raise InvalidConfig(f"state: {type(self).__name__} has no weight. Define `weight(self, score)`.")
+        if self.term is not None and self.factor is None:
+            raise InvalidConfig(f"state: nothing uses {type(self).__name__}'s term. Define `factor(self, total)`.")
         methods = [method for method in (self.weight, self.term, self.factor) if method is not None]
         found = {name: each for method in methods for name, each in inputs_taken_by(method).items()}
         return {name: each for name, each in found.items() if name != "shift" or self.least_shift is None}
