@@ -8,12 +8,13 @@ from typing import Any
 
 import attrs
 import torch
+from torch.autograd import forward_ad
 
 from attnkit._errors import AttnkitError, InvalidConfig, InvalidInput
 from attnkit.blueprint import Blueprint
 from attnkit.blueprint.blueprint import hooks_of
 from attnkit.components import Causal
-from attnkit.ops.autograd import differentiable_call, is_reproducible
+from attnkit.ops.autograd import differentiable_call, is_reproducible, refuse_tangents
 from attnkit.ops.backward import receiver_views, receivers
 from attnkit.ops.captures import Hooks
 from attnkit.ops.forward import Wishes, find_plan, forward_views, with_contiguous_rows
@@ -87,6 +88,8 @@ class Attention(torch.nn.Module):
                 f"inputs: expected a mapping from names to tensors or numbers; got {type(inputs).__name__}."
             )
         seen = self._hooks.snapshot()
+        if forward_ad._current_level >= 0:
+            refuse_tangents((q, k, v, *inputs.values(), *seen.roots))
         gradients = torch.is_grad_enabled() and (
             q.requires_grad
             or k.requires_grad

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
 
 import torch
-from torch.autograd.function import once_differentiable
+from torch.autograd import forward_ad
 
 from attnkit._errors import Unavailable
 from attnkit.blueprint import Blueprint
@@ -33,6 +33,35 @@ def differentiable_call(
     return _Attend.apply((plan, backward, reproducible), *operands)
 
 
+def refuse_tangents(values: Iterable[Any]) -> None:
+    """Kernels read a dual tensor's value alone, so its tangent would be lost."""
+    if any(isinstance(each, torch.Tensor) and forward_ad.unpack_dual(each).tangent is not None for each in values):
+        raise Unavailable("attention has no forward-mode derivative. Use backward() or torch.autograd.grad.")
+
+
+def final(gradients: list[torch.Tensor | None], sources: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+    """The same gradients, which under `create_graph` raise if they are differentiated in turn.
+
+    torch's `once_differentiable` would let them pass for constants whenever the upstream gradient is one.
+    """
+    if not torch.is_grad_enabled():
+        return gradients
+    return [None if each is None else _Final.apply(each, *sources) for each in gradients]
+
+
+class _Final(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: torch.Tensor, *sources: torch.Tensor | None) -> torch.Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor) -> NoReturn:
+        raise Unavailable(
+            "attention has no second derivative. If its gradient is meant as a constant here, detach() it; "
+            "otherwise compute this term with dense attention."
+        )
+
+
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: tuple[ForwardPlan, Runnable, bool], *operands: torch.Tensor) -> tuple[Any, ...]:
@@ -43,7 +72,6 @@ class _Attend(torch.autograd.Function):
         return output, lse
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_output: torch.Tensor | None, d_lse: torch.Tensor | None) -> tuple[Any, ...]:
         (plan, runnable, reproducible), saved = ctx.kernels, ctx.saved_tensors
         if not reproducible and runnable.adds_atomically and torch.are_deterministic_algorithms_enabled():
@@ -51,11 +79,12 @@ class _Attend(torch.autograd.Function):
                 "deterministic algorithms were switched on between attention's forward and backward passes. "
                 "Switch them on before the forward pass."
             )
-        # Saved-tensor hooks, such as those that offload to the CPU, may hand back another layout.
-        tensors = [plan.restore(name, tensor) for name, tensor in zip(plan.saved_order, saved, strict=True)]
         count = len(plan.operands)
-        with keeping(ctx.tables):
+        with torch.no_grad(), keeping(ctx.tables):
+            # Saved-tensor hooks, such as those that offload to the CPU, may hand back another layout.
+            tensors = [plan.restore(name, tensor) for name, tensor in zip(plan.saved_order, saved, strict=True)]
             gradients = run_backward(plan, runnable, tensors[:count], tensors[count:], d_output, d_lse)
+        gradients = final(gradients, (*saved[:count], d_output, d_lse))
         return None, *(
             each if needed else None for each, needed in zip(gradients, ctx.needs_input_grad[1:], strict=True)
         )
