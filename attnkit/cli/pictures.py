@@ -54,9 +54,10 @@ class Pictures:
         tensors = {f"input_{name}": x for name, x in inputs.items() if isinstance(x, torch.Tensor)}
         tensors = {name: x.as_strided(*call.views[name]) for name, x in tensors.items()}
         tensors |= own | dict(captures.tensors(roots) or {})
-        views = {**call.views, **{name: View.of(x) for name, x in tensors.items()}}
+        views = {name: View.of(x) for name, x in tensors.items()} | dict(call.views)
         plan = Plan(Runnable(kernels, interpreter.executor(target)), views, call.scalars, device)
-        plan.run([tensors[name].data_ptr() if name in tensors else 0 for name in views])
+        # Only the shapes of q, k and v are consulted, so they need no address.
+        plan.run([tensors[name].data_ptr() if name in tensors else 0 for name in views], list(tensors.values()))
         return cls(config, own["fate"].numpy(), own["bias"].numpy() if blueprint.score else None)
 
     def owners(self, owner: Owner) -> np.ndarray:
