@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import attrs
+
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
 from attnkit.components.batch.grid import Grid
 from attnkit.components.routines._common import for_backward, matrix_instruction, widest_head
@@ -11,6 +13,7 @@ from attnkit.components.stage.gradient import GradientStage
 from attnkit.components.stage.partitioners import PlanePartitioner
 from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.tile.matrix import MatrixTile
+from attnkit.components.tile.register import RegisterTile
 from attnkit.traits import Pass, Request
 
 
@@ -56,6 +59,9 @@ class _Cdna:
             for proposal in self.propose(request, forced, blueprint):
                 if proposal.columns <= 32:
                     yield for_backward(proposal, stage, planes=planes)
+        if forced.tile is None:  # FMA takes fewer tokens at a time than any matrix instruction, so wide heads fit
+            components = attrs.evolve(proposal.components, tile=RegisterTile(), stage=stage)
+            yield Proposal(components=components, rows=1, columns=4, planes=4)
 
 
 register_routine(_Cdna())

@@ -28,6 +28,11 @@ def test_the_widest_heads_have_a_backward_pass(target, dtype):
     assert verdict, verdict.reason
 
 
+@pytest.mark.parametrize("backend", ["simulate-gfx942"], indirect=True)
+def test_a_head_too_wide_for_matrix_tiles_trains(backend):
+    backend.train(*backend.tensors(20, 30, heads=1, head=256, dtype=torch.float32), mask=Causal())
+
+
 @pytest.mark.parametrize(("head", "dtype"), [(64, torch.bfloat16), (128, torch.float16)], ids=str)
 def test_long_sequences_keep_every_processor_busy(hardware, head, dtype):
     length, heads = (1100, 48) if hardware.device.type == "cuda" else (300, 4)
