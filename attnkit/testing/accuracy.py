@@ -116,7 +116,7 @@ def assert_accurate_gradients(
         found = [
             _gradients([piece.out, piece.lse], seeds, leaves),
             _gradients([rounded.out, rounded.lse], seeds, originals),
-            *(_gradients(*floors.probe(piece, seeds, generator), leaves) for _ in range(_PROBES)),
+            *(_gradients(*floors.probe(dense, piece, seeds, generator), leaves) for _ in range(_PROBES)),
         ]
         for total, parts in zip(sums, zip(*found, strict=True), strict=True):
             total += torch.stack([part.double() for part in parts])

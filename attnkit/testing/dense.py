@@ -33,6 +33,8 @@ _SCORES_AT_ONCE = {"cpu": 2**20, "cuda": 2**24}
 class Piece(NamedTuple):
     """The attention of one chunk, and what it was made from."""
 
+    site: Site
+    visible: Tensor
     queries: Tensor
     keys: Tensor
     values: Tensor
@@ -103,9 +105,12 @@ class Dense:
             seen = visible.any(-2)[..., None]
             keys, values = (torch.where(seen, x[chunk[0], h.flatten() // self._group], 0) for x in (self._k, self._v))
             scores = self._modified(site, self._rounded(queries @ keys.mT * self.scale), visible)
-            weights, lse = dense_weights(self.state, site.at(kv_idx=None), scores, visible)
+            rows = site.at(kv_idx=None)
+            weights, lse = dense_weights(self.state, rows, scores, visible)
             summed = self._rounded(weights) @ values
-            return Piece(queries, keys, values, scores, weights, summed, self.written(chunk, summed), lse)
+            return Piece(
+                rows, visible, queries, keys, values, scores, weights, summed, self.written(chunk, summed), lse
+            )
 
     def written(self, chunk: Chunk, summed: Tensor) -> Tensor:
         """A chunk's output, through the writer."""

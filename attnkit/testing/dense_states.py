@@ -27,13 +27,29 @@ def dense_weights(state: RunningState, site: Site, scores: Tensor, visible: Tens
     # An empty row divides by zero, which would give NaN gradients even where the quotient is not used.
     empty = ~visible.any(-1, keepdim=True)
     if isinstance(state, Normaliser):
-        return torch.where(empty, 0, _declared(state, site, scores, visible | empty))[..., :keys], None
+        unscaled, factor = _declared(state, site, scores, visible | empty)
+        return torch.where(empty, 0, unscaled * factor)[..., :keys], None
     weights, lse = _as_one_tile(state, site, scores, visible | empty)
     if lse is not None and empty.any():
         with torch.no_grad():
             nothing: Any = _as_one_tile(state, site, scores, visible)[1]
         lse = torch.where(empty[..., 0], nothing, lse)
     return torch.where(empty, 0, weights)[..., :keys], lse
+
+
+def slopes(state: RunningState, site: Site, scores: Tensor, visible: Tensor, weights: Tensor) -> list[Tensor]:
+    """What dP and D are multiplied by in a score's gradient. The weights, unless the state declares more."""
+    if not isinstance(state, Normaliser) or not scores.numel():
+        return [weights.detach()] * 2
+    scores = scores.detach().requires_grad_()
+    unscaled, factor = _declared(state, site, scores, visible)
+    found = [
+        torch.autograd.grad(each.sum(), scores, retain_graph=True, materialize_grads=True)[0]
+        if each.requires_grad
+        else torch.zeros_like(scores)
+        for each in (unscaled * factor.detach(), factor.abs().log())
+    ]
+    return [each.nan_to_num(0, 0, 0) for each in found]
 
 
 def _softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -45,15 +61,16 @@ def _softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
     return (terms / total)[..., : scores.shape[-1]], (top + total.log())[..., 0]
 
 
-def _declared(state: Normaliser, site: Site, scores: Tensor, visible: Tensor) -> Tensor:
+def _declared(state: Normaliser, site: Site, scores: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights before their rows' factors, and the factors."""
     if state.least_shift is not None:
         shift = torch.where(visible, scores.detach(), -math.inf).amax(-1, keepdim=True).clamp(min=state.least_shift)
         site = site.at(inputs={**site.inputs, "shift": shift})
     weights = torch.where(visible, site.call(state.weight, scores), 0)
     if state.factor is None:
-        return weights
+        return weights, scores.new_ones(())
     terms = torch.zeros_like(scores) if state.term is None else torch.where(visible, site.call(state.term, scores), 0)
-    return weights * site.call(state.factor, terms.sum(-1, keepdim=True))
+    return weights, torch.as_tensor(site.call(state.factor, terms.sum(-1, keepdim=True)), device=scores.device)
 
 
 def _as_one_tile(state: RunningState, site: Site, scores: Tensor, visible: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from attnkit.testing.dense import Chunk, Dense, Piece
+from attnkit.testing.dense_states import slopes
+from attnkit.testing.eager import evaluating
 
 _FEW = 4
 _FLOAT64 = 1e-12
@@ -39,16 +41,20 @@ def of_lse(dense: Dense, piece: Piece, dtype: torch.dtype) -> Tensor:
     return (piece.weights.abs() * _slack(dense, piece, dtype)).sum(-1) + _wide_roundings(dtype) * piece.lse.abs()
 
 
-def probe(piece: Piece, upstream: Sequence[Tensor], generator: torch.Generator) -> tuple[list[Tensor], list[Tensor]]:
+def probe(
+    dense: Dense, piece: Piece, upstream: Sequence[Tensor], generator: torch.Generator
+) -> tuple[list[Tensor], list[Tensor]]:
     """Results and upstream gradients that give each term of every gradient a random sign, and so measure the terms.
 
-    A score's gradient is a weight times dP - D. The two may cancel exactly, so each is also measured alone.
+    A score's gradient has a term in dP and one in D. The two may cancel exactly, so each is also measured alone.
     """
+    with evaluating(dense.device):
+        of_products, of_totals = slopes(dense.state, piece.site, piece.scores, piece.visible, piece.weights)
     with torch.no_grad():
         squares = upstream[0].double().square()
         products = (squares @ piece.values.square().mT).sqrt()
         totals = (squares * piece.summed.square()).sum(-1, keepdim=True).sqrt()
-        apart = piece.weights * (products * noise(products, generator) + totals * noise(totals, generator))
+        apart = of_products * products * noise(products, generator) + of_totals * totals * noise(totals, generator)
     results = [piece.scores, piece.out] + ([] if piece.lse is None else [piece.lse])
     return results, [apart, *(each.double() * noise(each, generator) for each in upstream)]
 

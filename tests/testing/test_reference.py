@@ -1,6 +1,7 @@
 """The dense reference, against formulas that are written out in full."""
 
 import math
+import operator
 
 import attrs
 import pytest
@@ -10,7 +11,9 @@ from torch.nn.functional import scaled_dot_product_attention
 import attnkit as ak
 from attnkit import dsl
 from attnkit.components import Alibi, Causal, SlidingWindow, Softcap, Softmax
+from attnkit.dsl.eager import stand_ins
 from attnkit.testing import dense, reference
+from attnkit.testing.eager import evaluating
 from attnkit.traits import Observation, Summary
 
 
@@ -136,3 +139,14 @@ def test_rows_with_no_key_give_zeros_and_no_gradient(keys):
 def test_dropout_has_no_reference():
     with pytest.raises(ak.Unavailable, match="eval"):
         reference(ak.Blueprint(dropout=0.1), *tensors())
+
+
+def test_every_stand_in_replaces_a_function_of_the_tile_language():
+    with evaluating(torch.device("cpu")):
+        names = list(stand_ins.get())
+    for name in names:
+        token = stand_ins.set({name: lambda *_: "replaced"})
+        try:
+            assert operator.attrgetter(name)(dsl)(None) == "replaced", name
+        finally:
+            stand_ins.reset(token)

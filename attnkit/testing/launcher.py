@@ -1,0 +1,86 @@
+"""Runs the kit's small kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from attnkit import dsl
+from attnkit._errors import InvalidInput, Unavailable
+from attnkit.blueprint.expansion import make_request
+from attnkit.ops.call import View
+from attnkit.ops.plan import Plan, Runnable
+from attnkit.runtime import interpreter
+from attnkit.runtime.devices import executor_for
+from attnkit.runtime.executor import Executor
+from attnkit.targets import DType, Target
+from attnkit.traits import Request, Signature
+
+
+@attrs.frozen
+class Launcher:
+    """An executor, and the device whose tensors it takes."""
+
+    executor: Executor
+    device: torch.device
+
+    @classmethod
+    def of(cls, target: Target, compiled: bool) -> Launcher:
+        """The interpreter; or the hardware, if it is here, and otherwise the simulator."""
+        host = torch.device("cpu")
+        if not compiled or target.vendor == "cpu":
+            return cls(executor_for(host) if compiled else interpreter.executor(target), host)
+        if torch.cuda.is_available():
+            gpu = torch.device("cuda", torch.cuda.current_device())
+            if executor_for(gpu).target.name == target.name:
+                return cls(executor_for(gpu), gpu)
+        if target.vendor != "amd":
+            raise Unavailable(f"compiled: {target} is not the current GPU, and cannot be simulated. Interpret it.")
+        from attnkit.runtime import simulator
+
+        return cls(simulator.executor(target), host)
+
+    @property
+    def target(self) -> Target:
+        return self.executor.target
+
+    def request(self, dtype: torch.dtype, head_dim: int = 32) -> Request:
+        """What a component is told of a call on contiguous tensors."""
+        return make_request(self.target, Signature(dtype=DType.of(dtype), head_dim=head_dim, value_dim=head_dim), None)
+
+    def placed(self, values: Mapping[str, Any] | None) -> dict[str, Any]:
+        """The same values, with tensors on the device."""
+        return {name: x.to(self.device) if isinstance(x, Tensor) else x for name, x in (values or {}).items()}
+
+    def result(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """A tensor for a kernel to fill. What it leaves unwritten is NaN."""
+        return torch.full(shape, torch.nan, dtype=dtype, device=self.device)
+
+    def run(
+        self,
+        kernel: dsl.Kernel,
+        tensors: Mapping[str, Tensor],
+        views: Mapping[str, View] | None = None,
+        scalars: Mapping[str, float] | None = None,
+    ) -> None:
+        """Launch on tensors, some of which may be seen through other `views` than their own."""
+        seen = {name: (views or {}).get(name, View.of(tensor)) for name, tensor in tensors.items()}
+        plan = Plan(Runnable([kernel], self.executor), seen, scalars or {}, self.device)
+        plan.run([tensor.data_ptr() for tensor in tensors.values()])
+
+
+def declared(name: str, tensor: Tensor, *, writable: bool = False) -> dsl.Tensor:
+    """The kernel argument for a contiguous tensor."""
+    return dsl.Tensor(name, DType.of(tensor.dtype), [None] * tensor.ndim, unit_stride=True, writable=writable)
+
+
+def require_shape(name: str, tensor: Any, dims: Sequence[str | int]) -> None:
+    """Refuse what is not a floating tensor with these dimensions. A name stands for any size."""
+    fits = isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.ndim == len(dims)
+    if not fits or any(isinstance(dim, int) and dim != size for dim, size in zip(dims, tensor.shape, strict=True)):
+        got = f"{tensor.dtype} {list(tensor.shape)}" if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise InvalidInput(f"{name}: expected a floating tensor of shape [{', '.join(map(str, dims))}]; got {got}.")
