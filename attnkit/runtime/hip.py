@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import platform
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from attnkit.runtime.arguments import ArgumentBlock, pack
 from attnkit.runtime.compilers import compile_source
 from attnkit.runtime.driver import Driver, require_grid
 from attnkit.runtime.executor import Binding, Launch
+from attnkit.runtime.first_launch import require_sound
 from attnkit.targets import get_target
 
 _MAX_UNITS = 2**32 - 1  # A dispatch packet counts units, not cubes.
@@ -60,6 +62,10 @@ class HipExecutor:
         # From torch, because the layout of hipDeviceProp_t differs between ROCm releases.
         properties = torch.cuda.get_device_properties(device_index)
         self.target = get_target(properties.gcnArchName)
+        self.chip: str = properties.gcnArchName
+        self.memory = torch.device("cuda", device_index)
+        self.trusted = False
+        """Whether kernels may be loaded without probing the chip first."""
         self._processors: int = properties.multi_processor_count
         # HIP may read a code object again after loading it, so the bytes must last.
         self._binaries: list[bytes] = []
@@ -67,10 +73,34 @@ class HipExecutor:
     def processors(self) -> int:
         return self._processors
 
+    def versions(self) -> dict[str, str]:
+        """Of the software between a code object and the chip."""
+        found = {}
+        for name, function in (("HIP runtime", "hipRuntimeGetVersion"), ("HIP driver", "hipDriverGetVersion")):
+            version = ctypes.c_int()
+            self.driver.call(function, ctypes.byref(version))
+            found[name] = str(version.value)
+        try:
+            return found | {"amdgpu": Path("/sys/module/amdgpu/version").read_text().strip()}
+        except OSError:  # The module that comes with Linux has no version of its own.
+            return found | {"amdgpu": platform.release()}
+
     def load(self, kernel: Kernel) -> HipFunction:
+        if not self.trusted:
+            require_sound(self.target, [self.chip, *self.versions().values()], self._load, self.memory, self._capturing)
+            self.trusted = True
+        return self._load(kernel)
+
+    def _load(self, kernel: Kernel) -> HipFunction:
         from attnkit.backends.gpu import print_kernel
 
         return self.load_source(print_kernel(kernel))
+
+    def _capturing(self) -> bool:
+        """Waiting for any device spoils a capture, so the thread's own counts as well as this one."""
+        with self.current():
+            here = torch.cuda.is_current_stream_capturing()
+        return here or torch.cuda.is_current_stream_capturing()
 
     def load_source(self, source: KernelSource) -> HipFunction:
         """Compile and load source that is already printed."""

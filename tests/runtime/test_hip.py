@@ -1,9 +1,7 @@
 """The HIP launcher, against a stand-in libamdhip64 that runs the simulator."""
 
-import ctypes
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,26 +9,10 @@ import torch
 from attnkit._errors import LaunchError, Unavailable
 from attnkit.backends.signature import Argument
 from attnkit.runtime import hip
-from attnkit.runtime.compilers import compile_source
-from attnkit.runtime.simulator.launch import SimulatedFunction
 from attnkit.targets import DType
 from tests.runtime.handwritten import binding, hip_source, launch, pointers
-from tests.runtime.stand_in import LAUNCH, StandIn, answer, swap
+from tests.runtime.simulated_hip import WIDE, install
 
-pytestmark = pytest.mark.skipif(torch.version.hip is not None, reason="the real libamdhip64 is loaded")
-
-PROTOTYPES = {
-    "hipGetDevice": "int(void*)",
-    "hipSetDevice": "int(int)",
-    "hipGetLastError": "int()",
-    "hipGetErrorString": "void*(int)",
-    "hipThreadExchangeStreamCaptureMode": "int(void*)",
-    "hipModuleLoadData": "int(void*,void*)",
-    "hipModuleGetFunction": "int(void*,void*,void*)",
-    "hipModuleLaunchKernel": LAUNCH,
-}
-WIDE = 0x7F00_0000_0000  # Handles beyond 32 bits show any truncation.
-ERROR_TEXT = ctypes.create_string_buffer(b"invalid resource handle")
 SOURCE = hip_source(
     "AK_STORE(float, x + (cube * 128 + unit) * x_stride, factor * (cube * 128 + unit));",
     [*pointers(x=torch.zeros(1)), Argument("stride", "x", DType.int64), Argument("scalar", "factor", DType.float32)],
@@ -38,66 +20,9 @@ SOURCE = hip_source(
 )
 
 
-class Runtime:
-    def __init__(self) -> None:
-        self.thread, self.streams, self.launches = threading.local(), [WIDE + 10, WIDE + 11], []
-        self.capture_mode = self.last_error = self.launch_status = 0
-        self.tensors, self.during_launch = [], lambda: None
-
-    def device(self):
-        return getattr(self.thread, "device", 0)
-
-    def hipGetDevice(self, device):
-        return answer(device, self.device(), ctypes.c_int)
-
-    def hipSetDevice(self, device):
-        self.thread.device = device
-        return 0
-
-    def hipGetLastError(self):
-        error, self.last_error = self.last_error, 0
-        return error
-
-    def hipGetErrorString(self, status):
-        return ctypes.addressof(ERROR_TEXT)
-
-    def hipThreadExchangeStreamCaptureMode(self, mode):
-        self.capture_mode = swap(mode, self.capture_mode)
-        return 0
-
-    def hipModuleLoadData(self, module, image):
-        binary = compile_source(SOURCE).binary
-        sound = ctypes.string_at(image, len(binary)) == binary and self.capture_mode == 2
-        return answer(module, WIDE + self.device()) if sound else 200
-
-    def hipModuleGetFunction(self, function, module, name):
-        return answer(function, module) if ctypes.string_at(name) == b"example" else 500
-
-    def hipModuleLaunchKernel(self, function, *rest):
-        *shape, stream, parameters, extra = rest
-        self.last_error = self.launch_status or (400 if function != WIDE + self.device() else 0)
-        if not self.last_error:
-            self.during_launch()
-            self.launches.append((self.device(), stream, *shape, extra))
-            address = ctypes.c_void_p.from_address(ctypes.c_void_p.from_address(parameters).value).value
-            (x,) = (tensor for tensor in self.tensors if tensor.data_ptr() == address)
-            SimulatedFunction(SOURCE, 0).run(parameters, shape[0], binding(x=x).tensors, [address])
-        return self.last_error
-
-
-@pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    return StandIn(tmp_path_factory.mktemp("rocm lib") / "libamdhip64.so.7", PROTOTYPES)
-
-
 @pytest.fixture
-def runtime(library, monkeypatch):
-    library.driver = runtime = Runtime()
-    properties = SimpleNamespace(gcnArchName="gfx942:sramecc+:xnack-", multi_processor_count=304)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", runtime.device, raising=False)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", runtime.streams.__getitem__, raising=False)
-    return runtime
+def runtime(monkeypatch):
+    return install(monkeypatch)
 
 
 def fill(runtime, device_index=0):

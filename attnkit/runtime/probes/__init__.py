@@ -1,0 +1,17 @@
+"""Small kernels that check each hardware instruction in use against the host's arithmetic.
+
+They are traced from a target's data and printed as attention is, so they meet the same instructions and layouts.
+"""
+
+from attnkit.runtime.probes import arithmetic, copies, products
+from attnkit.runtime.probes.probe import Finding, Probe
+from attnkit.targets import Target
+
+__all__ = ["Finding", "Probe", "probes_for"]
+
+_GROUPS = (products.products, arithmetic.exchanges, arithmetic.numbers, copies.copies)
+
+
+def probes_for(target: Target) -> list[Probe]:
+    """The probes of a GPU. Many instructions share a kernel, because compiling takes longer than all the rest."""
+    return [Probe(group, target) for group in _GROUPS]
