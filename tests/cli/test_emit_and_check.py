@@ -97,6 +97,6 @@ def test_emit_writes_the_backward_pass_when_asked(attnkit):
 
 
 def test_check_looks_at_a_backward_table(attnkit):
-    Path("a.toml").write_text("format = 1\n[backward]\ntiling.partition.seq_kv = 64")
+    Path("a.toml").write_text('format = 1\n[backward]\nstage.kind = "partitioned"')
     status, _, errors = attnkit("check a.toml --target gfx942")
-    assert (status, errors.startswith("error: a.toml: backward.tiling")) == (1, True), errors
+    assert (status, errors.startswith("error: a.toml: backward.stage")) == (1, True), errors

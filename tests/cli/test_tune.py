@@ -26,6 +26,7 @@ class PrefersLongSteps:
     """A judge that compiles nothing, and is interrupted after some trials."""
 
     method = "ranked by length"
+    timed = True
 
     def __init__(self, patience):
         self.patience, self.seen = patience, []
@@ -58,6 +59,13 @@ def test_the_winner_is_written_and_what_the_file_forces_is_kept(attnkit, monkeyp
     for line in FILE.splitlines():
         assert line.partition("#")[2] in Path("a.toml").read_text()
     assert 'accumulator = "float32"' in Path("a.toml").read_text()
+
+
+def test_counts_do_not_choose_the_schedule_or_the_batch_order(attnkit, monkeypatch):
+    judge = PrefersLongSteps(None)
+    judge.timed = False
+    tuned_with(judge, attnkit, monkeypatch)
+    assert len({(each.schedule, each.batch) for each in judge.seen}) == 1 < len(judge.seen)
 
 
 def test_an_interruption_keeps_the_best_so_far(attnkit, monkeypatch):

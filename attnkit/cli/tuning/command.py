@@ -39,7 +39,7 @@ def tune(blueprint: Blueprint, source: str, shape: Shape, target_name: str | Non
         start = expand(untuned, target, signature)
         print(f"The present table does not fit, so the search starts without it. {error}")
     judge = judge_for(workload, target)
-    search = Search(Space(untuned, start.request), judge)
+    search = Search(Space(untuned, start.request, judge.timed), judge)
     print(f"{title(blueprint)} on {target}: {workload}\nImplementations are {judge.method}.\n")
     try:
         for number, trial in enumerate(itertools.islice(search.trials(start), trials), 1):

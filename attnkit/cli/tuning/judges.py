@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import attrs
 import torch
@@ -43,6 +43,8 @@ class Champion(NamedTuple):
 class Judge(Protocol):
     """Raises `LaunchError` for an implementation whose results are wrong."""
 
+    timed: ClassVar[bool]
+
     @property
     def method(self) -> str:
         """How it ranks, for the user."""
@@ -79,6 +81,7 @@ def _verify(config: Config, sample: Tensors, mode: contextlib.AbstractContextMan
 
 @attrs.frozen
 class _Timing:
+    timed: ClassVar[bool] = True
     device: torch.device
     tensors: Tensors
     sample: Tensors
@@ -98,6 +101,7 @@ class _Timing:
 
 @attrs.frozen
 class _Counting:
+    timed: ClassVar[bool] = False
     target: Target
     workload: Workload
     sample: Tensors

@@ -18,7 +18,8 @@ from attnkit.blueprint.selection import objection
 from attnkit.components import MatrixTile
 from attnkit.traits import Request, Sizes, Tiling
 
-_COMPONENTS = ("tile", "partitioner", "stage", "memory", "schedule", "batch")
+_PIPELINE = ("memory", "schedule", "batch")
+_COMPONENTS = ("tile", "partitioner", "stage", *_PIPELINE)
 TUNED = (*_COMPONENTS, "tiling")
 """The keys of a target's table that tuning owns. Precision changes results, so it is left alone."""
 _COLUMNS = (16, 32, 48, 64, 80, 96, 128, 192, 256)
@@ -32,6 +33,8 @@ class Space:
 
     blueprint: Blueprint
     request: Request
+    timed: bool
+    """Whether points are timed. Counts cannot see how copies overlap work, so otherwise that is left as it is."""
 
     @property
     def _fixed(self) -> Implementation:
@@ -64,7 +67,7 @@ class Space:
 
         changes: list[dict[str, Any]] = [dict([each]) for each in sorted(sizes, key=distance) if distance(each) <= 2]
         changes.append({"rows": point.rows * 2, "planes": max(point.planes // 2, 1)})
-        for name in _COMPONENTS:
+        for name in (each for each in _COMPONENTS if self.timed or each not in _PIPELINE):
             for component in self._alternatives(name, getattr(point.components, name)):
                 changes.append({"components": attrs.evolve(point.components, **{name: component})})
         return (attrs.evolve(point, **change) for change in changes)
@@ -80,7 +83,7 @@ class Space:
             for value in values:
                 with contextlib.suppress(ValueError):  # the component's own validator says that it is no option
                     yield attrs.evolve(component, **{key: value})
-        if trait in ("memory", "schedule", "batch"):
+        if trait in _PIPELINE:
             for other in kinds(trait).values():
                 fields = forms.fields_of(other, trait).values()
                 if other is not type(component) and all(field.default is not forms.REQUIRED for field in fields):
