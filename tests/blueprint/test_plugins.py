@@ -66,6 +66,14 @@ def test_the_installed_example_runs_forward_and_backward_on_simulated_gfx942(ins
     assert set(testing.assert_accurate_gradients(out, attend, q, k, v)) == {"q", "k", "v"}
 
 
+@pytest.mark.parametrize("name", ["InterleavedPartitioner", "SmearedKeys", "TeamTile"])
+def test_each_component_of_the_example_keeps_its_contracts(installed, discover, name):
+    discover(installed)
+    component = getattr(importlib.import_module("attnkit_example"), name)()
+    problem = ak.Problem(head_dim=16, dtype=torch.float32, q_len=20, kv_len=24)
+    assert testing.check(component, target="gfx942", problem=problem)
+
+
 def test_the_example_uses_the_public_interface_alone():
     nodes = [node for path in EXAMPLE.glob("attnkit_example/*.py") for node in ast.walk(ast.parse(path.read_text()))]
     imports = [(node.module, each.name) for node in nodes if isinstance(node, ast.ImportFrom) for each in node.names]

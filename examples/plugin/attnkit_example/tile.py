@@ -19,13 +19,13 @@ from attnkit.traits import InvalidConfig, Request, Sizes
 class TeamTile:
     """Multiply by FMA. A team of lanes, spread evenly over the plane, shares each row and divides its head."""
 
-    lanes: Literal[1, 2, 4, 8] = 4
+    members: Literal[1, 2, 4, 8] = 4
     """The lanes of a team."""
 
     def expand_config(self, request: Request, size: Sizes, lanes: int) -> TeamTileConfig:
-        if lanes % self.lanes:
-            raise InvalidConfig(f"tile: teams of {self.lanes} do not divide a partition's {lanes} lanes.")
-        config = TeamTileConfig(self.lanes, lanes // self.lanes)
+        if lanes % self.members:
+            raise InvalidConfig(f"tile: teams of {self.members} do not divide a partition's {lanes} lanes.")
+        config = TeamTileConfig(self.members, lanes // self.members)
         for name, fixed in attrs.asdict(config.size).items():
             if getattr(size, name) not in (None, fixed):
                 raise InvalidConfig(f"tiling.tile.{name}: the teams fix it at {fixed}; got {getattr(size, name)}.")
