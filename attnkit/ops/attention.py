@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,12 +9,13 @@ import attrs
 import torch
 from torch.autograd import forward_ad
 
-from attnkit._errors import AttnkitError, InvalidConfig, InvalidInput
+from attnkit._errors import AttnkitError, InvalidConfig, InvalidInput, Unavailable
 from attnkit.blueprint import Blueprint
 from attnkit.blueprint.blueprint import hooks_of
 from attnkit.components import Causal
 from attnkit.ops.autograd import differentiable_call, is_reproducible, refuse_tangents
 from attnkit.ops.backward import receiver_views, receivers
+from attnkit.ops.call import autocast
 from attnkit.ops.captures import Hooks
 from attnkit.ops.forward import Wishes, find_plan, forward_views, with_contiguous_rows
 from attnkit.ops.modes import override
@@ -45,6 +45,10 @@ class Attention(torch.nn.Module):
     """
 
     def __init__(self, blueprint: Blueprint | None = None, /, **fields: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            advice = "attnkit: build an Attention outside the compiled function, and pass tensors in `inputs`."
+            torch.compiler.disable(Attention.__init__, reason=advice)(self, blueprint, **fields)
+            return
         super().__init__()
         if blueprint is not None and not isinstance(blueprint, Blueprint):
             raise InvalidConfig(f"expected a Blueprint; got {blueprint!r}. For a file, use Blueprint.load.")
@@ -78,9 +82,13 @@ class Attention(torch.nn.Module):
 
         Returns the output, or with `return_lse` also the natural log of each row's sum, as [batch, heads, seq].
         """
+        if torch.compiler.is_compiling() and _in_dynamo():
+            from attnkit.ops.dynamo import compiled_call  # importing Dynamo takes seconds
+
+            return compiled_call(self, [q, k, v], inputs, scale, return_lse)
         q, k, v = with_contiguous_rows(q, k, v)
         if torch._C._is_any_autocast_enabled():
-            q, k, v = _autocast(q), _autocast(k), _autocast(v)
+            q, k, v = autocast(q), autocast(k), autocast(v)
         if inputs is None:
             inputs = _NO_INPUTS
         elif not isinstance(inputs, Mapping):
@@ -103,6 +111,14 @@ class Attention(torch.nn.Module):
 
     def _drops(self) -> bool:
         return self.training and self._blueprint.dropout > 0
+
+    @property
+    @torch._disable_dynamo
+    def _observed(self) -> tuple[Any, ...]:
+        """What a compiled graph's guards and inputs read."""
+        from attnkit.ops.recordings import observe
+
+        return observe(self)
 
     def supports(self, target: str | Target, problem: Problem | None = None, /, **fields: Any) -> Support:
         """Whether a target can run a problem, given whole or by its fields. Nothing is compiled."""
@@ -153,11 +169,12 @@ class Attention(torch.nn.Module):
         return ", ".join(f"{name}={value!r}" for name, value in given.items())
 
 
-def _autocast(tensor: torch.Tensor) -> torch.Tensor:
-    """As for PyTorch's own attention: every floating type but float64 is lowered."""
-    kind = tensor.device.type
-    lowered = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and tensor.is_floating_point()
-    return tensor.to(torch.get_autocast_dtype(kind)) if lowered and tensor.dtype is not torch.float64 else tensor
+def _in_dynamo() -> bool:
+    """False for an eager call that is made while another thread compiles."""
+    # Dynamo 2.11 answers `is_exporting()` with True in any compilation.
+    if torch.compiler._is_exporting_flag:
+        raise Unavailable("torch.export cannot save attention, whose kernels live in this process. Use torch.compile.")
+    return torch.compiler.is_dynamo_compiling()
 
 
 def _wanted(problem: Problem, captured: Mapping[str, torch.Tensor]) -> frozenset[str]:
@@ -177,9 +194,7 @@ def _problem(problem: Problem | None, fields: Mapping[str, Any]) -> Problem:
         ) from None
 
 
-@functools.cache
-def _standard(causal: bool) -> Attention:
-    return Attention(mask=Causal() if causal else None)
+_PLAIN, _CAUSAL = Attention(), Attention(mask=Causal())
 
 
 def attention(
@@ -192,4 +207,4 @@ def attention(
     return_lse: bool = False,
 ) -> Any:
     """Softmax attention; see `Attention.forward`. A causal mask lines the last query up with the last key."""
-    return _standard(bool(causal)).forward(q, k, v, scale=scale, return_lse=return_lse)
+    return (_CAUSAL if causal else _PLAIN).forward(q, k, v, scale=scale, return_lse=return_lse)

@@ -83,6 +83,13 @@ def check_tensors(q: Any, k: Any, v: Any) -> None:
         )
 
 
+def autocast(tensor: torch.Tensor) -> torch.Tensor:
+    """As for PyTorch's own attention: every floating type but float64 is lowered."""
+    kind = tensor.device.type
+    lowered = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and tensor.is_floating_point()
+    return tensor.to(torch.get_autocast_dtype(kind)) if lowered and tensor.dtype is not torch.float64 else tensor
+
+
 def like_queries(q: View, columns: int) -> View:
     """A dense tensor whose heads and tokens are ordered as q's are, so that the caller's reshape is free."""
     batch, heads, tokens, _ = q.shape

@@ -13,7 +13,7 @@ import enum
 import operator
 import sys
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -48,7 +48,7 @@ class Hooks:
 
     def __init__(self, *hooks: Any) -> None:
         self._hooks = hooks
-        self._watched: list[tuple[Callable[..., None], Any]] = []
+        self._watched: list[tuple[bool, Any]] = []
         structure = Walk()
         self._separate(hooks, structure)
         # A frozenset remembers its hash.
@@ -66,15 +66,15 @@ class Hooks:
             structure.visit(hook)
         else:
             structure.tokens.append(Hooks)
-            self._watched.append((Walk.call if isinstance(hook, torch.nn.Module) else Walk.visit, hook))
+            self._watched.append((isinstance(hook, torch.nn.Module), hook))
 
-    def snapshot(self) -> Snapshot:
-        """Look at everything that the hooks can see."""
+    def snapshot(self, walk: Walk | None = None) -> Snapshot:
+        """Look at everything that the hooks can see, with a new walk unless one is given."""
         if not self._watched:
             return Snapshot(self._structure, [])
-        walk = Walk()
-        for visit, hook in self._watched:
-            visit(walk, hook)
+        walk = walk or Walk()
+        for is_module, hook in self._watched:
+            (walk.call if is_module else walk.visit)(hook)
         return Snapshot((self._structure, *walk.tokens), walk.roots)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -95,7 +95,7 @@ class Captures:
         """Let code that is traced in the block use these tensors, and whatever it computes from them."""
         recorder = _Recorder(self, roots)
         try:
-            with torch.inference_mode(False), torch.enable_grad(), capturing(recorder), recorder:
+            with torch.inference_mode(False), torch.enable_grad(), _unsaved(), capturing(recorder), recorder:
                 yield
         except TypeError as error:
             if not str(error).startswith(("torch.finfo()", "torch.iinfo()", "finfo()", "iinfo()")):
@@ -107,21 +107,44 @@ class Captures:
                 Origin(frame.filename, frame.lineno or 0, frame.name),
             ) from None
 
+    def suit(self, roots: Sequence[torch.Tensor]) -> bool:
+        """Whether the kernels were traced for these shapes of the roots."""
+        made: dict[Recipe, Any] = {}
+        with _unsaved():
+            return all(recipe.replay(roots, made) == expected for recipe, expected in self._facts.items())
+
     def tensors(self, roots: Sequence[torch.Tensor]) -> dict[str, torch.Tensor] | None:
         """The kernels' tensors by name, or None if the kernels were traced for other shapes of these roots.
 
         Those that user code computes are computed again here, so gradients flow from them to the roots.
         """
+        if self._facts and not self.suit(roots):
+            return None
         made: dict[Recipe, Any] = {}
-        for recipe, expected in self._facts.items():
-            if recipe.replay(roots, made) != expected:
-                return None
+        return self._named(lambda recipe: recipe.replay(roots, made)) if self._names else {}
+
+    def varying(self) -> dict[Recipe, str]:
+        """The names of the tensors that may differ from call to call, by their recipes."""
+        return {recipe: name for recipe, (name, _) in self._names.items() if recipe not in self._constants}
+
+    def named(self, values: Mapping[Recipe, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The kernels' tensors by name, given those that vary."""
+        return self._named(values.__getitem__)
+
+    def _named(self, value_of: Callable[[Recipe], torch.Tensor]) -> dict[str, torch.Tensor]:
         tensors = {}
         for recipe, (name, dtype) in self._names.items():
-            tensor = self._constants[recipe] if recipe in self._constants else recipe.replay(roots, made)
+            tensor = self._constants[recipe] if recipe in self._constants else value_of(recipe)
             # Autocast may have been switched since the trace.
             tensors[name] = tensor if tensor.dtype is dtype else tensor.to(dtype)
         return tensors
+
+
+def _unsaved() -> contextlib.AbstractContextManager[None]:
+    """Hide work from saved-tensor hooks. Checkpointing needs a first call and a warm one to save the same tensors."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach)
 
 
 def _custom_functions() -> int:

@@ -46,6 +46,11 @@ def forward_views(traced: Traced, call: Call, captured: Mapping[str, torch.Tenso
     return views | {"lse": View.contiguous(batch, heads, tokens * wishes.lse)}
 
 
+def draw_seed(device: torch.device) -> torch.Tensor:
+    """A call's dropout seed, from the device's generator. Inductor needs the size of the range to fit in int64."""
+    return torch.randint(0, 2**63 - 1, (1,), device=device)
+
+
 class ForwardPlan:
     """All that one shape of call needs."""
 
@@ -67,14 +72,16 @@ class ForwardPlan:
         self._wide = getattr(torch, config.request.dtype("scores").name)
         self._absent = [] if wishes.gradients else [0] * len(specialised.saved)
 
-    def run(self, operands: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor | None, list[torch.Tensor]]:
+    def run(
+        self, operands: Sequence[torch.Tensor], seed: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor | None, list[torch.Tensor]]:
         """The output, the LSE or None, and what the backward pass needs besides."""
         wishes, dtype, lse, kept = self._wishes, operands[0].dtype, None, []
         output = torch.empty_strided(*self._output, dtype=dtype, device=self.device)
         if wishes.gradients:
             kept = [self._empty(name, dtype if name == "attended" else self._wide) for name in self.specialised.saved]
         if wishes.dropout:
-            kept.append(torch.randint(-(2**63), 2**63 - 1, (1,), device=self.device))
+            kept.append(draw_seed(self.device) if seed is None else seed)
         if wishes.lse:
             lse = self._empty("lse", self._wide)
         addresses = [tensor.data_ptr() for tensor in operands]
@@ -142,8 +149,11 @@ def find_plan(
     captured = plan.specialised.captures.tensors(seen.roots) if plan else None
     if plan is None or captured is None or (captured and layout_of(captured) != plan.captured_layout):
         call = describe_call(blueprint, q, k, v, inputs, scale, wishes.dropout)
-        specialised = specialise(blueprint, seen, call.signature, q.device)
-        captured = specialised.captures.tensors(seen.roots) or {}
+        if plan is None or captured is None:
+            specialised = specialise(blueprint, seen, call.signature, q.device)
+            captured = specialised.captures.tensors(seen.roots) or {}
+        else:  # checkpointing would notice if the captured tensors were computed twice
+            specialised = plan.specialised
         plan = _PLANS.keep(key, ForwardPlan(specialised, call, captured, wishes))
     given = [x for name in sorted(inputs) if isinstance(x := inputs[name], torch.Tensor)] if inputs else []
     return plan, [q, k, v, *given, *captured.values()]

@@ -86,6 +86,6 @@ def specialise(blueprint: Blueprint, seen: Snapshot, signature: Signature, devic
     key = (seen.key, signature, executor, selection_key())
     known = _KNOWN.get(key, [])
     for each in known:
-        if each.captures.tensors(seen.roots) is not None:
+        if each.captures.suit(seen.roots):
             return each
     return _KNOWN.keep(key, [Specialised(blueprint, seen.roots, signature, executor, device), *known[:_SHAPES_KEPT]])[0]

@@ -13,39 +13,7 @@ from attnkit.components import Bias, Causal
 from attnkit.testing import assert_accurate, assert_accurate_gradients
 
 from .dense import assert_same, leaves, problem, scores_of
-
-
-class Relative(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.table = torch.nn.Parameter(torch.randn(2, 8))
-
-    def forward(self, score, b, h, q_idx, kv_idx):
-        return score + self.table.tanh()[h, (q_idx - kv_idx) % 8]
-
-
-class Allowed(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("keys", torch.rand(30) < 0.7)
-
-    def forward(self, b, h, q_idx, kv_idx):
-        return self.keys[kv_idx]
-
-
-class Layer(torch.nn.Module):
-    """One hook is a module of its own, and another is a method of the module that holds the attention."""
-
-    def __init__(self, **fields):
-        super().__init__()
-        self.gain = torch.nn.Parameter(torch.randn(2))
-        self.attend = ak.Attention(score=[Relative(), self.sharpen], mask=Causal() & Allowed(), **fields)
-
-    def sharpen(self, score, b, h, q_idx, kv_idx):
-        return score * self.gain[h]
-
-    def forward(self, q, k, v):
-        return self.attend(q, k, v)
+from .layers import Layer
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -89,6 +57,16 @@ def test_checkpointing_drops_the_same_weights_again(reentrant):
         for each in sources:
             each.grad = None
     torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
+def test_checkpointing_survives_a_first_call_and_a_captured_tensor_of_a_new_shape():
+    (q, k, v), table = problem(), None
+    attend = ak.Attention(score=lambda s, b, h, i, j: s * table.sin()[j])
+    for size in (30, 31):
+        (table,) = leaves(size)
+        with ak.interpret():
+            out = checkpoint(attend, q, k, v, use_reentrant=False)
+            assert_same(out, (scores_of(q, k) * table.sin()[:30]).softmax(-1) @ v, [q, k, v, table])
 
 
 def transposed(tensor):
