@@ -4,13 +4,16 @@ from attnkit.components.batch.grid import Grid
 from attnkit.components.batch.persistent import Persistent
 from attnkit.components.mask.bands import Causal, SlidingWindow, Window
 from attnkit.components.mask.tensor import TensorMask
+from attnkit.components.readers.dequantise import Dequantise
 from attnkit.components.readers.direct import DirectReader
-from attnkit.components.routines import ampere, cdna, cpu, hopper, portable  # noqa: F401  (they register themselves)
+from attnkit.components.readers.rotary import Rotary
+from attnkit.components.routines import ampere, cdna, cpu, hopper, portable, rdna  # noqa: F401  (self-registering)
 from attnkit.components.schedule.prefetch import Prefetch
 from attnkit.components.schedule.producer_consumer import ProducerConsumer
 from attnkit.components.schedule.sequential import Sequential
 from attnkit.components.score.alibi import Alibi
 from attnkit.components.score.bias import Bias
+from attnkit.components.score.new_tokens import NewTokenBias
 from attnkit.components.score.softcap import Softcap
 from attnkit.components.stage.async_copy import AsyncCopy
 from attnkit.components.stage.attention import PartitionedStage
@@ -32,11 +35,13 @@ __all__ = [
     "Bias",
     "BulkCopy",
     "Causal",
+    "Dequantise",
     "DirectReader",
     "DirectWriter",
     "GradientStage",
     "Grid",
     "MatrixTile",
+    "NewTokenBias",
     "Normaliser",
     "PartitionedStage",
     "Persistent",
@@ -45,6 +50,7 @@ __all__ = [
     "ProducerConsumer",
     "RegisterStaged",
     "RegisterTile",
+    "Rotary",
     "Sequential",
     "Sigmoid",
     "SlidingWindow",

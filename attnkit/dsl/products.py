@@ -91,7 +91,10 @@ def _check_instruction(instruction: MatrixInstruction, a: Tile | Shared, b: Tile
     if a.dtype is not instruction.dtype or b.dtype is not instruction.dtype:
         raise fail(f"the instruction multiplies {instruction.dtype}; got {a.dtype} and {b.dtype}.")
     k = Axis(over.name, instruction.k)
-    if over.without(Owner.REGISTER) != k.without(Owner.REGISTER) or over.registers % k.registers:
+    permuted = over.without(Owner.REGISTER) == k.without(Owner.REGISTER) and over.registers % k.registers == 0
+    # Where every lane needs all of k, an operand may instead be an earlier result, which pairs of lanes then share.
+    in_runs = over.split(k.size)[0] == instruction.c_m if over.size % k.size == 0 and not permuted else False
+    if not permuted and not (in_runs and not k.owned_by(Owner.LANE) and over.digits[0].owner is Owner.REGISTER):
         raise fail(f"the instruction sums over {k}, of which {over} is not a permuted multiple.")
     if instruction.asynchronous and (not isinstance(b, Shared) or over.split(k.size)[0] != k.digits):
         raise fail("an asynchronous product reads B from shared memory, in its own order.")

@@ -21,7 +21,7 @@ from attnkit.runtime.compilers import compile_source
 from attnkit.runtime.driver import Driver, require_grid
 from attnkit.runtime.executor import Binding, Launch
 from attnkit.runtime.first_launch import require_sound
-from attnkit.targets import get_target
+from attnkit.targets.catalog import amd_device
 
 _MAX_UNITS = 2**32 - 1  # A dispatch packet counts units, not cubes.
 
@@ -61,7 +61,7 @@ class HipExecutor:
         self.driver = _open_driver()
         # From torch, because the layout of hipDeviceProp_t differs between ROCm releases.
         properties = torch.cuda.get_device_properties(device_index)
-        self.target = get_target(properties.gcnArchName)
+        self.target = amd_device(properties.gcnArchName)
         self.chip: str = properties.gcnArchName
         self.memory = torch.device("cuda", device_index)
         self.trusted = False

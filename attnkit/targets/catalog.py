@@ -4,7 +4,7 @@ from attnkit._errors import Unavailable
 from attnkit.targets import amd, cpu, nvidia
 from attnkit.targets.target import Target
 
-_GPUS = {target.name: target for target in (amd.GFX90A, amd.GFX942, amd.GFX950, nvidia.SM_80, nvidia.SM_90)}
+_GPUS = {target.name: target for target in (*amd.CHIPS, nvidia.SM_80, nvidia.SM_90)}
 
 
 def target_names() -> tuple[str, ...]:
@@ -19,6 +19,13 @@ def get_target(target: str | Target) -> Target:
     name = str(target).strip().lower().partition(":")[0]
     if name == "cpu":
         return cpu.host()
-    if name not in _GPUS:
+    found = amd.plain_chip(name) if name in amd.PLAIN_CHIPS else _GPUS.get(name)
+    if found is None:
         raise Unavailable(f"unknown target {target!r}. Use one of: {', '.join(target_names())}.")
-    return _GPUS[name]
+    return found
+
+
+def amd_device(architecture: str) -> Target:
+    """The target of a chip that a driver reports. Its name is no misspelling, so an unknown one gets plain FMA."""
+    name = architecture.partition(":")[0]
+    return _GPUS.get(name) or amd.plain_chip(name) or get_target(name)

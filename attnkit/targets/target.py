@@ -41,7 +41,7 @@ class MatrixInstruction:
     where the back end's printer knows better.
     """
 
-    family: Literal["mfma", "mma", "wgmma"]
+    family: Literal["mfma", "wmma", "mma", "wgmma"]
     mnemonic: str
     dtype: DType
     k: tuple[Digit, ...]

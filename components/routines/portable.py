@@ -1,5 +1,6 @@
 """FMA on any GPU: float32 where there is no exact matrix instruction for it, and tiles that no other routine knows."""
 
+import warnings
 from collections.abc import Iterator
 
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
@@ -23,6 +24,12 @@ class _Portable:
         return "the target is not a GPU" if request.target.vendor == "cpu" else None
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
+        if forced.tile is None and not request.target.instructions:
+            warnings.warn(
+                f"attnkit knows no matrix instruction of {request.target}, so it multiplies with RegisterTile, "
+                "which is many times slower. Set tile=RegisterTile() to accept that in silence.",
+                stacklevel=1,
+            )
         tile, partitioner = forced.tile or RegisterTile(), forced.partitioner or PlanePartitioner()
         lanes = partitioner.lanes(request.target)
         rows = (tile.expand_config(request, Sizes(), lanes).size.seq_q or 1) * (1 if lanes == 1 else 2)

@@ -10,7 +10,7 @@ from attnkit import dsl
 from attnkit.blueprint import register as register_component
 from attnkit.components._validators import text
 from attnkit.dsl import Pending, Shared, Tile, Variable
-from attnkit.layout import Axis, Digit, MemoryDigit, MemoryLayout, Owner, register
+from attnkit.layout import Axis, Digit, MemoryDigit, MemoryLayout, Owner, lane, register
 from attnkit.targets import DType, Feature, MatrixInstruction
 from attnkit.traits import InvalidConfig, Request, Sizes, Unavailable
 
@@ -18,7 +18,7 @@ from attnkit.traits import InvalidConfig, Request, Sizes, Unavailable
 @register_component("tile", "matrix")
 @attrs.frozen
 class MatrixTile:
-    """Multiply with the target's matrix instruction: MFMA, mma.sync or wgmma."""
+    """Multiply with the target's matrix instruction: MFMA, WMMA, mma.sync or wgmma."""
 
     instruction: str | None = attrs.field(default=None, validator=text)
     """Its shape, such as "32x32x8"; the target's preferred one if None."""
@@ -38,7 +38,7 @@ class MatrixTile:
         )
 
     def expand_config(self, request: Request, size: Sizes, lanes: int) -> MatrixTileConfig:
-        first, second = self.find(request), self.find(request, "value")
+        first, second = (_in_runs(self.find(request, role)) for role in ("key", "value"))
         if lanes != request.target.plane_size:
             raise InvalidConfig(
                 "partitioner: a matrix instruction takes a whole plane. "
@@ -96,7 +96,8 @@ class MatrixTileConfig:
         if self._transposing_reads:
             return self.first.k
         # A sum may be taken in any order, so each lane takes 16 adjacent bytes.
-        return register(16 // self.first.dtype.bytes), *Axis("", self.first.k).owned_by(Owner.LANE)
+        k = Axis("", self.first.k)
+        return register(max(16 // self.first.dtype.bytes, k.registers)), *k.owned_by(Owner.LANE)
 
     def columns(self, name: str, size: int) -> Axis:
         return _repeated(name, self._columns, size)
@@ -144,6 +145,14 @@ class MatrixTileConfig:
     ) -> Pending:
         a, b = (streamed, weights) if self._swapped else (weights, streamed)
         return dsl.product(into, a, b, over=columns, accumulate=accumulate, instruction=self.second)
+
+
+def _in_runs(instruction: MatrixInstruction) -> MatrixInstruction:
+    """Renumber A's rows where the result's rows alternate between lanes, so that each lane gets adjacent ones."""
+    if instruction.family != "wmma" or instruction.c_m[0].owner is Owner.REGISTER:
+        return instruction
+    pair, run = instruction.c_m
+    return attrs.evolve(instruction, a_m=(lane(run.size, pair.size), lane(pair.size)), c_m=(run, pair))
 
 
 def _repeated(name: str, digits: tuple[Digit, ...], size: int) -> Axis:

@@ -1,5 +1,7 @@
 """Lowers tile IR to the code of one unit, and prints it as HIP or CUDA."""
 
+from collections.abc import Sequence
+
 from attnkit._errors import Unavailable
 from attnkit.backends.gpu import signals
 from attnkit.backends.gpu.code import Code, comment, identifier
@@ -13,9 +15,9 @@ from attnkit.backends.source import KernelSource
 from attnkit.dsl import ir
 
 
-def print_kernel(kernel: ir.Kernel) -> KernelSource:
-    """The source of a kernel that was traced for a GPU."""
-    code, target, arguments = Code(), kernel.target, signature(kernel)
+def lower(kernel: ir.Kernel, arguments: Sequence[Argument]) -> Statements:
+    """Write the kernel's body."""
+    code, target = Code(), kernel.target
     dialect: Dialect = Hip(code, target) if target.vendor == "amd" else Cuda(code, target)
     statements = Statements(Values(kernel, arguments, dialect))
     shared = statements.memory.bytes
@@ -24,7 +26,14 @@ def print_kernel(kernel: ir.Kernel) -> KernelSource:
     if kernel.signals:
         signals.initialise_signals(statements.memory)
     statements.run_to_exit(kernel.body)
+    return statements
 
+
+def print_kernel(kernel: ir.Kernel) -> KernelSource:
+    """The source of a kernel that was traced for a GPU."""
+    target, arguments = kernel.target, signature(kernel)
+    statements = lower(kernel, arguments)
+    code, dialect, shared = statements.code, statements.values.dialect, statements.memory.bytes
     name, size = f"attnkit_{identifier(kernel.name)}", target.plane_size
     first = "".join(f"cube_plane >= {r.attrs['first']} ? {r.attrs['first']} : " for r in statements.roles[:0:-1])
     plane = f"cube_plane - ({first}0)" if first else "cube_plane"

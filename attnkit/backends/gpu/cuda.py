@@ -46,7 +46,7 @@ class Cuda:
     prelude = _PRELUDE
     unit_index = "threadIdx.x"
     cube_index = "(int)blockIdx.x"
-    has_buffer_loads = False
+    buffer_flags: int | None = None
 
     def __init__(self, code: Code, target: Target) -> None:
         self.code, self._target = code, target

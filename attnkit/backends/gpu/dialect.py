@@ -23,7 +23,7 @@ C_TYPES = {
     DType.float64: "double",
 }
 HALVES = (DType.float16, DType.bfloat16)
-WORD_TYPES = {1: "u8", 2: "u16", 4: "u32", 8: "u32x2", 16: "u32x4"}
+WORD_TYPES = {1: "u8", 2: "u16", 4: "u32", 8: "u32x2", 16: "u32x4", 32: "u32x8"}
 TYPEDEFS = """\
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -42,7 +42,8 @@ class Dialect(Protocol):
     """Types, the AK_ macros, `ak_float`, `ak_bits` and `ak_permute`."""
     unit_index: str
     cube_index: str
-    has_buffer_loads: bool
+    buffer_flags: int | None
+    """The last word of a buffer's descriptor, where loads can go through one."""
 
     def entry(self, kernel: ir.Kernel) -> str:
         """What precedes the kernel's return type."""

@@ -59,6 +59,21 @@ class GlobalAccess:
     def pointer(self, index: Index) -> str:
         return " + ".join([self.base, *self.offsets(index)])
 
+    def declare_buffer(self) -> str | None:
+        """Name a descriptor of the memory from the base on, if the chip has them and the offsets fit."""
+        code, flags = self._values.code, self._values.dialect.buffer_flags
+        if flags is None or not self.narrow:
+            return None
+        name = code.fresh("buffer")
+        code.line(f"auto {name} = __builtin_amdgcn_make_buffer_rsrc((void*){self.base}, 0, 0x7fffffff, {flags:#010x});")
+        return name
+
+    def buffer_offset(self, index: Index) -> str:
+        """Bytes from the base. Where a mask fails it lies past the buffer's end, which reads zero with no branch."""
+        offset = f"({' + '.join(self.offsets(index)) or 0}) * {self._tensor.dtype.bytes}"
+        condition = " & ".join(self.conditions(index))
+        return f"{condition} ? {offset} : (int)0x80000000" if condition else offset
+
     def conditions(self, index: Index) -> list[str]:
         return [self._values.element(mask, index) for mask in self._access.masks]
 
@@ -80,23 +95,16 @@ def load(values: Values, node: Node) -> None:
     storage = values.allocate(node)
     code.line(storage.declaration(storage.needs_zeroing(access.axis, access.width)))
     kind, size = memory_type(node.dtype, access.width), node.dtype.bytes
-    buffer = None
-    if values.dialect.has_buffer_loads and access.narrow and node.axes and size < 8:
-        buffer = code.fresh("buffer")
-        code.line(
-            f"auto {buffer} = __builtin_amdgcn_make_buffer_rsrc((void*){access.base}, 0, 0x7fffffff, 0x00020000);"
-        )
+    buffer = access.declare_buffer() if node.axes and size < 8 else None
     with each_register(code, node.axes, access.steps) as index:
         condition = " & ".join(access.conditions(index))
         if buffer:
-            offset = f"({' + '.join(access.offsets(index)) or 0}) * {size}"
-            if condition:  # an offset past the buffer's end reads zero, with no branch
-                offset = f"{condition} ? {offset} : (int)0x80000000"
+            offset = access.buffer_offset(index)
             value = f"__builtin_amdgcn_raw_buffer_load_b{8 * size * access.width}({buffer}, {offset}, 0, 0)"
         else:
             value = f"AK_LOAD({kind}, {access.pointer(index)})"
             value = f"{condition} ? {value} : {kind}{{}}" if condition else value
-        if not node.axes and node.dtype is DType.int32 and values.dialect.has_buffer_loads:
+        if not node.axes and node.dtype is DType.int32 and values.dialect.buffer_flags:
             value = values.dialect.uniform(value)  # a buffer's base must lie in scalar registers
         loaded = code.fresh("loaded")
         code.line(f"const {kind} {loaded} = {value};")

@@ -1,4 +1,4 @@
-"""HIP for AMD's CDNA chips, with no header: clang's attributes and builtins alone."""
+"""HIP for AMD's chips, with no header: clang's attributes and builtins alone."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from attnkit.backends.gpu.code import Code
 from attnkit.backends.gpu.dialect import TYPEDEFS, WORD_TYPES
 from attnkit.dsl import ir
 from attnkit.layout import Axis
-from attnkit.targets import DType, Feature, MatrixInstruction, Target
+from attnkit.targets import DType, Feature, MatrixInstruction, Target, amd
 
 _PRELUDE = (
     """\
@@ -31,6 +31,7 @@ _PRELUDE = (
 template <class T, int N> using ak_vector = T __attribute__((ext_vector_type(N)));
 typedef ak_vector<u32, 2> u32x2;
 typedef ak_vector<u32, 4> u32x4;
+typedef ak_vector<u32, 8> u32x8;
 AK_DEVICE float ak_float(u32 x) { return __builtin_bit_cast(float, x); }
 AK_DEVICE u32 ak_bits(float x) { return __builtin_bit_cast(u32, x); }
 // Half `i` of word `a` below half `j` of word `b`.
@@ -80,10 +81,11 @@ class Hip:
     prelude = _PRELUDE
     unit_index = "__builtin_amdgcn_workitem_id_x()"
     cube_index = "(int)__builtin_amdgcn_workgroup_id_x()"
-    has_buffer_loads = True
 
     def __init__(self, code: Code, target: Target) -> None:
         self.code, self._target = code, target
+        self._generation = amd.generation(target)
+        self.buffer_flags = self._generation.buffer_flags
 
     def entry(self, kernel: ir.Kernel) -> str:
         waves = max(1, kernel.planes * kernel.resident_cubes // 4)  # a compute unit has four SIMDs
@@ -129,10 +131,23 @@ class Hip:
         return f"{name}({word}, {half})"
 
     def exchange(self, bits: str, lanes: int) -> str:
+        if lanes == 16 and self._generation.crosses_rows:
+            body = "return __builtin_amdgcn_permlanex16(x, x, 0x76543210, 0xfedcba98, false, false);"
+            self.code.helper("ak_other_row", f"AK_DEVICE u32 ak_other_row(u32 x) {{ {body} }}")
+            return f"ak_other_row({bits})"
+        if lanes >= 16 and self._generation.swaps_lanes:
+            name = f"ak_swap_{lanes}"
+            self.code.helper(
+                name,
+                f"AK_DEVICE u32 {name}(u32 x, u32 lane) {{\n"
+                f"  const auto pair = __builtin_amdgcn_permlane{lanes}_swap(x, x, false, false);\n"
+                f"  return lane & {lanes} ? pair[0] : pair[1];\n}}",
+            )
+            return f"{name}({bits}, lane)"
         return f"(u32)__builtin_amdgcn_ds_bpermute((lane ^ {lanes}) * 4, {bits})"
 
     def any(self, condition: str) -> str:
-        return f"__builtin_amdgcn_ballot_w64({condition}) != 0"
+        return f"__builtin_amdgcn_ballot_w{self._target.plane_size}({condition}) != 0"
 
     def barrier(self, scope: str) -> str:
         reach, wait = ("wavefront", "wave_barrier") if scope == "plane" else ("workgroup", "s_barrier")
@@ -152,7 +167,8 @@ class Hip:
         name = f"ak_{instruction.mnemonic}"
         results, depth = Axis("m", instruction.c_m).registers, Axis("k", instruction.k).registers
         words = WORD_TYPES[depth * instruction.dtype.bytes]
-        element = "_Float16" if instruction.dtype is DType.float16 else "short" if depth == 4 else "__bf16"
+        modifiers = ", 0, 0, 0" if instruction.family == "mfma" else ""
+        element = "_Float16" if instruction.dtype is DType.float16 else "__bf16" if modifiers and depth > 4 else "short"
         typed = "float" if instruction.dtype is DType.float32 else f"ak_vector<{element}, {depth}>"
         return self.code.helper(
             name,
@@ -161,6 +177,6 @@ class Hip:
             f"  ak_vector<float, {results}> sum;\n"
             f"  AK_UNROLL for (int i = 0; i < {results}; i++) sum[i] = c[i * m_stride];\n"
             f"  sum = __builtin_amdgcn_{instruction.mnemonic}(\n"
-            "      __builtin_bit_cast(operand, a), __builtin_bit_cast(operand, b), sum, 0, 0, 0);\n"
+            f"      __builtin_bit_cast(operand, a), __builtin_bit_cast(operand, b), sum{modifiers});\n"
             f"  AK_UNROLL for (int i = 0; i < {results}; i++) c[i * m_stride] = sum[i];\n}}",
         )

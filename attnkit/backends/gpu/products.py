@@ -13,7 +13,7 @@ from attnkit.backends.gpu.values import Values
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
 from attnkit.dsl.products import operand_axis
-from attnkit.layout import Axis, Owner
+from attnkit.layout import Axis, Owner, register
 
 
 class Operand:
@@ -24,6 +24,8 @@ class Operand:
         self.fragments = None
         if buffer is None:
             self.storage = values.storage[arg]
+            if set(self.storage.axes) != set(axes):
+                self.storage = _gathered(values, self.storage, *axes)
         else:
             self.storage = Storage(values.code.fresh(buffer.name), buffer.dtype, axes)
             self.fragments = Fragments(memory, buffer, arg, self.storage, rows_first=side == 0)
@@ -46,6 +48,25 @@ class Operand:
         return values.for_memory(self.storage, indices)
 
 
+def _gathered(values: Values, held: Storage, free: Axis, whole: Axis) -> Storage:
+    """Give every lane all of an axis whose runs alternate between a pair of lanes."""
+    (shared,) = (axis for axis in held.axes if axis.name == whole.name)
+    run, pair = shared.digits[0].size, shared.digits[1].step
+    storage, code = Storage(values.code.fresh("gathered"), held.dtype, (free, whole)), values.code
+    code.line(storage.declaration())
+    for row, at in itertools.product(range(free.registers), range(0, shared.registers, 2)):
+        own = values.stored_word(held, *shifted({free.name: Counter(row), whole.name: Counter(at)}, shared, 2))
+        low, high = (
+            storage.entry({free.name: Counter(row), whole.name: Counter(shared.coordinate(at) + side)})
+            for side in (0, run)
+        )
+        code.line(
+            f"{{ const u32 own = {own}, other = {values.dialect.exchange('own', pair)}; "
+            f"{low} = lane & {pair} ? other : own; {high} = lane & {pair} ? own : other; }}"
+        )
+    return storage
+
+
 def _clear(values: Values, storage: Storage) -> None:
     with each_register(values.code, storage.axes) as index:
         values.code.line(f"{storage.entry(index)} = 0;")
@@ -56,6 +77,8 @@ def with_instruction(memory: SharedMemory, node: Node) -> None:
     spec: ir.Product = node.attrs["product"]
     instruction, m, n, k = spec.instruction, spec.m, spec.n, spec.k
     assert instruction is not None
+    if not Axis("", instruction.k).owned_by(Owner.LANE):
+        k = Axis(k.name, [register(k.size)])
     a_m, b_n = operand_axis(m, instruction.c_m, instruction.a_m), operand_axis(n, instruction.c_n, instruction.b_n)
     a, b = Operand(memory, node, 0, (a_m, k)), Operand(memory, node, 1, (b_n, k))
     digits = (instruction.a_m, instruction.b_n, instruction.c_m, instruction.c_n, instruction.k)

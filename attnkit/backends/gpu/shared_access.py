@@ -7,7 +7,9 @@ accesses whose addresses differ by constants: each group then costs one address 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +20,18 @@ from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
 from attnkit.layout import Axis, Owner, lane, register
 from attnkit.targets import Feature
+
+
+class Touch(NamedTuple):
+    """One instruction's use of shared memory."""
+
+    buffer: ir.Buffer
+    operation: str
+    bytes: int
+    """For each lane."""
+    in_loop: bool
+    addresses: Addresses
+    added: Mapping[str, int]
 
 
 class SharedMemory:
@@ -34,6 +48,9 @@ class SharedMemory:
             self.start[signal] = self.bytes
             self.bytes += 8 * signal.slots
         self._functions: dict[ir.Buffer, str] = {}
+        self.touches: list[Touch] = []
+        self.in_loop = False
+        """Whether the code being written is in an innermost loop of matrix products."""
 
     def slot(self, buffer: ir.Buffer, slot: Node | None) -> str:
         """The byte offset of one tile."""
@@ -67,6 +84,7 @@ class Addresses:
     ) -> None:
         self._memory, self._buffer, self._slot, self._units = memory, buffer, slot, units
         size = memory.values.kernel.target.plane_size
+        self._shape = memory.values.planes, size
         planes, lanes = np.divmod(np.arange(memory.values.planes * size), size)
         distinct = dict.fromkeys(zip(*(part.value(lanes, planes).tolist() for part in units.values()), strict=True))
         self._origins = dict(zip(units, np.array(list(distinct), np.int32).T, strict=True))
@@ -76,6 +94,17 @@ class Addresses:
         """Element offsets; the last dimension runs over the units."""
         at = {name: np.asarray(added[name])[..., None] + origin for name, origin in self._origins.items()}
         return np.asarray(self._buffer.layout.offset(at))
+
+    def by_lane(self, added: Mapping[str, int]) -> np.ndarray:
+        """Byte offsets, with a row for each plane and a column for each lane."""
+        planes, lanes = np.indices(self._shape)
+        at = {name: part.value(lanes, planes) + added[name] for name, part in self._units.items()}
+        return np.asarray(self._buffer.layout.offset(at)) * self._buffer.dtype.bytes
+
+    def note(self, operation: str, elements: int, added: Mapping[str, int]) -> None:
+        """Record an access, for the count of bank conflicts."""
+        size = elements * self._buffer.dtype.bytes
+        self._memory.touches.append(Touch(self._buffer, operation, size, self._memory.in_loop, self, added))
 
     def of(self, added: Mapping[str, int]) -> str:
         """The byte offset of an access, declaring its group's base if it is the group's first."""
@@ -125,14 +154,16 @@ class SharedAccess:
         """The registers of one access, in the order in which it moves them."""
         return shifted(first, self.axis, self.width)
 
-    def address(self, first: Index) -> str:
-        return self._addresses.of({axis.name: axis.coordinate(first[axis.name].offset) for axis in self.axes})
+    def address(self, first: Index, operation: str) -> str:
+        added = {axis.name: axis.coordinate(first[axis.name].offset) for axis in self.axes}
+        self._addresses.note(operation, math.prod(self.steps), added)
+        return self._addresses.of(added)
 
     def load(self, first: Index, kind: str) -> str:
-        return f"AK_SHARED_LOAD({kind}, {self.address(first)})"
+        return f"AK_SHARED_LOAD({kind}, {self.address(first, 'read')})"
 
     def store(self, first: Index, kind: str, value: str) -> str:
-        return f"AK_SHARED_STORE({kind}, {self.address(first)}, {value});"
+        return f"AK_SHARED_STORE({kind}, {self.address(first, 'write')}, {value});"
 
 
 class MatrixAccess(SharedAccess):
@@ -174,7 +205,7 @@ class MatrixAccess(SharedAccess):
             f'  asm volatile("ldmatrix.sync.aligned.m8n8.x4{self._suffix}.shared.b16 {{%0,%1,%2,%3}}, [%4];"\n'
             '      : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(address) : "memory");\n  return r;\n}',
         )
-        return f"{name}(ak_shared_address + {self.address(first)})"
+        return f"{name}(ak_shared_address + {self.address(first, 'read')})"
 
     def store(self, first: Index, kind: str, value: str) -> str:
         name = f"ak_store_matrices{self._suffix.replace('.', '_')}"
@@ -184,7 +215,7 @@ class MatrixAccess(SharedAccess):
             f'  asm volatile("stmatrix.sync.aligned.m8n8.x4{self._suffix}.shared.b16 [%0], {{%1,%2,%3,%4}};"\n'
             '      :: "r"(address), "r"(r.x), "r"(r.y), "r"(r.z), "r"(r.w) : "memory");\n}',
         )
-        return f"{name}(ak_shared_address + {self.address(first)}, {value});"
+        return f"{name}(ak_shared_address + {self.address(first, 'write')}, {value});"
 
 
 def matrix_access(

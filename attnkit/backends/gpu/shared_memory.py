@@ -90,4 +90,5 @@ def copy_async(memory: SharedMemory, node: Node) -> None:
     with code.block(f"if ({owner})" if owner else ""):
         for first in target.firsts():
             present = " & ".join(source.conditions(first)) or "true"
-            code.line(f"{name}(ak_shared_address + {target.address(first)}, {source.pointer(first)}, {present});")
+            address = target.address(first, "copy")
+            code.line(f"{name}(ak_shared_address + {address}, {source.pointer(first)}, {present});")

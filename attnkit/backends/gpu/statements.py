@@ -108,7 +108,9 @@ class Statements:
         name = self.values.allocate(node).name
         self.code.line('_Pragma("unroll 1")')
         with self.code.block(f"for (int {name} = {start}; {name} < {stop}; {name} += {node.attrs['step']})"):
+            outer, self.memory.in_loop = self.memory.in_loop, self.memory.in_loop or _is_steady_state(node)
             self.body(node.body)
+            self.memory.in_loop = outer
 
     def _when(self, node: Node) -> None:
         condition = self.values.element(node.args[0], {})
@@ -167,3 +169,11 @@ class Statements:
         with each_register(self.code, node.axes) as index:
             self.code.line(f"AK_CHECK({self.values.element(node.args[0], index)}, {len(self.checks)});")
         self.checks.append(node.attrs["message"])
+
+
+def _is_steady_state(loop: Node) -> bool:
+    """Whether a loop multiplies, and no loop within it does."""
+    multiplying = [
+        node for node in ir.walk([loop]) if node.op == "loop" and any(n.op == "product" for n in ir.walk(node.body))
+    ]
+    return multiplying == [loop]

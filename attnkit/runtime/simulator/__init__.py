@@ -36,6 +36,6 @@ class Simulator:
 
 def executor(target: Target, seed: int = 0) -> Simulator:
     """The simulator of an AMD target. Those of equal targets and seeds are equal."""
-    if target.vendor != "amd" or target.plane_size != 64:
-        raise Unavailable(f"{target} cannot be simulated. The simulator runs AMD's CDNA chips, such as gfx942.")
+    if target.vendor != "amd":
+        raise Unavailable(f"{target} cannot be simulated. The simulator runs AMD's chips, such as gfx942.")
     return Simulator(target, seed)

@@ -59,6 +59,8 @@ extern "C" void attnkit_entry(void** attnkit_parameters) {{
 """
     machine()
     flags = [*_KERNEL_FLAGS, f"-D__{source.target.name}__", f"-DAK_BLOCK={source.block}"]
+    # Clang defines __GFX9__, __GFX11__ and so on for every chip of a line.
+    flags.append(f"-D__{source.target.name[:-2].upper()}__")
     library = _load(f"{source.name} for the simulator", files, flags, ctypes.RTLD_LOCAL)
     weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
     return library

@@ -11,6 +11,7 @@
 #define AK_LOAD(T, pointer) (T(*(const T*)attnkit_simulator::global_load(pointer, sizeof(T), alignof(T), __LINE__)))
 #define AK_STORE(T, pointer, ...) (*(T*)attnkit_simulator::global_store(pointer, sizeof(T), alignof(T), __LINE__) = (__VA_ARGS__))
 #define AK_ATOMIC_ADD(pointer, value) attnkit_simulator::atomic_add(pointer, value, __LINE__)
+#define AK_SHARED_POINTER(T, offset) (offset)
 #define AK_PIN(x) ((void)0)
 #define AK_CHECK(condition, number) ((condition) ? (void)0 : attnkit_simulator::fail_check(number))
 
@@ -25,7 +26,12 @@
 #define __builtin_amdgcn_s_setprio(priority) ((void)0)
 
 #define __builtin_amdgcn_readfirstlane(...) attnkit_simulator::read_first_lane(__VA_ARGS__, __LINE__)
+#ifdef __GFX9__
 #define __builtin_amdgcn_ballot_w64(...) attnkit_simulator::ballot(__VA_ARGS__, __LINE__)
+#else
+#define __builtin_amdgcn_ballot_w32(...) unsigned(attnkit_simulator::ballot(__VA_ARGS__, __LINE__))
+#define __builtin_amdgcn_permlanex16(...) attnkit_simulator::permute_across_rows(__VA_ARGS__, __LINE__)
+#endif
 #define __builtin_amdgcn_ds_bpermute(...) attnkit_simulator::permute_lanes(__VA_ARGS__, __LINE__)
 #define __builtin_amdgcn_perm attnkit_simulator::permute_bytes
 #define __builtin_amdgcn_exp2f attnkit_simulator::exponential
@@ -57,6 +63,24 @@
 #define __builtin_amdgcn_mfma_f32_16x16x32_f16(...) AK_MFMA(16, 32, float16, _Float16, __VA_ARGS__)
 #define __builtin_amdgcn_mfma_f32_32x32x16_bf16(...) AK_MFMA(32, 16, bfloat16, __bf16, __VA_ARGS__)
 #define __builtin_amdgcn_mfma_f32_16x16x32_bf16(...) AK_MFMA(16, 32, bfloat16, __bf16, __VA_ARGS__)
+#define __builtin_amdgcn_permlane16_swap(...) attnkit_simulator::swap(16, __VA_ARGS__, __LINE__)
+#define __builtin_amdgcn_permlane32_swap(...) attnkit_simulator::swap(32, __VA_ARGS__, __LINE__)
+#define __builtin_amdgcn_ds_read_tr16_b64_v4i16(offset) attnkit_simulator::get_transposed(offset, __LINE__)
+#define __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, to, bytes, lane_offset, wave_offset, immediate, policy) \
+  attnkit_simulator::copy<bytes, immediate>( \
+      attnkit_simulator::buffer_load(buffer, lane_offset, wave_offset, bytes, __LINE__), to, __LINE__)
+#define __builtin_amdgcn_s_waitcnt(counts) attnkit_simulator::wait_for_counts(counts, __LINE__)
+#endif
+
+#define AK_WMMA(items, format, T, ...) \
+  attnkit_simulator::wmma<items, attnkit_simulator::Format::format, T>(__VA_ARGS__, __LINE__)
+#ifdef __GFX11__
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(...) AK_WMMA(16, float16, _Float16, __VA_ARGS__)
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(...) AK_WMMA(16, bfloat16, short, __VA_ARGS__)
+#endif
+#ifdef __GFX12__
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(...) AK_WMMA(8, float16, _Float16, __VA_ARGS__)
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(...) AK_WMMA(8, bfloat16, short, __VA_ARGS__)
 #endif
 
 namespace attnkit_simulator {
@@ -83,6 +107,25 @@ AK_OUT_OF_LINE auto mfma(Vector<T, side * depth / 64> a, Vector<T, side * depth 
   static constexpr Product product{side, depth, format, narrow_products_flush && format != Format::float32};
   matrix(product, &a, &b, &c, cbsz | abid | blgp, line);
   return c;
+}
+
+template <int items, Format format, class T>
+AK_OUT_OF_LINE auto wmma(Vector<T, items> a, Vector<T, items> b, Vector<float, 8> c, int line) {
+  wave_matrix(format, items == 16, &a, &b, &c, line);
+  return c;
+}
+
+static inline TwoWords swap(Word row_lanes, Word first, Word second, bool, bool, int line) {
+  return __builtin_bit_cast(TwoWords, swap_rows(row_lanes, first, second, line));
+}
+
+static inline Vector<short, 4> get_transposed(long long offset, int line) {
+  return __builtin_bit_cast(Vector<short, 4>, read_transposed(offset, line));
+}
+
+template <Word bytes, int immediate> static inline void copy(const void* from, long long to, int line) {
+  static_assert((bytes == 4 || bytes == 16) && immediate == 0, "this form of load to LDS is not simulated");
+  load_to_shared(from, to, bytes, line);
 }
 
 template <class T> AK_OUT_OF_LINE void put_shared(long long offset, T value, Word alignment, int line) {

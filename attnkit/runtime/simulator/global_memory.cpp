@@ -55,9 +55,11 @@ void* global_store(const void* address, Word bytes, Word alignment, int line) {
   refuse("writes", address, bytes, reason, line);
 }
 
+// The flags of a raw buffer differ between lines of chips (Composable Kernel's CK_BUFFER_RESOURCE_3RD_DWORD, and
+// the descriptors in Tensile's assembly).
 Buffer make_buffer(const void* base, short stride, long long records, int flags, int line) {
-  constexpr int RAW_32_BIT = 0x00020000;
-  if (stride || flags != RAW_32_BIT) fault(line, "only raw buffers are simulated: stride 0 and flags %#x", RAW_32_BIT);
+  if (stride || !flags || Word(flags) != request->buffer_flags)
+    fault(line, "only raw buffers are simulated: stride 0 and flags %#x", request->buffer_flags);
   return {(const char*)base, Word(records)};
 }
 

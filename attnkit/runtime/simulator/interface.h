@@ -23,6 +23,8 @@ struct Buffer {
 };
 Buffer make_buffer(const void* base, short stride, long long records, int flags, int line);
 const void* buffer_load(const Buffer& buffer, Word lane_offset, Word wave_offset, Word bytes, int line);
+void load_to_shared(const void* from, long long wave_offset, Word bytes, int line);
+void wait_for_counts(Word counts, int line);
 
 enum class Format { float16, bfloat16, float32 };
 struct Product {
@@ -31,9 +33,13 @@ struct Product {
   bool flushes_denormals;
 };
 void matrix(const Product& product, const void* a, const void* b, void* c, int modifiers, int line);
+void wave_matrix(Format format, bool repeated, const void* a, const void* b, void* c, int line);
 void wave_barrier(int line);
 int read_first_lane(int value, int line);
 int permute_lanes(int address, int value, int line);
+Word permute_across_rows(Word old, Word value, Word low, Word high, bool, bool, int line);
+Wide swap_rows(Word row_lanes, Word first, Word second, int line);
+Wide read_transposed(long long offset, int line);
 Wide ballot(bool vote, int line);
 
 Word permute_bytes(Word high, Word low, Word selectors);

@@ -13,7 +13,9 @@ from attnkit.runtime.driver import require_grid
 from attnkit.runtime.executor import Binding, Geometry, Launch
 from attnkit.runtime.simulator import build
 
-_LANES, _MAX_WAVES, _MAX_RANK = 64, 16, 8
+_MAX_WAVES, _MAX_RANK = 16, 8
+_BUFFER_FLAGS = {64: 0x00020000, 32: 0x31004000}
+"""By the lanes of a wave. They are stated apart from the printer's, so that a slip in either shows."""
 
 
 class _Extent(ctypes.Structure):
@@ -33,7 +35,7 @@ class _Request(ctypes.Structure):
         ("parameters", ctypes.c_void_p),
         ("extents", ctypes.c_void_p),
         ("seed", ctypes.c_uint64),
-        *((name, ctypes.c_uint32) for name in ("extent_count", "cubes", "units", "shared_limit")),
+        *((name, ctypes.c_uint32) for name in ("extent_count", "cubes", "units", "shared_limit", "lanes", "flags")),
         ("failed_check", ctypes.c_int),
         ("message", ctypes.c_char * 400),
     )
@@ -50,8 +52,9 @@ class SimulatedFunction:
     """A kernel, built for the host. A store to a tensor named in `read_only` is a fault."""
 
     def __init__(self, source: KernelSource, seed: int, read_only: Collection[str] = ()) -> None:
-        if source.block % _LANES or not 0 < source.block <= _LANES * _MAX_WAVES:
-            raise Unavailable(f"{source.name} has {source.block} units; a cube is 1 to {_MAX_WAVES} waves of {_LANES}.")
+        lanes = source.target.plane_size
+        if source.block % lanes or not 0 < source.block <= lanes * _MAX_WAVES:
+            raise Unavailable(f"{source.name} has {source.block} units; a cube is 1 to {_MAX_WAVES} waves of {lanes}.")
         self.source = source
         self._seed = seed
         self._read_only = read_only
@@ -87,6 +90,8 @@ class SimulatedFunction:
             cubes=cubes,
             units=source.block,
             shared_limit=source.target.shared_bytes,
+            lanes=source.target.plane_size,
+            flags=_BUFFER_FLAGS[source.target.plane_size],
         )
         match build.machine().attnkit_simulate(ctypes.byref(request)):
             case _Outcome.CHECK_FAILED:

@@ -5,7 +5,7 @@
 
 namespace attnkit_simulator {
 
-constexpr Word LANES = 64, MAX_WAVES = 16, MAX_RANK = 8;
+constexpr Word MAX_LANES = 64, MAX_WAVES = 16, MAX_RANK = 8;
 
 // launch.py mirrors these two structures and the enumeration.
 struct Extent {
@@ -21,7 +21,7 @@ struct Request {
   void** parameters;
   const Extent* extents;
   Wide seed;
-  Word extent_count, cubes, units, shared_limit;
+  Word extent_count, cubes, units, shared_limit, lanes, buffer_flags;
   int failed_check;
   char message[400];
 };
@@ -29,6 +29,7 @@ struct Request {
 enum Outcome { FINISHED, FAULTED, CHECK_FAILED, INTERRUPTED };
 
 extern Request* request;
+extern Word lanes;  // Of one wave.
 
 // Abandon the launch. A line of 0 means that none is known.
 [[noreturn]] __attribute__((format(printf, 2, 3))) void fault(int line, const char* format, ...);

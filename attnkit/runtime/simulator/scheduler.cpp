@@ -16,7 +16,7 @@
 namespace attnkit_simulator {
 
 Request* request;
-Word running_unit, running_cube;
+Word running_unit, running_cube, lanes;
 
 namespace {
 
@@ -39,7 +39,7 @@ struct Stop {
 const char BARRIER[] = "a barrier", END[] = "the end of the kernel";
 constexpr int SIGNALS[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGINT};
 
-Fiber fibers[MAX_WAVES * LANES];
+Fiber fibers[MAX_WAVES * MAX_LANES];
 jmp_buf scheduler;
 sigjmp_buf launcher;
 struct sigaction previous_actions[sizeof SIGNALS / sizeof *SIGNALS];
@@ -49,7 +49,7 @@ Wide random_state;
 // The wave that is taking its turn.
 Word first_unit, lane_scramble, lanes_stopped;
 Stop wave_stop;
-void* lane_operands[LANES];
+void* lane_operands[MAX_LANES];
 
 Word random_below(Word limit) {
   random_state = random_state * 6364136223846793005ull + 1442695040888963407ull;
@@ -57,7 +57,7 @@ Word random_below(Word limit) {
 }
 
 [[noreturn]] void resume_next_lane() {
-  if (lanes_stopped == LANES) _longjmp(scheduler, 1);
+  if (lanes_stopped == lanes) _longjmp(scheduler, 1);
   running_unit = first_unit + (lanes_stopped ^ lane_scramble);
   Fiber& fiber = fibers[running_unit];
   _longjmp(fiber.started ? fiber.parked : fiber.beginning, 1);
@@ -77,7 +77,7 @@ void create_fiber() {
   getcontext(&context);
   context.uc_stack.ss_sp = stack;
   // Stacks that all ended on the same boundary would compete for the same sets of the cache.
-  context.uc_stack.ss_size = STACK_BYTES - running_unit % LANES * 1088;
+  context.uc_stack.ss_size = STACK_BYTES - running_unit % lanes * 1088;
   context.uc_link = nullptr;
   makecontext(&context, run_fiber, 0);
   if (!_setjmp(scheduler)) setcontext(&context);
@@ -85,8 +85,8 @@ void create_fiber() {
 }
 
 Stop take_turn(Word wave) {
-  first_unit = wave * LANES;
-  lane_scramble = random_below(LANES);
+  first_unit = wave * lanes;
+  lane_scramble = random_below(lanes);
   lanes_stopped = 0;
   if (!_setjmp(scheduler)) resume_next_lane();
   if (wave_stop.combine) wave_stop.combine(lane_operands);
@@ -96,7 +96,7 @@ Stop take_turn(Word wave) {
 // Run every wave up to its next barrier or its end, and say whether the cube has ended. Like the hardware, this
 // counts arrivals and does not ask that they be at the same barrier: staggered schedules rely on that.
 bool run_to_barrier() {
-  const Word waves = request->units / LANES;
+  const Word waves = request->units / lanes;
   Word ready[MAX_WAVES], count = waves, ended = 0, waiting_wave = 0;
   int waiting_line = 0;
   for (Word wave = 0; wave < waves; wave++) ready[wave] = wave;
@@ -110,7 +110,7 @@ bool run_to_barrier() {
     if (blocked || random_below(8) == 0) pick = random_below(count);
   }
   if (ended && ended < waves) {
-    running_unit = waiting_wave * LANES;
+    running_unit = waiting_wave * lanes;
     fault(waiting_line, "deadlock: it waits at a barrier, but %u of the %u waves have ended", ended, waves);
   }
   return ended;
@@ -179,7 +179,7 @@ void converge(const char* operation, int line, Combine combine, void* operands) 
   else if (operation != wave_stop.operation || line != wave_stop.line)
     fault(line, "its wave diverged: it reached %s, but unit %u reached %s (line %d)", operation,
           first_unit + lane_scramble, wave_stop.operation, wave_stop.line);
-  lane_operands[running_unit % LANES] = operands;
+  lane_operands[running_unit % lanes] = operands;
   if (!_setjmp(fibers[running_unit].parked)) resume_next_lane();
 }
 
@@ -187,6 +187,7 @@ void barrier(int line) { converge(BARRIER, line, nullptr, nullptr); }
 
 extern "C" int attnkit_simulate(Request* launch) {
   request = launch;
+  lanes = launch->lanes;
   random_state = launch->seed;
   volatile Outcome outcome = FINISHED;
   switch (sigsetjmp(launcher, 1)) {

@@ -34,6 +34,19 @@ Word cell_shift;
 // An epoch lies between two barriers, a period between two of one wave's wave barriers. Neither number is reused.
 Wide ticks, epoch, periods[MAX_WAVES];
 
+// Direct loads that have not been waited for, oldest first, and the words that they will write.
+constexpr Word MAX_IN_FLIGHT = 63;
+struct Load {
+  Word offset, bytes;
+  int line;
+};
+struct Queue {
+  Word count;
+  Load loads[MAX_IN_FLIGHT];
+};
+Queue queues[MAX_WAVES * MAX_LANES];
+int in_flight_from[CAPACITY / 4];  // A line, or 0.
+
 void split_cells(Word shift) {
   const Word difference = cell_shift - shift;
   for (Word cell = (declared_bytes + (1 << shift) - 1) >> shift; cell--;) cells[cell] = cells[cell >> difference];
@@ -45,6 +58,10 @@ void admit(const char* verb, long long offset, Word bytes, Word alignment, int l
     fault(line, "it %s %u bytes at %lld, out of bounds of %u bytes of shared memory", verb, bytes, offset, declared_bytes);
   if (offset & (alignment - 1))
     fault(line, "it %s shared memory at %lld, misaligned for %u bytes", verb, offset, alignment);
+  for (Word word = offset / 4; word < (offset + bytes + 3) / 4; word++)
+    if (in_flight_from[word])
+      fault(line, "it %s shared memory at byte %u, where a direct load (line %d) has not been waited for", verb, 4 * word,
+            in_flight_from[word]);
   if (const Word shift = __builtin_ctz(offset | bytes); shift < cell_shift) split_cells(shift);
 }
 
@@ -54,8 +71,8 @@ Cell& cell_at(Word offset) {
   return cell;
 }
 
-Word own_wave() { return 1u << running_unit / LANES; }
-bool in_this_period(const Accesses& accesses) { return accesses.period == periods[running_unit / LANES]; }
+Word own_wave() { return 1u << running_unit / lanes; }
+bool in_this_period(const Accesses& accesses) { return accesses.period == periods[running_unit / lanes]; }
 
 void require_order(const Accesses& earlier, Word other_waves, bool other_lane, const char* conflict, Word offset, int line) {
   if (other_waves)
@@ -74,13 +91,45 @@ void require_all_ordered(const Accesses& earlier, const char* conflict, Word off
 void record(Accesses& accesses, bool shared_with_others, int line) {
   accesses.unit = shared_with_others ? SEVERAL_UNITS : running_unit;
   accesses.waves |= own_wave();
-  accesses.period = periods[running_unit / LANES];
+  accesses.period = periods[running_unit / lanes];
   accesses.line = line;
+}
+
+// A load may write at any moment from its issue to its wait, so it counts as a write at both.
+void land_until(Word pending) {
+  Queue& queue = queues[running_unit];
+  if (queue.count <= pending) return;
+  const Word landing = queue.count - pending;
+  for (const Load* load = queue.loads; load < queue.loads + landing; load++) {
+    memset(in_flight_from + load->offset / 4, 0, load->bytes);
+    for (Word at = load->offset; at < load->offset + load->bytes; at += 1 << cell_shift)
+      record(cell_at(at).writes, false, load->line);
+  }
+  memmove(queue.loads, queue.loads + landing, pending * sizeof(Load));
+  queue.count = pending;
 }
 
 }  // namespace
 
+// Lane n writes at the wave's offset plus n times the size, and writes zeros if it is out of its buffer's range (the
+// CDNA4 ISA guide's "Memory Buffer Load to LDS", as AMD's rocjitsu implements it; Triton's buffer_load_to_local).
+void load_to_shared(const void* from, long long wave_offset, Word bytes, int line) {
+  if (read_first_lane(wave_offset, line) != wave_offset) fault(line, "the lanes of a direct load differ in its base");
+  land_until(MAX_IN_FLIGHT - 1);
+  const long long offset = wave_offset + running_unit % lanes * bytes;
+  shared_store(offset, from, bytes, bytes, line);
+  for (Word word = 0; word < bytes / 4; word++) in_flight_from[offset / 4 + word] = line;
+  Queue& queue = queues[running_unit];
+  queue.loads[queue.count++] = {Word(offset), bytes, line};
+}
+
+// The count of vector memory loads lies in bits 3 to 0 and 15 to 14 (LLVM's "waitcnt" operand of GFX9). Other loads
+// are not counted here, which can only leave more in flight than the hardware would.
+void wait_for_counts(Word counts, int) { land_until((counts & 15) | (counts >> 14 & 3) << 4); }
+
 void begin_cube() {
+  memset(in_flight_from, 0, (declared_bytes + 3) / 4 * sizeof(int));
+  for (Queue& queue : queues) queue.count = 0;
   declared_bytes = 0;
   cell_shift = COARSEST_SHIFT;
   order_cube();
