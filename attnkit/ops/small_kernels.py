@@ -1,0 +1,75 @@
+"""What the operators that launch one small kernel share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnkit._errors import InvalidInput, Unavailable
+from attnkit.dsl import Kernel
+from attnkit.ops.call import View
+from attnkit.ops.plan import Plan, Runnable
+from attnkit.runtime.executor import Executor
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@functools.lru_cache(maxsize=256)
+def _load(executor: Executor, trace: Callable[..., Kernel], arguments: tuple[Hashable, ...]) -> Runnable:
+    return Runnable([trace(executor.target, *arguments)], executor)
+
+
+def plan_of(
+    executor: Executor,
+    trace: Callable[..., Kernel],
+    arguments: tuple[Hashable, ...],
+    views: Mapping[str, View],
+    scalars: Mapping[str, float],
+    device: torch.device,
+) -> Plan:
+    """The launch of `trace(target, *arguments)`, which is compiled once."""
+    return Plan(_load(executor, trace, arguments), views, scalars, device)
+
+
+def layout(tensor: Any) -> Hashable:
+    """All that a plan may depend on, of an argument that should be a tensor."""
+    if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided or tensor.is_nested:
+        return type(tensor)
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16 == 0
+
+
+def rows_aligned(*tensors: Tensor) -> bool:
+    """Whether every row starts and ends at a multiple of 16 bytes."""
+
+    def offsets(tensor: Tensor) -> list[int]:
+        steps = [step for size, step in zip(tensor.shape[:-1], tensor.stride(), strict=False) if size > 1]
+        return [tensor.data_ptr(), *(count * tensor.itemsize for count in (*steps, tensor.shape[-1]))]
+
+    return not any(offset % 16 for tensor in tensors for offset in offsets(tensor))
+
+
+def with_contiguous_rows(tensor: Tensor) -> Tensor:
+    """The same tensor, unless its last dimension is strided."""
+    return tensor if not tensor.ndim or tensor.stride(-1) == 1 or tensor.shape[-1] <= 1 else tensor.contiguous()
+
+
+def check_dense(tensors: Mapping[str, Any]) -> None:
+    """Refuse all but dense tensors on the first one's device."""
+    leader = next(iter(tensors))
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor) or tensor.is_nested or tensor.layout is not torch.strided:
+            raise InvalidInput(f"{name}: expected a dense torch.Tensor; got {type(tensor).__name__}.")
+        if tensor.device != tensors[leader].device:
+            raise InvalidInput(
+                f"{name}: it is on {tensor.device}, but {leader} is on {tensors[leader].device}. Move it with .to()."
+            )
+
+
+def refuse_gradients(operator: str, tensors: Iterable[Tensor]) -> None:
+    """A result that is cut off from autograd would train wrongly, and silently."""
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        raise Unavailable(f"{operator} has no backward pass. Call it under torch.no_grad(), or detach its tensors.")
