@@ -13,7 +13,16 @@ from attnkit.runtime.compilers import toolchain
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "real_activations.py"))
 
 
-@pytest.mark.usefixtures("clang")
+@pytest.fixture
+def one_thread():
+    """Beside other tests, a second thread spins for far longer than it works."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.usefixtures("clang", "one_thread")
 def test_every_layer_of_the_model_matches_float64(tmp_path, capsys):
     pytest.importorskip("transformers")
     hub = pytest.importorskip("huggingface_hub")
