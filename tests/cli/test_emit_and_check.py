@@ -14,7 +14,9 @@ EXAMPLES = Path(__file__).parents[2] / "examples" / "blueprints"
 def test_emit_writes_source_assembly_code_and_a_manifest(attnkit, clang):
     assert attnkit("emit llama --target gfx942 --head-dim 32 --dtype bf16 -o out/amd").status == 0
     folder = Path("out/amd")
-    assert {each.name for each in folder.iterdir()} == {"forward.hip", "forward.s", "forward.hsaco", "forward.json"}
+    launcher = {"attnkit_launcher.h", "attnkit_manifest.h"}
+    written = {each.name for each in folder.iterdir()}
+    assert written == {"forward.hip", "forward.s", "forward.hsaco", "forward.json", *launcher}
     (kernel,) = json.loads((folder / "forward.json").read_text())["kernels"]
     assert kernel["name"] in (folder / "forward.hip").read_text()
     assert "v_mfma" in (folder / "forward.s").read_text()
