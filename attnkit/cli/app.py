@@ -175,4 +175,21 @@ def schema(imports: Imports = None) -> None:
     print_json(json_schema())
 
 
+@app.command()
+def doctor(
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A torch device; by default a GPU, if any.")
+    ] = None,
+    simulate: Annotated[str | None, typer.Option(metavar="T", help="Examine the simulator of an AMD target.")] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write the report.")] = Path(
+        "attnkit-doctor.json"
+    ),
+) -> None:
+    """Probe this machine's instructions and kernels, and write a report to attach to a bug."""
+    from attnkit.cli.doctor import doctor
+
+    if not doctor(device, simulate, output):
+        raise typer.Exit(1)
+
+
 app.command()(bench)

@@ -2,12 +2,14 @@
 
 import ctypes
 import functools
+import re
 import struct
 import tempfile
 import threading
 from pathlib import Path
 from types import SimpleNamespace
 
+import attrs
 import pytest
 import torch
 
@@ -146,6 +148,12 @@ class Runtime:
             if 0 <= address - storage.data_ptr() < storage.nbytes():
                 return storage.data_ptr() + storage.nbytes() - address
         return 0 if self.tensors or not address else 2**40
+
+
+def exchange_operands(source):
+    """A chip whose bfloat16 32x32x8 product comes out transposed."""
+    call = r"(__builtin_amdgcn_mfma_f32_32x32x8bf16_1k\(\s*)(\w+\(operand, a\)), (\w+\(operand, b\))"
+    return attrs.evolve(source, text=re.sub(call, r"\1\3, \2", source.text))
 
 
 @functools.cache

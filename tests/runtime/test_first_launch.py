@@ -1,9 +1,7 @@
 """The probes that guard the first launch on an AMD chip, through the stand-in libamdhip64."""
 
-import re
 import uuid
 
-import attrs
 import pytest
 import torch
 
@@ -12,7 +10,7 @@ from attnkit.ops.modes import running_on
 from attnkit.runtime import first_launch
 from attnkit.runtime.compilers import toolchain
 from attnkit.testing import assert_accurate
-from tests.runtime.simulated_hip import install
+from tests.runtime.simulated_hip import exchange_operands, install
 
 ATTEND = ak.Attention()
 Q, K, V = torch.randn(3, 1, 1, 40, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
@@ -33,12 +31,6 @@ def attend(runtime):
         out = ATTEND(Q, K, V)
     assert runtime.launched[-1] == "attnkit_forward"
     return out, "attnkit_probe_products" in runtime.launched
-
-
-def exchange_operands(source):
-    """A chip whose bfloat16 32x32x8 product comes out transposed."""
-    call = r"(__builtin_amdgcn_mfma_f32_32x32x8bf16_1k\(\s*)(\w+\(operand, a\)), (\w+\(operand, b\))"
-    return attrs.evolve(source, text=re.sub(call, r"\1\3, \2", source.text))
 
 
 def test_a_sound_chip_is_probed_once_and_then_attends(runtime):
