@@ -9,6 +9,7 @@ from attnkit.blueprint.blueprint import forced_for
 from attnkit.blueprint.encoding import encode
 from attnkit.cli.options import Shape
 from attnkit.cli.printing import inline, print_columns, print_json, title
+from attnkit.cli.static_report import static_report, static_rows
 from attnkit.cli.workload import Workload
 from attnkit.ops.attention import Attention
 from attnkit.ops.program import EmittedKernel, Program
@@ -28,8 +29,9 @@ def check(blueprint: Blueprint, shape: Shape, target_name: str | None, backward:
     for target in map(get_target, [target_name] if target_name else target_names()):
         workload = Workload.of(blueprint, shape, target)
         trains = backward or forced_for(blueprint, target.name).backward is not None
+        problem = workload.with_gradients() if trains else workload.problem
         try:
-            program = Attention(blueprint).emit(target, workload.with_gradients() if trains else workload.problem)
+            program = Attention(blueprint).emit(target, problem)
         except (InvalidConfig, Unavailable) as error:
             if target_name and not as_json:
                 raise
@@ -37,6 +39,8 @@ def check(blueprint: Blueprint, shape: Shape, target_name: str | None, backward:
             reports[target.name] = {"problem": workload.record(), "error": str(error)}
         else:
             reports[target.name] = {"problem": workload.record(), **_report(program, target, bool(target_name))}
+            if target_name and target.vendor != "cpu":
+                reports[target.name]["kernels"] = static_report(blueprint, problem, target)
         if not as_json:
             if len(reports) == 1:
                 _print_mathematics(blueprint)
@@ -123,6 +127,9 @@ def _print_target(heading: str, report: dict[str, Any]) -> None:
     for name, budgets in report.get("backward", {}).items():
         print(f"  backward kernel {name}")
         print_columns(_budget_rows(budgets), 4)
+    for entry in report.get("kernels", ()):
+        print(f"  static counts of {entry['name']}")
+        print_columns(static_rows(entry), 4)
 
 
 def _budget_rows(report: dict[str, Any]) -> list[tuple[str, str]]:

@@ -154,5 +154,7 @@ def test_memory_counts_a_temporary_but_not_the_output():
 def test_amd_counts_are_labelled_as_not_run(run):
     result, rows = run("amd")
     assert "compiled, not run" in result.output
-    assert [row["case"].split()[0] for row in rows] == ["gfx942", "gfx950"]
-    assert all(row["figures"]["vector"] > row["figures"]["matrix"] > 0 for row in rows)
+    cases = [[chip, name] for name in ("forward", "backward") for chip in ("gfx942", "gfx950")]
+    assert [row["case"].split()[:2] for row in rows] == cases
+    assert all(row["figures"]["vector"] > row["figures"]["matrix"] > 0 for row in rows[:2])
+    assert all(row["figures"]["registers"] > 0 and "spills" in row["figures"] for row in rows)
