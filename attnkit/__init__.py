@@ -15,10 +15,13 @@ from attnkit._errors import (
 
 if TYPE_CHECKING:
     from attnkit.blueprint import Blueprint
+    from attnkit.ops.append import append_kv
     from attnkit.ops.attention import Attention, attention
     from attnkit.ops.block_tables import reuse_block_tables
+    from attnkit.ops.merge import merge
     from attnkit.ops.modes import interpret, simulate
     from attnkit.ops.problem import Problem
+    from attnkit.ops.sequences import Packed, Paged
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,11 +32,15 @@ __all__ = [
     "InvalidConfig",
     "InvalidInput",
     "LaunchError",
+    "Packed",
+    "Paged",
     "Problem",
     "TraceError",
     "Unavailable",
+    "append_kv",
     "attention",
     "interpret",
+    "merge",
     "reuse_block_tables",
     "simulate",
 ]
@@ -42,9 +49,13 @@ __all__ = [
 _HOMES = {
     "Attention": "ops.attention",
     "Blueprint": "blueprint",
+    "Packed": "ops.sequences",
+    "Paged": "ops.sequences",
     "Problem": "ops.problem",
+    "append_kv": "ops.append",
     "attention": "ops.attention",
     "interpret": "ops.modes",
+    "merge": "ops.merge",
     "reuse_block_tables": "ops.block_tables",
     "simulate": "ops.modes",
 }

@@ -1,5 +1,6 @@
 """The standard library of components, written against the public interface alone."""
 
+from attnkit.components.batch.chiplets import Chiplets
 from attnkit.components.batch.grid import Grid
 from attnkit.components.batch.persistent import Persistent
 from attnkit.components.mask.bands import Causal, SlidingWindow, Window
@@ -7,10 +8,19 @@ from attnkit.components.mask.tensor import TensorMask
 from attnkit.components.readers.dequantise import Dequantise
 from attnkit.components.readers.direct import DirectReader
 from attnkit.components.readers.rotary import Rotary
-from attnkit.components.routines import ampere, cdna, cpu, hopper, portable, rdna  # noqa: F401  (self-registering)
+from attnkit.components.routines import (  # noqa: F401  (self-registering)
+    ampere,
+    cdna,
+    cpu,
+    decode,
+    hopper,
+    portable,
+    rdna,
+)
 from attnkit.components.schedule.prefetch import Prefetch
 from attnkit.components.schedule.producer_consumer import ProducerConsumer
 from attnkit.components.schedule.sequential import Sequential
+from attnkit.components.schedule.staggered import Staggered
 from attnkit.components.score.alibi import Alibi
 from attnkit.components.score.bias import Bias
 from attnkit.components.score.new_tokens import NewTokenBias
@@ -19,8 +29,11 @@ from attnkit.components.stage.async_copy import AsyncCopy
 from attnkit.components.stage.attention import PartitionedStage
 from attnkit.components.stage.bulk_copy import BulkCopy
 from attnkit.components.stage.gradient import GradientStage
+from attnkit.components.stage.latent import LatentStage
 from attnkit.components.stage.partitioners import PlanePartitioner, UnitPartitioner
 from attnkit.components.stage.register_staged import RegisterStaged
+from attnkit.components.stage.signalled_copy import SignalledCopy
+from attnkit.components.stage.truncating import TruncatingStage
 from attnkit.components.state.normaliser import Normaliser
 from attnkit.components.state.normalisers import Sigmoid, Softpick
 from attnkit.components.state.softmax import Softmax
@@ -35,11 +48,13 @@ __all__ = [
     "Bias",
     "BulkCopy",
     "Causal",
+    "Chiplets",
     "Dequantise",
     "DirectReader",
     "DirectWriter",
     "GradientStage",
     "Grid",
+    "LatentStage",
     "MatrixTile",
     "NewTokenBias",
     "Normaliser",
@@ -53,12 +68,15 @@ __all__ = [
     "Rotary",
     "Sequential",
     "Sigmoid",
+    "SignalledCopy",
     "SlidingWindow",
     "Softcap",
     "Softmax",
     "Softpick",
+    "Staggered",
     "StickBreaking",
     "TensorMask",
+    "TruncatingStage",
     "UnitPartitioner",
     "Window",
 ]

@@ -3,6 +3,7 @@
 import numpy as np
 
 from attnkit.dsl import ir
+from attnkit.dsl.bounds import power_of_two_dividing
 from attnkit.dsl.evaluate import static_value
 from attnkit.layout import Axis
 
@@ -22,7 +23,7 @@ def contiguous_run(node: ir.Node, axis: Axis, *, aligned: bool) -> int:
     columns, *masks = (static_value(each, [axis]) for each in varying)
     run = axis.size & -axis.size
     if aligned:
-        run = min(run, tensor.alignment & -tensor.alignment, _power_of_two_dividing(access.starts[-1]))
+        run = min(run, tensor.alignment & -tensor.alignment, power_of_two_dividing(access.starts[-1]))
     while run > 1:
         runs = columns.reshape(-1, run)
         fits = (np.diff(runs) == 1).all() and not (aligned and (runs[:, 0] % run).any())
@@ -30,13 +31,3 @@ def contiguous_run(node: ir.Node, axis: Axis, *, aligned: bool) -> int:
             break
         run //= 2
     return run
-
-
-def _power_of_two_dividing(node: ir.Node) -> int:
-    if node.op == "const":
-        return node.attrs["value"] & -node.attrs["value"] or 1 << 30
-    if node.op == "mul":
-        return _power_of_two_dividing(node.args[0]) * _power_of_two_dividing(node.args[1])
-    if node.op in ("add", "sub", "min", "max", "identity"):
-        return min(map(_power_of_two_dividing, node.args))
-    return 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import attrs
 
@@ -13,7 +13,8 @@ from attnkit._errors import AttnkitError, InvalidConfig, Unavailable
 from attnkit.blueprint.blueprint import Blueprint, Implementation, forced_for, overlay
 from attnkit.blueprint.config import Config, PassConfig
 from attnkit.blueprint.expansion import check_shared, first_valid, select, settle_tiling, verbatim_tensors
-from attnkit.blueprint.routine import Proposal
+from attnkit.blueprint.registry import is_standard
+from attnkit.blueprint.routine import Proposal, routines
 from attnkit.traits import DifferentiableState, GradientAttention, Pass, Request, Sizes
 
 
@@ -28,7 +29,19 @@ class BackwardRoutine(Protocol):
 
 
 def differentiable(config: Config) -> DifferentiableState:
-    """The state, if it can be trained."""
+    """The state, if the call can be trained."""
+    signature = config.request.signature
+    if (
+        signature.keys in ("paged", "cached")
+        or signature.selected
+        or signature.key
+        or signature.value
+        or signature.output
+    ):
+        raise Unavailable(
+            "a gradient is required, but caches, quantised tensors and `selected` are for inference. "
+            "Train on dense or packed tensors, or call under torch.no_grad()."
+        )
     if not isinstance(config.state, DifferentiableState):
         raise Unavailable(
             f"state: a gradient is required, and {config.state!r} has none. Derive it from Normaliser, give it "
@@ -46,10 +59,20 @@ def expand_backward(config: Config, wanted: frozenset[str], deterministic: bool,
         raise type(error)(f"{f'{source}: ' if source else ''}backward.{error}") from None
 
 
+def _inherited(ahead: Implementation) -> Implementation:
+    """What the forward pass's choices say about the backward. A count of planes does not carry over."""
+    partitioner: Any = ahead.partitioner
+    if attrs.has(type(partitioner)) and "planes" in attrs.fields_dict(type(partitioner)) and is_standard(partitioner):
+        partitioner = attrs.evolve(partitioner, planes=None)
+    serves = any(each.name == ahead.routine and isinstance(each, BackwardRoutine) for each in routines())
+    return Implementation(tile=ahead.tile, partitioner=partitioner, routine=ahead.routine if serves else None)
+
+
 def _expand(config: Config, wanted: frozenset[str], deterministic: bool, fields: int) -> list[PassConfig]:
     blueprint, request = config.blueprint, attrs.evolve(config.request, deterministic=deterministic)
+    request = attrs.evolve(request, signature=attrs.evolve(request.signature, few_queries=False, shared_values=False))
     ahead = forced_for(blueprint, request.target.name)
-    forced = overlay(ahead.backward or Implementation(), Implementation(tile=ahead.tile, partitioner=ahead.partitioner))
+    forced = overlay(ahead.backward or Implementation(), _inherited(ahead))
     if forced.precision is not None:
         request = attrs.evolve(request, precision=overlay(forced.precision, request.precision))
     if len({request.dtype(role) for role in ("query", "key", "value", "weights")}) > 1:
@@ -60,7 +83,7 @@ def _expand(config: Config, wanted: frozenset[str], deterministic: bool, fields:
     stage = forced.stage or next(iter(propose(None))).components.stage
     if not isinstance(stage, GradientAttention):
         raise InvalidConfig(f"stage: {stage!r} serves the forward pass. Use GradientStage.")
-    roles, verbatim = frozenset({"query", "key", "value"}), verbatim_tensors(blueprint)
+    roles, verbatim = frozenset({"query", "key", "value"}), verbatim_tensors(blueprint, request.signature)
     inputs = bool(wanted - roles)
     # An input that a reader uses gets its gradient by way of what the reader gives.
     gradients = wanted & roles | (roles - verbatim if inputs else frozenset())

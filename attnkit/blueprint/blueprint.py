@@ -29,9 +29,11 @@ from attnkit.traits import (
     Tiling,
     Writer,
 )
-from attnkit.traits.hooks import COORDINATES, All, keywords, leaves
+from attnkit.traits.hooks import COORDINATES, All, Stack, keywords, leaves, stacked
 
 T = TypeVar("T")
+
+READERS = ("query_reader", "key_reader", "value_reader")
 
 
 def _satisfies(trait: Any, *others: Any) -> Callable[[object, attrs.Attribute[Any], object], None]:
@@ -76,7 +78,7 @@ class Implementation:
     schedule: Schedule | None = attrs.field(default=None, validator=_satisfies(Schedule))
     batch: Batch | None = attrs.field(default=None, validator=_satisfies(Batch))
     backward: Implementation | None = attrs.field(default=None, validator=_one_level)
-    """What the backward pass forces. Of the fields above, it inherits `tile`, `partitioner` and `precision`."""
+    """What the backward pass forces. It inherits the kind of partitioner, `tile`, `precision` and `routine`."""
 
 
 def _scores(value: Score | Iterable[Score] | None) -> tuple[Score, ...]:
@@ -86,6 +88,13 @@ def _scores(value: Score | Iterable[Score] | None) -> tuple[Score, ...]:
 def _mask(value: MaskFunction | Mask | Iterable[MaskFunction | Mask] | None) -> MaskFunction | Mask | None:
     if isinstance(value, list | tuple):
         return None if not value else value[0] if len(value) == 1 else All(value)
+    return value  # type: ignore[return-value]
+
+
+def _reader(value: Reader | Iterable[Reader] | None) -> Reader | None:
+    if isinstance(value, list | tuple):
+        readers = tuple(member for each in value for member in stacked(each))
+        return None if not readers else readers[0] if len(readers) == 1 else Stack(readers)
     return value  # type: ignore[return-value]
 
 
@@ -113,9 +122,10 @@ class Blueprint(Implementation):
     """The probability of dropping a weight, in training."""
     deterministic: bool = attrs.field(default=False, validator=_satisfies(bool))
     """Whether gradients must be the same, bit for bit, in every run."""
-    query_reader: Reader | None = None
-    key_reader: Reader | None = None
-    value_reader: Reader | None = None
+    query_reader: Reader | None = attrs.field(default=None, converter=_reader)
+    """A list of readers stacks: each is given the one before as its `load`. So it is for keys and values."""
+    key_reader: Reader | None = attrs.field(default=None, converter=_reader)
+    value_reader: Reader | None = attrs.field(default=None, converter=_reader)
     writer: Writer | None = None
     target: tuple[tuple[str, Implementation], ...] = attrs.field(default=(), converter=_targets)
     """Given as a mapping from a target's name."""
@@ -125,9 +135,8 @@ class Blueprint(Implementation):
 
     def __attrs_post_init__(self) -> None:
         hooks = [("score", each) for each in self.score]
-        hooks += [
-            (name, getattr(self, name)) for name in ("mask", "query_reader", "key_reader", "value_reader", "writer")
-        ]
+        hooks += [(name, getattr(self, name)) for name in ("mask", "writer")]
+        hooks += [(name, each) for name in READERS for each in stacked(getattr(self, name))]
         for name, hook in hooks:
             if isinstance(hook, type):
                 raise InvalidConfig(f"{name}: got the class {hook.__name__}. Write {hook.__name__}().")
@@ -156,8 +165,9 @@ def hooks_of(blueprint: Blueprint) -> Iterator[Callable[..., Any]]:
     """Every score, mask, reader and writer."""
     yield from blueprint.score
     yield from leaves(blueprint.mask)
-    others = (blueprint.query_reader, blueprint.key_reader, blueprint.value_reader, blueprint.writer)
-    yield from (hook for hook in others if hook is not None)
+    yield from (each for name in READERS for each in stacked(getattr(blueprint, name)))
+    if blueprint.writer is not None:
+        yield blueprint.writer
 
 
 def inputs_of(blueprint: Blueprint) -> dict[str, Input]:

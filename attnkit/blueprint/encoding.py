@@ -10,7 +10,7 @@ from attnkit.blueprint.decoding import inside, refuse
 from attnkit.blueprint.forms import Choice, Component, Either, Field, Form, Items, Record, Scalar, Targets
 from attnkit.blueprint.registry import full_name, kind_of
 from attnkit.targets import DType
-from attnkit.traits.hooks import All
+from attnkit.traits.hooks import All, Stack
 
 
 def encode(value: Any, form: Form, place: str = "", *, lenient: bool = False) -> Any:
@@ -42,6 +42,10 @@ def encode(value: Any, form: Form, place: str = "", *, lenient: bool = False) ->
             # A list of masks is read as their conjunction, unless it has fewer than two.
             several = isinstance(value, All) and len(value.masks) > 1
             return encode(value.masks if several else (value,), form, place, lenient=lenient)
+        case Items(Component("reader")) if not isinstance(value, tuple | list):
+            if isinstance(value, Stack):
+                return encode(value.readers, form, place, lenient=lenient)
+            return encode(value, form.item, place, lenient=lenient)
         case Items() | Either(()) if isinstance(value, tuple | list):
             item = form.item if isinstance(form, Items) else form
             return [encode(each, item, f"{place}[{index}]", lenient=lenient) for index, each in enumerate(value)]

@@ -131,11 +131,12 @@ def check_shared(request: Request, needed: int, streams: Sequence[Stream], buffe
         )
 
 
-def verbatim_tensors(blueprint: Blueprint) -> frozenset[str]:
+def verbatim_tensors(blueprint: Blueprint, signature: Signature) -> frozenset[str]:
     """The tensors that are read or written as they are."""
     hooks = {"query": blueprint.query_reader, "key": blueprint.key_reader, "value": blueprint.value_reader}
     hooks["output"] = blueprint.writer
-    return frozenset(name for name, hook in hooks.items() if hook is None or getattr(hook, "verbatim", False))
+    plain = (name for name, hook in hooks.items() if hook is None or getattr(hook, "verbatim", False))
+    return frozenset(name for name in plain if signature.stored(name) is None)
 
 
 def _expand(
@@ -146,7 +147,7 @@ def _expand(
         raise InvalidConfig(f"stage: {chosen.stage!r} serves the backward pass. Set it under `backward`.")
     assert chosen.memory and chosen.schedule and chosen.batch
     tile, partitions, tiling = settle_tiling(request, chosen, proposal, (signature.head_dim, signature.value_dim))
-    stage = chosen.stage.expand_config(request, tile, partitions, tiling, verbatim_tensors(blueprint))
+    stage = chosen.stage.expand_config(request, tile, partitions, tiling, verbatim_tensors(blueprint, signature))
     schedule = chosen.schedule.expand_config(request, chosen.memory, stage.planes)
     output = [stage.output_memory] if stage.output_memory else []
     needed = chosen.memory.expand_config(request, stage.streams) + sum(stream.bytes for stream in output)

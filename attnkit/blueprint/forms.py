@@ -16,7 +16,7 @@ from typing import Any
 import attrs
 
 from attnkit import traits
-from attnkit.blueprint.blueprint import Blueprint, Implementation
+from attnkit.blueprint.blueprint import READERS, Blueprint, Implementation
 from attnkit.targets import DType
 
 REQUIRED: Any = attrs.NOTHING
@@ -111,6 +111,7 @@ def _fields(owner: type, trait: str | None) -> tuple[Field, ...]:
     if issubclass(owner, Implementation):
         special = {"backward": Record(Implementation, ("backward",)), "mask": Items(Component("mask"))}
         special |= {"target": Targets(), "stage": Component("stage")}
+        special |= dict.fromkeys(READERS, Items(Component("reader")))
     return tuple(
         Field(key, attribute, special.get(key) or _form(hint, key, trait), default)
         for key, attribute, hint, default in _parameters(owner)

@@ -8,6 +8,7 @@ from attnkit.dsl.functions import (
     bitcast,
     ceil_div,
     cos,
+    divide,
     exp,
     exp2,
     factor,
@@ -25,6 +26,7 @@ from attnkit.dsl.functions import (
     sqrt,
     tanh,
     where,
+    widen_float8,
 )
 from attnkit.dsl.indexed import Indexed, valid_where
 from attnkit.dsl.ir import Kernel
@@ -62,6 +64,7 @@ __all__ = [
     "cube_count",
     "cube_index",
     "depends_on",
+    "divide",
     "exp",
     "exp2",
     "factor",
@@ -105,4 +108,5 @@ __all__ = [
     "watch",
     "when",
     "where",
+    "widen_float8",
 ]

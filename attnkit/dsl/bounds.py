@@ -115,3 +115,14 @@ def _bounds(node: Node) -> tuple[float, float]:
         case "abs":
             return 0, max(-a.low, a.high)
     return _UNKNOWN
+
+
+def power_of_two_dividing(node: Node) -> int:
+    """The largest that is sure to divide an integer."""
+    if node.op == "const":
+        return node.attrs["value"] & -node.attrs["value"] or 1 << 30
+    if node.op == "mul":
+        return power_of_two_dividing(node.args[0]) * power_of_two_dividing(node.args[1])
+    if node.op in ("add", "sub", "min", "max", "identity"):
+        return min(map(power_of_two_dividing, node.args))
+    return 1

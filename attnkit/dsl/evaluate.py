@@ -46,10 +46,18 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "floor": np.floor,
     "round": np.rint,
     "fma": lambda a, b, c: np.asarray(a, np.float64 if a.dtype == np.float32 else np.longdouble) * b + c,
+    "float8_e4m3fn": lambda x: np.where(x & 0x7F == 0x7F, np.nan, _as_float16(x, 7) * 256),
+    "float8_e5m2": lambda x: _as_float16(x, 8),
     "cast": lambda x: x,
     "identity": lambda x: x,
     "detach": lambda x: x,
 }
+
+
+def _as_float16(codes: np.ndarray, shift: int) -> np.ndarray:
+    """The float16 that has a code's sign, and its other seven bits moved up by `shift`."""
+    bits = np.asarray(codes).astype(np.uint16)
+    return np.asarray((bits & 0x80) << 8 | (bits & 0x7F) << shift, np.uint16).view(np.float16).astype(np.float32)
 
 
 def numpy_dtype(dtype: DType) -> np.dtype:

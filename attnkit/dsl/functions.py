@@ -3,12 +3,14 @@
 import math
 from typing import Any
 
+from attnkit.dsl.bounds import power_of_two_dividing
 from attnkit.dsl.builder import current, fail
 from attnkit.dsl.composite import composite, floating
 from attnkit.dsl.eager import replaceable
+from attnkit.dsl.ir import FLOAT8
 from attnkit.dsl.tile import Tile, apply, node_of
 from attnkit.layout import Axis
-from attnkit.targets import DType
+from attnkit.targets import DType, Feature
 
 Value = Tile | bool | int | float
 
@@ -55,6 +57,17 @@ def ceil_div(a: Value, b: Value) -> Tile:
 
 
 @replaceable
+def divide(x: Tile, size: int) -> tuple[Tile, Tile]:
+    """`x // size` and `x % size`, written so that an aligned run of coordinates visibly has one quotient."""
+    node = x._node
+    if node.op != "add" or node.args[0].op != "iota" or node.args[1].axes:
+        return x // size, x % size
+    offset, start = map(Tile, node.args)
+    run = min(power_of_two_dividing(start._node), size & -size)
+    first = offset // run * run + start
+    return first // size, offset % run + (0 if run == size else first % size)
+
+
 def exp2(x: Value) -> Tile:
     """2 to the power x. Results below the smallest normal number may be zero."""
     return apply("exp2", x)
@@ -131,6 +144,14 @@ def bitcast(x: Tile, dtype: DType) -> Tile:
 
 
 @replaceable
+def widen_float8(codes: Tile, format: str) -> Tile | None:
+    """The float32 values of int8 codes in a format that torch names, or None if the target has no instruction."""
+    builder = current()
+    if format not in FLOAT8 or Feature.FLOAT8_CONVERSION not in builder.kernel.target.features:
+        return None
+    return Tile(builder.emit(format, [node_of(codes, DType.int8)], DType.float32, codes.axes))
+
+
 def nonnegative(x: Value) -> Tile:
     """The same integer, with the caller's promise that it is not negative, which makes dividing it cheaper."""
     node = node_of(x)

@@ -31,6 +31,7 @@ which is bool, int32, uint32, int64, float32 or float64: narrower types are only
 | copy_wait | | pending | until at most `pending` of this unit's groups are unfinished |
 | bulk_load | starts, slot | tensor, buffer, dims, signal | see `Shared.bulk_load` |
 | arrive | slot | signal | one arrival from each plane of the role |
+| arrive_copies | slot | signal | one arrival from each unit of the role, when its copies have landed |
 | signal_wait | slot, parity | signal | until the phase of this parity has completed |
 | barrier | | scope | "role" (the cube, outside roles) or "plane" |
 | product | variable, a, b | `Product` | see `Product` |
@@ -58,8 +59,11 @@ from attnkit.targets import DType, MatrixInstruction, Target
 
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 FLOAT_FUNCTIONS = frozenset({"exp2", "log2", "sqrt", "rsqrt", "tanh", "sin", "cos", "erf", "floor", "round"})
+FLOAT8 = frozenset({"float8_e4m3fn", "float8_e5m2"})
+"""Each widens int8 codes to float32, on targets that have an instruction for it."""
 ELEMENTWISE = (
     COMPARISONS
+    | FLOAT8
     | FLOAT_FUNCTIONS
     | {"add", "sub", "mul", "div", "fma", "floordiv", "mod", "min", "max", "neg", "abs"}
     | {"and", "or", "xor", "not", "shl", "shr", "select", "cast", "bitcast", "identity", "detach"}

@@ -69,20 +69,26 @@ class Shared:
 
         The load must be a box: each index a scalar, or a scalar plus an axis's coordinate. What lies outside the
         tensor reads as zero. In the IR, `dims` names the axis, or None, that runs along each dimension.
+
+        The engine checks bounds only against a tensor's sizes. For a load with an `end`, it is shown the tensor with
+        one more dimension in front, indexed by that end, in which rows are shifted so that row `end` is the first
+        to lie outside: [e, ..., r, c] is the tensor's [..., e + r - rows, c].
         """
         load = self._plain_load(tile)
         access = ir.Access.of(load)
         if not load.attrs["plain"] or any(offset.op != "iota" and offset.axes for offset in access.offsets):
             raise fail("a bulk copy takes a box of one tensor, with no mask. Choose another stage memory.")
-        current().emit(
-            "bulk_load",
-            [*access.starts, self._slot],
-            self.dtype,
-            tensor=load.attrs["tensor"],
-            buffer=self._buffer,
-            dims=tuple(offset.axes[0].name if offset.axes else None for offset in access.offsets),
-            signal=signal._spec,
-        )
+        tensor, starts = load.attrs["tensor"], list(access.starts)
+        dims = [offset.axes[0].name if offset.axes else None for offset in access.offsets]
+        if "end" in load.attrs:
+            end, rows = (
+                Tile(load.attrs["end"]),
+                current().emit("size", (), DType.int32, tensor=tensor, dim=len(dims) - 2),
+            )
+            starts[-2] = node_of(Tile(rows) - end + Tile(starts[-2]))
+            starts, dims = [end._node, *starts], [None, *dims]
+        attributes = {"tensor": tensor, "buffer": self._buffer, "dims": tuple(dims), "signal": signal._spec}
+        current().emit("bulk_load", [*starts, self._slot], self.dtype, (), **attributes)
 
     def _plain_load(self, tile: Tile) -> ir.Node:
         self._require_shape(tile.axes)
@@ -119,6 +125,10 @@ class Signal:
     def arrive(self, slot: Value) -> None:
         """Count one arrival for each plane of the role."""
         current().emit("arrive", [node_of(slot, DType.int32)], signal=self._spec)
+
+    def arrive_when_copied(self, slot: Value) -> None:
+        """Count one arrival for each unit of the role, once the asynchronous copies that it has started land."""
+        current().emit("arrive_copies", [node_of(slot, DType.int32)], signal=self._spec)
 
     def wait(self, slot: Value, parity: Value) -> None:
         """Wait for the phase of this parity. The first has parity 0, so waiting for 1 before it returns at once."""

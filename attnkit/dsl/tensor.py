@@ -54,15 +54,22 @@ class Tensor:
             return full(size, DType.int32)
         return Tile(current().emit("size", (), DType.int32, tensor=self._spec, dim=dim % self.ndim))
 
-    def load(self, *indices: Value, where: Value = True, bounded: Sequence[int] = ()) -> Tile:
-        """Read where `where` holds and the `bounded` dimensions' indices are below their sizes; zero elsewhere."""
+    def load(self, *indices: Value, where: Value = True, bounded: Sequence[int] = (), end: Value | None = None) -> Tile:
+        """Read where `where` holds and the `bounded` dimensions' indices are below their sizes; zero elsewhere.
+
+        `end` is a scalar that bounds the last dimension but one, and is at most its size.
+        """
         args = self._access(indices, where, bounded)
+        if end is not None:
+            row = self.ndim - 2
+            args += _conjuncts(node_of(Tile(args[self.ndim + row]) < end - Tile(args[row])))
         axes = elementwise.join_axes(arg.axes for arg in args)
         # Whatever the last index runs along goes last, since narrow elements are packed along the last axis.
         along = args[2 * self.ndim - 1].axes if self.ndim else ()
         axes = tuple(sorted(axes, key=lambda axis: axis in along))
         plain = node_of(where).op == "const" and node_of(where).attrs["value"]
-        return Tile(current().emit("load", args, self.dtype, axes, tensor=self._spec, plain=plain))
+        limit = {} if end is None else {"end": node_of(end, DType.int32)}
+        return Tile(current().emit("load", args, self.dtype, axes, tensor=self._spec, plain=plain, **limit))
 
     def store(self, value: Value, *indices: Value, where: Value = True, bounded: Sequence[int] = ()) -> None:
         """Write, rounding to the tensor's type, at the positions that `load` would read."""

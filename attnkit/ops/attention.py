@@ -13,6 +13,7 @@ from attnkit._errors import AttnkitError, InvalidConfig, InvalidInput, Unavailab
 from attnkit.blueprint import Blueprint
 from attnkit.blueprint.blueprint import hooks_of
 from attnkit.components import Causal
+from attnkit.ops.arrangement import DENSE, Arrangement, arrange, check_values, repacked
 from attnkit.ops.autograd import differentiable_call, is_reproducible, refuse_tangents
 from attnkit.ops.backward import receiver_views, receivers
 from attnkit.ops.call import autocast
@@ -21,6 +22,7 @@ from attnkit.ops.forward import Wishes, find_plan, forward_views, with_contiguou
 from attnkit.ops.modes import override
 from attnkit.ops.problem import Problem, call_of
 from attnkit.ops.program import Program, emit
+from attnkit.ops.sequences import Packed, Paged
 from attnkit.ops.specialised import Traced, specialise
 from attnkit.targets import Target, get_target
 
@@ -46,8 +48,8 @@ class Attention(torch.nn.Module):
 
     def __init__(self, blueprint: Blueprint | None = None, /, **fields: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
-            advice = "attnkit: build an Attention outside the compiled function, and pass tensors in `inputs`."
-            torch.compiler.disable(Attention.__init__, reason=advice)(self, blueprint, **fields)
+            torch._dynamo.graph_break("attnkit: build an Attention outside the compiled function.")
+            torch.compiler.disable(Attention.__init__)(self, blueprint, **fields)
             return
         super().__init__()
         if blueprint is not None and not isinstance(blueprint, Blueprint):
@@ -77,16 +79,53 @@ class Attention(torch.nn.Module):
         inputs: Mapping[str, Any] | None = None,
         scale: float | None = None,
         return_lse: bool = False,
+        sequences: Packed | Paged | None = None,
+        selected: torch.Tensor | None = None,
+        num_splits: int | None = None,
+        batch_invariant: bool = False,
+        out: torch.Tensor | None = None,
+        out_scale: float | None = None,
+        workspace: torch.Tensor | None = None,
     ) -> Any:
         """Attend over [batch, heads, seq, dim] tensors; fewer heads in k and v mean grouped queries.
 
-        Returns the output, or with `return_lse` also the natural log of each row's sum, as [batch, heads, seq].
+        Returns the output, or with `return_lse` also the natural log of each row's sum, shaped as the output's rows.
+
+        `sequences` describes packed or paged tensors. `selected` lists the only keys that each query sees, with -1
+        for unused places. `num_splits` forces how many cubes share a row's keys; `batch_invariant` gives a sequence
+        the same bits in any batch. `out` receives the output, divided by `out_scale` if it is an 8-bit float.
+        `workspace` is scratch memory to use in place of a fresh allocation.
         """
+        if batch_invariant or not (sequences is selected is num_splits is out is out_scale is workspace is None):
+            options = sequences, selected, num_splits, batch_invariant, out, out_scale, workspace
+            call = self._arranged_eagerly if torch.compiler.is_compiling() else self._arranged
+            return call((q, k, v), inputs, scale, return_lse, options)
         if torch.compiler.is_compiling() and _in_dynamo():
             from attnkit.ops.dynamo import compiled_call  # importing Dynamo takes seconds
 
             return compiled_call(self, [q, k, v], inputs, scale, return_lse)
-        q, k, v = with_contiguous_rows(q, k, v)
+        return self._attend(q, k, v, inputs, scale, return_lse, DENSE)
+
+    def _arranged(
+        self, tensors: tuple[Any, Any, Any], inputs: Any, scale: Any, lse: bool, options: tuple[Any, ...]
+    ) -> Any:
+        q, k, v, arrangement = arrange(tensors, *options)
+        check_values(options[0], q, k)
+        results = self._attend(q, k, v, inputs, scale, lse, arrangement)
+        results = list(results) if lse else [results]
+        if arrangement.queries == "packed":
+            results = [repacked(each) for each in results]
+        if arrangement.out is not None:
+            results[0] = options[4]
+            torch.autograd.graph.increment_version(results[0])
+        return tuple(results) if lse else results[0]
+
+    _arranged_eagerly = torch._disable_dynamo(_arranged)
+
+    def _attend(
+        self, q: Any, k: Any, v: Any, inputs: Any, scale: Any, return_lse: bool, arrangement: Arrangement
+    ) -> Any:
+        q, k, v = with_contiguous_rows(q, k, v, arrangement)
         if torch._C._is_any_autocast_enabled():
             q, k, v = autocast(q), autocast(k), autocast(v)
         if inputs is None:
@@ -105,8 +144,15 @@ class Attention(torch.nn.Module):
             or any(getattr(each, "requires_grad", False) for each in (*inputs.values(), *seen.roots))
         )
         wishes = Wishes(return_lse, gradients, self._drops())
-        plan, operands = find_plan(self._blueprint, seen, q, k, v, inputs, scale, wishes)
-        output, lse = differentiable_call(plan, seen.roots, operands) if gradients else plan.run(operands)[:2]
+        plan, operands = find_plan(self._blueprint, seen, q, k, v, inputs, scale, wishes, arrangement)
+        if not gradients:
+            output, lse, _ = plan.run(operands, None, arrangement)
+        elif arrangement.out is None and arrangement.workspace is None:
+            output, lse = differentiable_call(plan, seen.roots, operands)
+        else:
+            raise InvalidInput(
+                "out, workspace: these are for inference, and a gradient is required. Use torch.no_grad()."
+            )
         return (output, lse) if return_lse else output
 
     def _drops(self) -> bool:

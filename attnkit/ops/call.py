@@ -15,11 +15,18 @@ from attnkit._errors import InvalidInput, Unavailable
 from attnkit.blueprint import Blueprint
 from attnkit.blueprint.blueprint import inputs_of
 from attnkit.blueprint.expansion import LONGEST_STAGE
+from attnkit.ops.arrangement import DENSE, Arrangement
 from attnkit.targets import DType
-from attnkit.traits import Input, InputSpec, Signature
+from attnkit.traits import Input, InputSpec, Signature, Stored
 
 LONGEST_SEQUENCE = 2**30 - 1
+_FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+_QUANTISED = (*_FLOAT8, "int8", "uint8")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 class View(NamedTuple):
@@ -47,7 +54,7 @@ class Call:
     scalars: Mapping[str, float]
 
 
-def check_tensors(q: Any, k: Any, v: Any) -> None:
+def check_tensors(q: Any, k: Any, v: Any, arrangement: Arrangement = DENSE) -> None:
     """Refuse queries, keys and values that do not fit together."""
     tensors = {"q": q, "k": k, "v": v}
     for name, tensor in tensors.items():
@@ -58,15 +65,18 @@ def check_tensors(q: Any, k: Any, v: Any) -> None:
                 f"{name}: expected [batch, heads, seq, dim]; got the shape {list(tensor.shape)}. "
                 "Add or merge dimensions."
             )
-        if tensor.dtype != q.dtype or tensor.device != q.device:
-            what = "dtype" if tensor.dtype != q.dtype else "device"
+        alike = tensor.dtype == q.dtype or _name(tensor.dtype) in _QUANTISED
+        if not alike or tensor.device != q.device:
+            what = "device" if alike else "dtype"
             raise InvalidInput(
                 f"{name}: its {what} is {getattr(tensor, what)}, but q's is {getattr(q, what)}. Convert one with .to()."
             )
     if q.dtype not in _FLOATS:
         raise InvalidInput(f"q: expected float16, bfloat16, float32 or float64; got {q.dtype}.")
-    matches = (("k", 0, "q", "batch size"), ("k", 3, "q", "head size"), ("v", 0, "k", "batch size"))
-    for name, dim, other, what in (*matches, ("v", 1, "k", "number of heads"), ("v", 2, "k", "length")):
+    matches = [("v", 0, "k", "batch size"), ("v", 1, "k", "number of heads"), ("v", 2, "k", "length")]
+    matches += [("k", 0, "q", "batch size")] * (arrangement.keys == "dense")
+    matches += [("k", 3, "q", "head size")] * k.is_floating_point()
+    for name, dim, other, what in matches:
         own, expected = tensors[name].shape[dim], tensors[other].shape[dim]
         if own != expected:
             raise InvalidInput(
@@ -86,8 +96,8 @@ def check_tensors(q: Any, k: Any, v: Any) -> None:
 def autocast(tensor: torch.Tensor) -> torch.Tensor:
     """As for PyTorch's own attention: every floating type but float64 is lowered."""
     kind = tensor.device.type
-    lowered = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and tensor.is_floating_point()
-    return tensor.to(torch.get_autocast_dtype(kind)) if lowered and tensor.dtype is not torch.float64 else tensor
+    lowered = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and tensor.dtype in _FLOATS[:3]
+    return tensor.to(torch.get_autocast_dtype(kind)) if lowered else tensor
 
 
 def like_queries(q: View, columns: int) -> View:
@@ -115,9 +125,10 @@ def describe_call(
     inputs: Mapping[str, Any],
     scale: Any,
     dropout: bool = False,
+    arrangement: Arrangement = DENSE,
 ) -> Call:
     """Validate a call whose tensors have contiguous rows."""
-    check_tensors(q, k, v)
+    check_tensors(q, k, v, arrangement)
     dtype, head_dim = DType.of(q.dtype), q.shape[3]
     scale = blueprint.scale if scale is None else scale
     if scale is None:
@@ -127,32 +138,110 @@ def describe_call(
             f"scale: expected a finite Python number; got {scale!r}. For a tensor, use a score function."
         )
     views = {"query": View.of(q), "key": View.of(k), "value": View.of(v)}
-    views["output"] = like_queries(views["query"], v.shape[3])
-    aligned, narrow = row_facts(views.values(), [each.data_ptr() for each in (q, k, v)], dtype)
+    key, key_dim = _storage("k", k, q, blueprint.key_reader)
+    value, value_dim = _storage("v", v, q, blueprint.value_reader)
+    if key_dim != head_dim:
+        raise InvalidInput(f"k: its head size is {key_dim} once read, but q's is {head_dim}.")
+    views["output"], output = _output(q, like_queries(views["query"], value_dim), arrangement)
+    out = q if arrangement.out is None else arrangement.out
+    rows = zip(views.values(), (q, k, v, out), strict=True)
+    facts = [row_facts([view], [x.data_ptr()], DType.int8 if x.itemsize == 1 else dtype) for view, x in rows]
+    aligned, narrow = (all(each) for each in zip(*facts, strict=True))
     scalars: dict[str, float] = {"scale": float(scale), "group": max(q.shape[1] // max(k.shape[1], 1), 1)}
 
-    specs, sizes = [], {"batch": q.shape[0], "heads": q.shape[1], "queries": q.shape[2], "keys": k.shape[2]}
+    specs, sizes = [], _sizes(q, k, arrangement)
     wanted = _check_names(blueprint, inputs)
     for name in sorted(inputs):
-        value = inputs[name]
-        if isinstance(value, torch.Tensor):
-            views[f"input_{name}"] = view = _input_view(wanted[name], value, q.device, sizes)
-            specs.append(InputSpec(name, DType.of(value.dtype), len(view.shape)))
+        given = inputs[name]
+        if isinstance(given, torch.Tensor):
+            views[f"input_{name}"] = view = _input_view(wanted[name], given, q.device, sizes)
+            specs.append(InputSpec(name, DType.of(given.dtype), len(view.shape)))
         else:
-            specs.append(InputSpec(name, _number_type(wanted[name], value, dtype), None))
-            scalars[f"input_{name}"] = value
+            specs.append(InputSpec(name, _number_type(wanted[name], given, dtype), None))
+            scalars[f"input_{name}"] = given
+    views |= {name: View.of(tensor) for name, tensor in arrangement.indices.items()}
+    splits = arrangement.num_splits or int(arrangement.batch_invariant)
+    scalars |= {"num_splits": splits, "out_scale": arrangement.out_scale or 1.0}
+    few = q.shape[2] <= 4
+    if arrangement.queries == "packed":  # the host does not know the lengths, and the mean depends on the batch
+        few = q.shape[2] <= 4 * sizes["batch"] and not arrangement.batch_invariant
+    few = few or splits > 1 or "selected" in arrangement.indices
+    plain = blueprint.key_reader is blueprint.value_reader is None and key == value is None
+    shared = plain and few and k.data_ptr() == v.data_ptr() != 0 and k.stride() == v.stride() and value_dim <= head_dim
     signature = Signature(
         dtype=dtype,
         head_dim=head_dim,
-        value_dim=v.shape[3],
+        value_dim=value_dim,
         aligned=aligned,
         narrow=narrow,
         dropout=dropout,
         positive_scale=2**-20 <= scale <= 2**20,
-        few_queries=q.shape[2] <= 4,
+        few_queries=few,
+        queries=arrangement.queries,
+        keys=arrangement.keys,
+        page_size=max(k.shape[2], 1) if arrangement.keys == "paged" else 0,
+        selected="selected" in arrangement.indices,
+        shared_values=shared,
+        key=key,
+        value=value,
+        output=output,
         inputs=tuple(specs),
     )
     return Call(signature, views, scalars)
+
+
+def _storage(name: str, tensor: torch.Tensor, q: torch.Tensor, reader: Any) -> tuple[Stored | None, int]:
+    """How keys or values are stored, if not as q is, and their head size once read."""
+    if tensor.dtype == q.dtype:
+        return None, tensor.shape[3]
+    if reader is None and not tensor.is_floating_point():
+        raise InvalidInput(
+            f"{name}: its dtype is {tensor.dtype}, but q's is {q.dtype}. Give it a reader, such as Dequantise."
+        )
+    return Stored(_name(tensor.dtype), tensor.shape[3]), tensor.shape[3] * getattr(reader, "columns_per_element", 1)
+
+
+def _output(q: torch.Tensor, usual: View, arrangement: Arrangement) -> tuple[View, Stored | None]:
+    out = arrangement.out
+    quantised = out is not None and _name(out.dtype) in _FLOAT8
+    if arrangement.out_scale is not None and not quantised:
+        raise InvalidInput("out_scale: it scales an 8-bit float output. Pass such a tensor as `out`.")
+    if out is None:
+        return usual, None
+    fits = tuple(out.shape) == usual.shape and out.device == q.device and (out.dtype == q.dtype or quantised)
+    if (
+        not fits
+        or any(size > 1 and stride == 0 for size, stride in zip(*View.of(out), strict=True))
+        or out.stride(3) != 1
+    ):
+        raise InvalidInput(
+            f"out: expected the output's shape and device, its dtype or an 8-bit float, and contiguous rows that do "
+            f"not repeat; got {out.dtype} on {out.device}, with the shape {list(out.shape)} as kernels see it."
+        )
+    return View.of(out), Stored(_name(out.dtype), usual.shape[3]) if quantised else None
+
+
+def _sizes(q: torch.Tensor, k: torch.Tensor, arrangement: Arrangement) -> dict[str, int]:
+    """What inputs broadcast to. A length that varies is given as minus its bound."""
+    indices, batch, keys = arrangement.indices, q.shape[0], k.shape[2]
+    for name, tensor in indices.items():
+        if tensor.device != q.device:
+            raise InvalidInput(f"{name}: it is on {tensor.device}, but q is on {q.device}. Move it with .to().")
+    if arrangement.queries == "packed":
+        batch = len(indices["cu_seqlens_q"]) - 1
+    if "kv_lens" in indices and (len(indices["kv_lens"]) != batch or (arrangement.keys == "cached" and len(k) < batch)):
+        raise InvalidInput(
+            f"kv_lens: it has {len(indices['kv_lens'])} sequences; q has {batch}, and the cache {len(k)} pages."
+        )
+    if "block_table" in indices:
+        keys *= indices["block_table"].shape[1]
+    if "selected" in indices and tuple(indices["selected"].shape[:2]) != (q.shape[0], q.shape[2]):
+        raise InvalidInput(f"selected: expected a row for each query; got the shape {list(indices['selected'].shape)}.")
+    if keys > LONGEST_SEQUENCE:
+        raise Unavailable(f"block_table: a sequence may have {LONGEST_SEQUENCE} keys; this table holds {keys}.")
+    ragged = {"queries": arrangement.queries != "dense", "keys": arrangement.keys != "dense"}
+    lengths = {"queries": q.shape[2], "keys": keys}
+    return {"batch": batch, "heads": q.shape[1]} | {name: -n if ragged[name] else n for name, n in lengths.items()}
 
 
 def _check_names(blueprint: Blueprint, inputs: Mapping[str, Any]) -> dict[str, Input]:
@@ -185,7 +274,7 @@ def _input_view(wanted: Input, tensor: torch.Tensor, device: torch.device, sizes
     place = f"inputs[{wanted.name!r}]"
     if tensor.device != device:
         raise InvalidInput(f"{place}: it is on {tensor.device}, but q is on {device}. Move it with .to().")
-    if tensor.layout is not torch.strided or str(tensor.dtype).removeprefix("torch.") not in DType.__members__:
+    if tensor.layout is not torch.strided or _name(tensor.dtype) not in DType.__members__:
         raise InvalidInput(
             f"{place}: kernels read dense tensors of {', '.join(DType.__members__)}; got {tensor.dtype}."
         )
@@ -195,7 +284,10 @@ def _input_view(wanted: Input, tensor: torch.Tensor, device: torch.device, sizes
         raise InvalidInput(f"{place}: expected a {wanted.kind} tensor; got {tensor.dtype}. Convert it with .to().")
     if wanted.dims is None:
         return View.of(tensor)
-    shape = [sizes[dim] for dim in wanted.dims]
+    own = ([1] * len(wanted.dims) + list(tensor.shape))[-len(wanted.dims) :]
+    shape = [
+        size if sizes[dim] < 0 and size > 1 else abs(sizes[dim]) for dim, size in zip(wanted.dims, own, strict=True)
+    ]
     try:
         return View.of(tensor.expand(shape))
     except RuntimeError:

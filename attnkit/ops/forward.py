@@ -10,6 +10,7 @@ import torch
 from attnkit._errors import InvalidInput
 from attnkit.blueprint import Blueprint
 from attnkit.blueprint.selection import selection_key
+from attnkit.ops.arrangement import DENSE, Arrangement
 from attnkit.ops.call import Call, View, check_tensors, describe_call
 from attnkit.ops.captures import Snapshot
 from attnkit.ops.modes import override
@@ -68,16 +69,19 @@ class ForwardPlan:
         """The names of the query, key and value, the tensor inputs, and the captured tensors."""
         self.backward_plans: Recent[Any] = Recent(8)
         self._plan = Plan(specialised.forward, self.views, call.scalars, self.device)
+        self.workspace_bytes = self._plan.workspace_bytes
         self._wishes, self._output = wishes, self.views["output"]
         self._wide = getattr(torch, config.request.dtype("scores").name)
         self._absent = [] if wishes.gradients else [0] * len(specialised.saved)
 
     def run(
-        self, operands: Sequence[torch.Tensor], seed: torch.Tensor | None = None
+        self, operands: Sequence[torch.Tensor], seed: torch.Tensor | None = None, arrangement: Arrangement = DENSE
     ) -> tuple[torch.Tensor, torch.Tensor | None, list[torch.Tensor]]:
         """The output, the LSE or None, and what the backward pass needs besides."""
         wishes, dtype, lse, kept = self._wishes, operands[0].dtype, None, []
-        output = torch.empty_strided(*self._output, dtype=dtype, device=self.device)
+        output = arrangement.out
+        if output is None:
+            output = torch.empty_strided(*self._output, dtype=dtype, device=self.device)
         if wishes.gradients:
             kept = [self._empty(name, dtype if name == "attended" else self._wide) for name in self.specialised.saved]
         if wishes.dropout:
@@ -91,7 +95,7 @@ class ForwardPlan:
             *map(torch.Tensor.data_ptr, kept),
             0 if lse is None else lse.data_ptr(),
         )
-        self._plan.run(addresses, operands)
+        self._plan.run(addresses, operands, arrangement.workspace)
         return output, lse, kept
 
     def _empty(self, name: str, dtype: torch.dtype) -> torch.Tensor:
@@ -133,6 +137,7 @@ def find_plan(
     inputs: Mapping[str, Any],
     scale: float | None,
     wishes: Wishes,
+    arrangement: Arrangement = DENSE,
 ) -> tuple[ForwardPlan, list[torch.Tensor]]:
     """The plan of a call whose tensors have contiguous rows, and its operands."""
     # fmt: off
@@ -140,6 +145,7 @@ def find_plan(
         seen.key, override.get(), scale, wishes, torch.get_num_threads(), (inputs and layout_of(inputs)) or None,
         q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype,
         q.device, k.device, v.device, (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16 == 0, selection_key(),
+        k.data_ptr() == v.data_ptr(), arrangement is DENSE or arrangement.key(),
     )
     # fmt: on
     try:
@@ -148,7 +154,7 @@ def find_plan(
         plan = None
     captured = plan.specialised.captures.tensors(seen.roots) if plan else None
     if plan is None or captured is None or (captured and layout_of(captured) != plan.captured_layout):
-        call = describe_call(blueprint, q, k, v, inputs, scale, wishes.dropout)
+        call = describe_call(blueprint, q, k, v, inputs, scale, wishes.dropout, arrangement)
         if plan is None or captured is None:
             specialised = specialise(blueprint, seen, call.signature, q.device)
             captured = specialised.captures.tensors(seen.roots) or {}
@@ -156,16 +162,18 @@ def find_plan(
             specialised = plan.specialised
         plan = _PLANS.keep(key, ForwardPlan(specialised, call, captured, wishes))
     given = [x for name in sorted(inputs) if isinstance(x := inputs[name], torch.Tensor)] if inputs else []
-    return plan, [q, k, v, *given, *captured.values()]
+    return plan, [q, k, v, *given, *arrangement.indices.values(), *captured.values()]
 
 
-def with_contiguous_rows(q: Any, k: Any, v: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def with_contiguous_rows(
+    q: Any, k: Any, v: Any, arrangement: Arrangement = DENSE
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The same tensors; only one whose last dimension is strided is copied."""
     try:
         if q.stride(3) == k.stride(3) == v.stride(3) == 1:
             return q, k, v
     except (AttributeError, IndexError, RuntimeError, TypeError):
         pass
-    check_tensors(q, k, v)
+    check_tensors(q, k, v, arrangement)
     q, k, v = (x if x.stride(3) == 1 or x.shape[3] == 1 else x.contiguous() for x in (q, k, v))
     return q, k, v

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
-from attnkit._errors import Unavailable
+from attnkit._errors import InvalidInput, Unavailable
 from attnkit.backends.host import host_function
 from attnkit.dsl import Kernel
 from attnkit.dsl.ir import walk
@@ -15,6 +17,7 @@ from attnkit.ops.block_tables import TableKey, digest, kept_tables, table_built_
 from attnkit.ops.call import View
 from attnkit.runtime.executor import Binding, Executor, Geometry
 
+_ALIGNMENT = 256
 _MOST_CUBES = 2**31 - 1
 _MOST_AMD_UNITS = 2**32 - 1
 
@@ -26,6 +29,11 @@ class Workspace(NamedTuple):
     view: View
     dtype: torch.dtype
     zeroed: bool
+
+    @property
+    def bytes(self) -> int:
+        """Its size, rounded up so that the next one is aligned."""
+        return -(-math.prod(self.view.shape) * self.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
 
 
 class Sizing:
@@ -82,6 +90,9 @@ class Plan:
         self._workspaces, counts = runnable.sizing(views, scalars, processors)
         views = {**views, **{workspace.name: workspace.view for workspace in self._workspaces}}
         tensors = {name: Geometry(index, *view) for index, (name, view) in enumerate(views.items())}
+        self.workspace_bytes = sum(each.bytes for each in self._workspaces)
+        self._offsets = [0, *itertools.accumulate(each.bytes for each in self._workspaces)][:-1]
+        self._zeroes = any(each.zeroed for each in self._workspaces)
         self._launches = []
         self._keys: dict[str, TableKey] = {}
         for kernel, loaded, cubes in zip(runnable.kernels, runnable.loaded, counts, strict=True):
@@ -91,13 +102,20 @@ class Plan:
                 if table in kernel.workspaces:
                     self._keys[table] = TableKey(table, kernel, runnable.digests[table], binding)
 
-    def run(self, addresses: list[int], operands: Sequence[torch.Tensor] = ()) -> None:
+    def run(
+        self, addresses: list[int], operands: Sequence[torch.Tensor] = (), workspace: torch.Tensor | None = None
+    ) -> None:
         """`operands` are the first of the tensors at these addresses: all that a mask can read."""
-        if not self._workspaces:
+        tables = kept_tables.get() if self._keys and workspace is None else None
+        if tables is None and not self._zeroes:
+            if workspace is None and self.workspace_bytes:
+                workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self._device)
+            if self._workspaces:
+                base = 0 if workspace is None else self._checked(workspace).data_ptr()
+                addresses += [base + offset for offset in self._offsets]
             for launch, _ in self._launches:
                 launch(addresses)
             return
-        tables = kept_tables.get()
         keys = {} if tables is None else {name: key(operands) for name, key in self._keys.items()}
         found = {name: entry[0] for name, (key, _) in keys.items() if tables and (entry := tables.get(key))}
         scratch = {
@@ -110,6 +128,15 @@ class Plan:
         if tables is not None:
             for name, (key, read) in keys.items():
                 tables.keep(key, (scratch[name], read))
+
+    def _checked(self, workspace: torch.Tensor) -> torch.Tensor:
+        usable = isinstance(workspace, torch.Tensor) and workspace.device == self._device and workspace.is_contiguous()
+        if not usable or workspace.nbytes < self.workspace_bytes or workspace.data_ptr() % 16:
+            raise InvalidInput(
+                f"workspace: this call needs a contiguous, 16-byte aligned tensor of {self.workspace_bytes} bytes on "
+                f"{self._device}. Pass one that large, or none."
+            )
+        return workspace
 
     def _allocate(self, workspace: Workspace) -> torch.Tensor:
         allocate = torch.zeros if workspace.zeroed else torch.empty

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import torch
@@ -11,6 +11,7 @@ import torch
 from attnkit._errors import InvalidInput
 from attnkit.blueprint import Blueprint
 from attnkit.blueprint.blueprint import inputs_of
+from attnkit.ops.arrangement import DENSE, Arrangement
 from attnkit.ops.call import Call, describe_call
 from attnkit.targets import DType
 
@@ -18,6 +19,11 @@ from attnkit.targets import DType
 def _count(_: object, field: attrs.Attribute[Any], value: object) -> None:
     if type(value) is not int or value < 0:
         raise InvalidInput(f"Problem: {field.name} must be a whole number, zero or more; got {value!r}.")
+
+
+def _kind(_: object, field: attrs.Attribute[Any], value: object) -> None:
+    if value not in ("dense", "packed", "paged"):
+        raise InvalidInput(f'Problem: sequences must be "dense", "packed" or "paged"; got {value!r}.')
 
 
 def _torch_dtype(dtype: object) -> torch.dtype:
@@ -47,6 +53,12 @@ class Problem:
     scale: float | None = None
     inputs: Mapping[str, Any] = attrs.field(factory=dict, converter=dict, hash=False)
     """An example of each run-time input; meta tensors will do. Standard components' default to float32 or bool."""
+    sequences: Literal["dense", "packed", "paged"] = attrs.field(default="dense", validator=_kind)
+    """With "packed" and "paged", queries are packed, and `q_len` and `kv_len` are each sequence's."""
+    page_size: int = attrs.field(default=16, validator=_count)
+    kv_dtype: torch.dtype = attrs.field(
+        default=attrs.Factory(lambda self: self.dtype, takes_self=True), converter=_torch_dtype
+    )
     backward: bool = False
     """Whether q, k and v need gradients. Then so do the inputs and captured tensors that require them."""
 
@@ -57,12 +69,25 @@ def call_of(problem: Problem, blueprint: Blueprint, dropout: bool = False) -> Ca
     def tensor(*shape: int, dtype: torch.dtype = problem.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    q = tensor(problem.batch, problem.heads, problem.q_len, problem.head_dim)
-    k, v = (tensor(problem.batch, problem.kv_heads, problem.kv_len, d) for d in (problem.head_dim, problem.value_dim))
+    batch, arrangement = problem.batch, DENSE
+    queries, keys = (batch, problem.heads, problem.q_len), (batch, problem.kv_heads, problem.kv_len)
+    if problem.sequences != "dense":
+        offsets, pages = tensor(batch + 1, dtype=torch.int32), -(-problem.kv_len // max(problem.page_size, 1))
+        queries, keys = (1, problem.heads, batch * problem.q_len), (1, problem.kv_heads, batch * problem.kv_len)
+        indices = {"cu_seqlens_k": offsets}
+        if problem.sequences == "paged":
+            keys = (batch * pages, problem.kv_heads, problem.page_size)
+            indices = {"kv_lens": offsets[1:], "block_table": tensor(batch, pages, dtype=torch.int32)}
+        arrangement = Arrangement("packed", problem.sequences, indices={**indices, "cu_seqlens_q": offsets})
+    q, reader = tensor(*queries, problem.head_dim), (blueprint.key_reader, blueprint.value_reader)
+    k, v = (
+        tensor(*keys, size // getattr(each, "columns_per_element", 1), dtype=problem.kv_dtype)
+        for size, each in zip((problem.head_dim, problem.value_dim), reader, strict=True)
+    )
     inputs = {
         name: tensor(dtype=torch.bool if wanted.kind == "bool" else torch.float32)
         for name, wanted in inputs_of(blueprint).items()
         if wanted.dims is not None
     }
     inputs |= {name: x.to("meta") if isinstance(x, torch.Tensor) else x for name, x in problem.inputs.items()}
-    return describe_call(blueprint, q, k, v, inputs, problem.scale, dropout)
+    return describe_call(blueprint, q, k, v, inputs, problem.scale, dropout, arrangement)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 
 import attrs
@@ -74,4 +73,4 @@ def emit(
                 printed.name, printed.text, printed.arguments, cubes, rule, printed.block, printed.shared_bytes, printed
             )
         )
-    return Program(config, tuple(emitted), sum(math.prod(each.view.shape) * each.dtype.itemsize for each in workspaces))
+    return Program(config, tuple(emitted), sum(each.bytes for each in workspaces))

@@ -40,7 +40,8 @@ class Traced:
         self.captures = Captures(device)
         with self.captures.tracing(roots):
             self.kernels = forward_kernels(self.config)
-        self.saved = [name for name in self.kernels[-1].tensors if name.startswith("saved_") or name == "attended"]
+        names = dict.fromkeys(name for kernel in self.kernels for name in kernel.tensors)
+        self.saved = [name for name in names if name.startswith("saved_") or name == "attended"]
         """What the forward pass keeps for the backward."""
 
     def backward_kernels(

@@ -26,7 +26,12 @@ class TensorMapSlot:
     def __init__(self, argument: Argument, geometry: Geometry, block_address: int, placeholder: int) -> None:
         """An empty tensor has no address and no legal sizes, so its map describes an element at `placeholder`."""
         assert argument.tensor_map is not None
-        rank, empty = len(geometry.shape), 0 in geometry.shape
+        rank, empty, self._shift = len(argument.tensor_map.box), 0 in geometry.shape, 0
+        if rank > len(geometry.shape):  # a leading dimension moves the end of the rows; see `Shared.bulk_load`
+            rows = geometry.shape[-2]
+            step = geometry.strides[-2] if rows > 1 else geometry.shape[-1]
+            geometry = Geometry(geometry.index, (rows + 1, *geometry.shape), (step, *geometry.strides))
+            self._shift = rows * step * argument.dtype.bytes
         sizes = [1] * rank if empty else geometry.shape[::-1]
         self._index = geometry.index
         self._placeholder = placeholder if empty else 0
@@ -46,7 +51,7 @@ class TensorMapSlot:
 
     def point_at(self, addresses: Sequence[int], call: Callable[..., None]) -> None:
         """Encode the map on first use, and afterwards change only its address. A context must be current."""
-        address = self._placeholder or addresses[self._index]
+        address = self._placeholder or addresses[self._index] - self._shift
         if address == self._address:
             return
         if self._address is None:

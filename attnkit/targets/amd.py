@@ -70,7 +70,7 @@ GFX950 = attrs.evolve(
     name="gfx950",
     shared_bytes=160 * 1024,
     instructions=_WIDE + _NARROW,
-    features=frozenset({Feature.PACKED_BFLOAT16}),
+    features=frozenset({Feature.PACKED_BFLOAT16, Feature.TRANSPOSING_READ, Feature.ASYNC_COPY}),
 )
 
 # RDNA's processor is a pair of compute units, which share a cube's waves among their four SIMDs.

@@ -49,5 +49,6 @@ SM_90 = attrs.evolve(
     name="sm_90",
     shared_bytes=227 * 1024,
     instructions=_WGMMA + _MMA,
-    features=SM_80.features | {Feature.BULK_COPY, Feature.ROLES, Feature.TRANSPOSING_WRITE, Feature.VECTOR_ATOMICS},
+    features=SM_80.features
+    | {Feature.BULK_COPY, Feature.ROLES, Feature.TRANSPOSING_WRITE, Feature.VECTOR_ATOMICS, Feature.FLOAT8_CONVERSION},
 )

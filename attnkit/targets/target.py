@@ -27,6 +27,8 @@ class Feature(enum.Enum):
     """A 16-bit matrix result can be written to shared memory in either orientation."""
     VECTOR_ATOMICS = "vector_atomics"
     """One instruction adds two or four float32 values to global memory."""
+    FLOAT8_CONVERSION = "float8_conversion"
+    """One instruction widens two OCP 8-bit floats."""
     PACKED_BFLOAT16 = "packed_bfloat16"
     """One instruction rounds two float32 values to bfloat16."""
     FLOAT64 = "float64"

@@ -6,14 +6,16 @@ for run-time inputs. A component may describe or rename its inputs in an `inputs
 
 from __future__ import annotations
 
+import functools
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import attrs
 
 from attnkit._errors import InvalidConfig
-from attnkit.dsl import Tile, as_tile, full
+from attnkit.dsl import Tile, as_tile, full, valid_where, where
 from attnkit.dsl.builder import fail
 from attnkit.dsl.ir import Origin
 from attnkit.targets import DType
@@ -110,6 +112,40 @@ def leaves(mask: MaskFunction | Mask | None) -> Iterator[MaskFunction]:
         yield mask
 
 
+@attrs.frozen
+class Stack:
+    """Readers, each of which is given the one before as its `load`. A list of readers in a blueprint makes one."""
+
+    readers: tuple[Reader, ...]
+
+    @property
+    def verbatim(self) -> bool:
+        return all(getattr(reader, "verbatim", False) for reader in self.readers)
+
+    @property
+    def columns_per_element(self) -> int:
+        return math.prod(getattr(reader, "columns_per_element", 1) for reader in self.readers)
+
+    def __call__(self, load: Callable[..., Any], b: Any, h: Any, token: Any, column: Any, *, site: Site) -> Any:
+        def through(reader: Reader, below: Callable[..., Any], row: Any, place: Any) -> Any:
+            if row is token:
+                return site.call(reader, below, b, h, token, as_tile(place))
+            index, length = ("q_idx", site.q_len) if site.kv_idx is None else ("kv_idx", site.kv_len)
+            inside = (as_tile(row) >= 0) & (row < length)
+            row = where(inside, row, 0)
+            with valid_where(lambda: inside):
+                return where(inside, site.at(**{index: row}).call(reader, below, b, h, row, as_tile(place)), 0)
+
+        for reader in self.readers:
+            load = functools.partial(through, reader, load)
+        return load(token, column)
+
+
+def stacked(reader: Reader | None) -> tuple[Reader, ...]:
+    """The readers that one is made of."""
+    return () if reader is None else reader.readers if isinstance(reader, Stack) else (reader,)
+
+
 def keywords(hook: Callable[..., Any]) -> dict[str, Input]:
     """A hook's keyword-only parameters, coordinates included."""
     try:
@@ -154,6 +190,8 @@ class Site:
     inputs: Mapping[str, Any]
     q_idx: Any = None
     kv_idx: Any = None
+    position: Callable[[Any, Any, Any], Any] | None = None
+    """`position(side, b, index)` gives `q_token` or `kv_token`; they are the indices themselves if None."""
 
     def at(self, **coordinates: Any) -> Site:
         """The same site with some coordinates replaced."""
@@ -161,10 +199,13 @@ class Site:
 
     def call(self, hook: Callable[..., Any], *arguments: Any) -> Any:
         """Call a hook with these arguments, and whatever it asks for by keyword."""
+        if isinstance(hook, Stack):
+            return hook(*arguments, site=self)
         extra = {}
         for name, wanted in keywords(hook).items():
             if name in COORDINATES:
-                extra[name] = self._coordinate(name, hook)
+                if wanted.required or self._has(name):
+                    extra[name] = self._coordinate(name, hook)
             elif wanted.name in self.inputs:
                 extra[name] = self.inputs[wanted.name]
         try:
@@ -173,13 +214,19 @@ class Site:
             _check_arguments(getattr(hook, "forward", hook), arguments, extra)
             raise
 
+    def _has(self, name: str) -> bool:
+        """Whether a coordinate means anything here. A reader of both queries and keys gives the others a default."""
+        return name in ("q_len", "kv_len") or (self.kv_idx if name == "kv_token" else self.q_idx) is not None
+
     def _coordinate(self, name: str, hook: Callable[..., Any]) -> Any:
         if name in ("q_len", "kv_len"):
             return getattr(self, name)
         index = self.kv_idx if name == "kv_token" else self.q_idx
         if index is None:
             raise InvalidConfig(f"{hook!r} asks for {name}, which has no meaning for the tensor that it handles.")
-        return index + (self.kv_len - self.q_len) if name == "q_pos" else index
+        if name == "q_pos":
+            return index + (self.kv_len - self.q_len)
+        return self.position("key" if name == "kv_token" else "query", self.b, index) if self.position else index
 
     def visible(self, mask: MaskFunction | Mask | None) -> Tile:
         """Trace a mask here."""

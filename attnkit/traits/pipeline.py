@@ -68,7 +68,7 @@ class StageMemory(Protocol):
 
     @property
     def cooperative(self) -> bool:
-        """Whether the planes that read a ring must also be those that fill it."""
+        """Whether a ring's readers must also fill it. If not, one plane does, or as many as `producers` says."""
 
     def expand_config(self, request: Request, streams: Sequence[Stream]) -> int:
         """The bytes of shared memory that these streams need."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import attrs
 
 from attnkit.targets import DType, Target
@@ -18,6 +20,20 @@ class InputSpec:
     """None for a Python number."""
 
 
+@attrs.frozen
+class Stored:
+    """How a tensor lies in memory, where that is not as the queries do."""
+
+    format: str
+    """The name of its torch dtype."""
+    columns: int
+
+    @property
+    def dtype(self) -> DType:
+        """What a kernel loads. An 8-bit float is decoded from its bits."""
+        return DType.int8 if self.format.startswith("float8") else DType.of(self.format)
+
+
 @attrs.frozen(kw_only=True, cache_hash=True)
 class Signature:
     """All that a kernel knows of a call. Lengths and counts are not here, so new ones need no new kernel."""
@@ -32,10 +48,25 @@ class Signature:
     positive_scale: bool = True
     """Whether the scale lies between 2⁻²⁰ and 2²⁰, so that it can be folded into an exponent."""
     few_queries: bool = False
-    """Whether there are at most four queries, as in decoding."""
+    """Whether keys may be split among cubes, as in decoding: at most four queries a sequence, on average."""
+    queries: Literal["dense", "packed"] = "dense"
+    keys: Literal["dense", "packed", "paged", "cached"] = "dense"
+    """A cache with no block table is "cached"."""
+    page_size: int = 0
+    selected: bool = False
+    """Whether each query has a list of the keys that it sees."""
+    shared_values: bool = False
+    """Whether the values are the first columns of the keys."""
+    key: Stored | None = None
+    value: Stored | None = None
+    output: Stored | None = None
     dropout: bool = False
     """Whether the blueprint's dropout is applied."""
     inputs: tuple[InputSpec, ...] = ()
+
+    def stored(self, name: str) -> Stored | None:
+        """How the tensor of this name is stored, if specially."""
+        return {"key": self.key, "value": self.value, "output": self.output}.get(name)
 
     @property
     def alignment(self) -> int:

@@ -34,6 +34,8 @@ class StageConfig:
     value_memory: Stream
     output_memory: Stream | None
     """None where the output goes straight from registers."""
+    further_memory: tuple[Stream, ...] = ()
+    """A stream called "query_rest" or "key_rest" has the columns past those that the values have."""
 
     @property
     def tile_size(self) -> Sizes:
@@ -53,7 +55,8 @@ class StageConfig:
     @property
     def streams(self) -> tuple[Stream, ...]:
         """What stage memory must bring in, in the order of first use."""
-        return tuple(each for each in (self.key_memory, self.query_memory, self.value_memory) if each is not None)
+        ordered = self.key_memory, self.query_memory, *self.further_memory, self.value_memory
+        return tuple(each for each in ordered if each is not None)
 
 
 @attrs.frozen(kw_only=True, eq=False)

@@ -10,10 +10,10 @@ from attnkit import dsl
 from attnkit.blueprint import Config, PassConfig
 from attnkit.components.kernels.backward_job import BackwardJob, PassTrace
 from attnkit.components.kernels.block_table import table_kernels
+from attnkit.components.kernels.blocks import Blocks
 from attnkit.components.kernels.rows import deliver_kernel, prepare_kernel
 from attnkit.components.kernels.variant import Variant
-from attnkit.components.kernels.walk import Blocks
-from attnkit.traits import Extent, Job
+from attnkit.traits import Job
 
 
 def backward_kernels(
@@ -57,10 +57,9 @@ def _pass_kernel(
         resident_cubes=launch.resident_cubes,
         half_precision=request.dtype("weights").bytes == 2,
     ) as kernel:
-        variant = Variant(config.blueprint, request)
+        variant = Variant(config.blueprint, request, blocks.side)
         trace = PassTrace(variant, config.state, stage, blocks, fields, wanted)
-        heads = variant.sequences.extent(stage.held.name)[0]
-        extent = Extent(variant.sequences.batches, heads, blocks.tiles(variant), longest_last=not work.keys_held)
+        extent = blocks.extent(variant)
         dsl.launch(each.batch.cubes(extent, launch.resident_cubes))
 
         def jobs() -> Iterator[Job]:

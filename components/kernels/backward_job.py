@@ -12,10 +12,12 @@ from typing import Any
 import attrs
 
 from attnkit import dsl
-from attnkit.components.kernels.rows import row_fields, summed, surveyed_delta
+from attnkit.components.kernels.blocks import Blocks
+from attnkit.components.kernels.rows import field_place, row_fields, summed, surveyed_delta
 from attnkit.components.kernels.totals import Total, field_axis, scatter
 from attnkit.components.kernels.variant import Variant
-from attnkit.components.kernels.walk import Blocks, Walk
+from attnkit.components.kernels.walk import Walk
+from attnkit.components.readers.sequences import side_of
 from attnkit.components.stage.gradient import PARTNERS
 from attnkit.components.stage.layouts import store_coalesced
 from attnkit.components.stage.ring import Position
@@ -60,8 +62,8 @@ class PassTrace:
 class _Picked(Mapping[str, Tile]):
     """The fields of streamed rows, each read from shared memory when it is asked for."""
 
-    def __init__(self, names: Sequence[str], tiles: Mapping[str, dsl.Shared], queries: Axis) -> None:
-        self._names, self._tiles, self._queries = names, tiles, queries
+    def __init__(self, names: Sequence[str], tiles: Mapping[str, dsl.Shared], queries: Axis, own: dsl.Value) -> None:
+        self._names, self._tiles, self._queries, self._own = names, tiles, queries, own
 
     def __getitem__(self, name: str) -> Tile:
         if name not in self._names:
@@ -69,7 +71,8 @@ class _Picked(Mapping[str, Tile]):
         axis = field_axis(len(self._names))
         stacked = self._tiles["rows"].load(axis, self._queries)
         # Adding -0.0 changes nothing, so compilers drop the other fields, loads and all.
-        return dsl.reduce_sum(dsl.where(dsl.iota(axis) == self._names.index(name), stacked, -0.0), axis)
+        field = dsl.reduce_sum(dsl.where(dsl.iota(axis) == self._names.index(name), stacked, -0.0), axis)
+        return dsl.where(self._own, field, 0)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -94,8 +97,8 @@ class BackwardJob:
         self._trace, self._variant, self._config, self._head = trace, trace.variant, trace.config, work.h
         self._work, sequences = trace.config.work, trace.variant.sequences
         heads = sequences.group if self._work.keys_held else 1
-        self._site = self._variant.site(work.b, work.h * heads)
-        self._walk = Walk(self._variant, self._site, trace.blocks, work.tile)
+        self._site, tile = trace.blocks.place(self._variant, work)
+        self._walk = Walk(self._variant, self._site, trace.blocks, tile)
         self.steps = self._walk.steps * heads
         order = -1 if self._work.keys_held else 1
         self._held, self._streamed = (("query", "gradient"), ("key", "value"))[::order]
@@ -125,9 +128,8 @@ class BackwardJob:
             first = self._walk.first(step)
         if tensor == "rows":
             rows = row_fields(self._variant, len(self._trace.fields))
-            return lambda field, query: rows.load(
-                site.b, site.h, dsl.iota(field), first + dsl.iota(query), bounded=(3,)
-            )
+            outer, start = field_place(self._variant, site.b, first)
+            return lambda field, query: rows.load(outer, site.h, dsl.iota(field), start + dsl.iota(query), bounded=(3,))
         if tensor == "gradient":
             load = functools.partial(self._variant.sequences.load, self._trace.gradient, site.b, site.h)
             return lambda tokens, columns: load(first + dsl.iota(tokens), dsl.iota(columns))
@@ -150,11 +152,12 @@ class BackwardJob:
         self._counters = [Variable.of(name, 0) for name in ("member", "index")]
         self._fields = {}
         if not work.keys_held:
+            outer, row = field_place(self._variant, site.b, self._tokens)
             for index, name in enumerate(trace.fields):
-                stored = row_fields(self._variant, len(trace.fields)).load(
-                    site.b, site.h, index, self._tokens, bounded=(3,)
+                rows = row_fields(self._variant, len(trace.fields))
+                self._fields[name] = Variable.of(
+                    name, rows.load(outer, site.h, index, row, where=self._tokens < site.q_len)
                 )
-                self._fields[name] = Variable.of(name, stored)
         if work.survey:
             self._delta = Variable.of(
                 "delta", self._variant.rows(site, self._queries, self._keys).full(0, partial=True)
@@ -205,7 +208,8 @@ class BackwardJob:
         scores = self._walk.scores(site, index, products, self._keys, whole_rows=False)
         fields: Mapping[str, Tile] = {name: field.get() for name, field in self._fields.items()}
         if self._work.keys_held:
-            fields = _Picked(self._trace.fields, step.tiles, self._queries)
+            own = self._variant.sequences.holds("query", site.b, site.q_idx)
+            fields = _Picked(self._trace.fields, step.tiles, self._queries, own)
         rows = self._variant.rows(site.at(kv_idx=None), self._queries, self._keys, self._unit)
         with dsl.valid_where(lambda: site.q_idx < site.q_len):
             return _Weighed(site, products, scores, *self._trace.state.recompute(rows, fields, scores))
@@ -252,14 +256,18 @@ class BackwardJob:
     def _add(self, name: str, step: Step) -> None:
         (site, index), crossing = step.results["locate"], self._config.crossings[name]
         head = site.h if name == "query" else site.h // self._variant.sequences.group
-        at = site.b, head, self._walk.first(index) + dsl.iota(crossing.tokens), dsl.iota(crossing.width)
-        via = self._trace.outlets.get(name)
-        Total(summed(self._variant, name, crossed=True)).add(step.results[f"combine_{name}"], at, (2, 3), via=via)
+        sequences, token = self._variant.sequences, self._walk.first(index) + dsl.iota(crossing.tokens)
+        outer, row = sequences.place(side_of(name), site.b, token)
+        # Rows past a packed sequence's end are the next one's, and get zeros.
+        value = dsl.where(sequences.holds(side_of(name), site.b, token), step.results[f"combine_{name}"], 0)
+        total, at = Total(summed(self._variant, name, crossed=True)), (outer, head, row, dsl.iota(crossing.width))
+        total.add(value, at, (2, 3), via=self._trace.outlets.get(name))
 
     def finish(self) -> None:
         if self._work.survey:
             delta = dsl.reduce_sum(self._delta.get(), self._keys)
-            surveyed_delta(self._variant).store(delta, self._site.b, self._head, self._tokens, bounded=(2,))
+            at = self._site.b, self._head, self._tokens
+            self._variant.sequences.write(surveyed_delta(self._variant), "query", delta, *at)
         for name, variable in self._sums.items():
             tile, store = variable.get() * (1 if name == "value" else self._unit), functools.partial(self._store, name)
             if name in self._config.exits:
@@ -275,7 +283,7 @@ class BackwardJob:
             variant.sequences.declare(f"{name}_gradient", variant.columns(name), writable=True)
             variant.sequences.store(f"{name}_gradient", tile, *at, where=own)
         else:
-            summed(variant, name, crossed=False).store(tile, *at, where=own, bounded=(3,))
+            variant.sequences.write(summed(variant, name, crossed=False), side_of(name), tile, *at, where=own)
 
 
 def _through_scores(scores: Scores, products: Tile, gradient: Tile, modified: bool) -> Tile:

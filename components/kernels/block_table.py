@@ -9,12 +9,12 @@ import attrs
 
 from attnkit import dsl
 from attnkit.blueprint import Blueprint
+from attnkit.components.kernels.blocks import Blocks
 from attnkit.components.kernels.variant import Variant
-from attnkit.components.kernels.walk import Blocks
 from attnkit.dsl import Tile
 from attnkit.layout import Axis, lane, register
 from attnkit.targets import DType
-from attnkit.traits import Request, Site
+from attnkit.traits import Request, Site, Work
 
 _EMPTY = -1
 _ROWS_AT_ONCE = 16
@@ -22,8 +22,10 @@ _ROWS_AT_ONCE = 16
 
 def table_kernels(blueprint: Blueprint, request: Request, blocks: Blocks) -> list[dsl.Kernel]:
     """The kernels that build the table; none if the mask needs no table."""
+    if request.signature.selected:
+        return []
     with dsl.kernel("classify_blocks", request.target, 1) as classify:
-        if not _classify(Variant(blueprint, request), blocks):
+        if not _classify(Variant(blueprint, request, blocks.side), blocks):
             return []
     with dsl.kernel("list_blocks", request.target, 1) as compact:
         _compact(blocks, request.target.plane_size)
@@ -33,34 +35,36 @@ def table_kernels(blueprint: Blueprint, request: Request, blocks: Blocks) -> lis
 def _classify(variant: Variant, blocks: Blocks) -> bool:
     """One cube marks one block."""
     sequences, b, h = variant.sequences, dsl.symbol("b"), dsl.symbol("h")
-    anywhere = variant.site(b, h).at(q_idx=dsl.symbol("query"), kv_idx=dsl.symbol("key"))
+    anywhere = variant.site(dsl.full(0, DType.int32), h).at(b=b, q_idx=dsl.symbol("query"), kv_idx=dsl.symbol("key"))
     with dsl.valid_where(lambda: dsl.full(False, DType.bool)):
         visible = anywhere.visible(variant.blueprint.mask)
     boundable = [dsl.known(each) for each in dsl.verdict(visible)] != [True, False]
-    batches = sequences.batches if dsl.depends_on(visible, b) else dsl.full(1, DType.int32)
-    by_head, group = dsl.depends_on(visible, h), sequences.group if blocks.keys_held else 1
-    heads = sequences.heads // group if by_head else dsl.full(1, DType.int32)
+    extent, by_head, one = blocks.extent(variant), dsl.depends_on(visible, h), dsl.full(1, DType.int32)
+    by_sequence = dsl.depends_on(visible, b) or variant.request.signature.keys != "dense"
+    batches, heads = extent.batches if by_sequence else one, extent.heads if by_head else one
     longest = blocks.order(sequences.longest_query, sequences.longest_key)[1]
-    down, across = blocks.tiles(variant), dsl.maximum(dsl.ceil_div(longest, blocks.columns), 1)
+    down, across = extent.tiles, dsl.maximum(dsl.ceil_div(longest, blocks.columns), 1)
     table = dsl.Tensor.workspace(blocks.table, DType.int32, [batches, heads, down, across + 1])
     dsl.launch(batches.to(DType.int64) * heads * down * across)
 
     row, column = dsl.cube_index() // across, dsl.cube_index() % across
-    b, h, tile = row // down // heads, row // down % heads, row % down
-    site = variant.site(b, h * group)
+    work = Work(row // down // heads, row // down % heads, row % down)
+    site, tile = blocks.place(variant, work)
     solved, (top, bottom, _) = blocks.solve(variant, site, tile), blocks.span(variant, site, tile)
     left = solved.may[0] + column * blocks.columns
     some = dsl.Variable.of("some", dsl.full(False, DType.bool))
     every = dsl.Variable.of("every", left + blocks.columns <= blocks.order(site.q_len, site.kv_len)[1])
     with dsl.when(left < solved.may[1]):
-        for member in dsl.loop(group if by_head else 1):
+        for member in dsl.loop(sequences.group if by_head and blocks.grouped else 1):
             block = _Block(variant, site.at(h=site.h + member), blocks, top, bottom, left)
             may, must = block.bound() if boundable else (dsl.as_tile(True), dsl.as_tile(False))
             some.set(some.get() | must)
             every.set(every.get() & may)
             with dsl.when(may & ~must):
                 block.survey(some, every)
-    table.store(dsl.where(some.get(), column * 2 + dsl.where(every.get(), 0, 1), _EMPTY), b, h, tile, column + 1)
+    table.store(
+        dsl.where(some.get(), column * 2 + dsl.where(every.get(), 0, 1), _EMPTY), work.b, work.h, work.tile, column + 1
+    )
     return not solved.tight
 
 

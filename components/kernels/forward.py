@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
+
+import attrs
 
 from attnkit import dsl
 from attnkit.blueprint import Config
 from attnkit.components.kernels.block_table import table_kernels
-from attnkit.components.kernels.dropout import boost
+from attnkit.components.kernels.blocks import Blocks
+from attnkit.components.kernels.epilogue import close_rows, store_output
+from attnkit.components.kernels.splits import Splits, merge_kernel
 from attnkit.components.kernels.variant import Variant
-from attnkit.components.kernels.walk import Blocks, Walk
+from attnkit.components.kernels.walk import Walk
 from attnkit.dsl import Tile
 from attnkit.layout import Axis
-from attnkit.traits import Extent, Job, Phase, Read, Site, StageWork, Work
+from attnkit.traits import InvalidConfig, Job, Phase, Read, Site, StageWork, Work
 
 
 def forward_kernels(config: Config) -> list[dsl.Kernel]:
     """The kernels of the forward pass, in launch order."""
     request, stage, launch = config.request, config.stage_config, config.schedule_config
-    blocks = Blocks(stage.queries.size, stage.keys.size)
+    # A copy engine takes a box of one head, so it cannot bring in rows of several.
+    by_units = stage.query_memory is None or config.memory.cooperative
+    if request.signature.selected and not by_units:
+        raise InvalidConfig("memory: `selected` keys are gathered by the planes that use them. Use AsyncCopy.")
+    blocks = Blocks(stage.queries.size, stage.keys.size, heads_packed=request.signature.few_queries and by_units)
     with dsl.kernel(
         "forward",
         request.target,
@@ -28,70 +35,84 @@ def forward_kernels(config: Config) -> list[dsl.Kernel]:
         half_precision=request.dtype("weights").bytes == 2,
     ) as kernel:
         variant = Variant(config.blueprint, request)
-        sequences = variant.sequences
-        sequences.declare("output", request.signature.value_dim, writable=True)
-        extent = Extent(sequences.batches, sequences.heads, blocks.tiles(variant))
+        extent, splits = blocks.extent(variant), None
+        if request.signature.few_queries:
+            splits = Splits(config, variant, blocks)
+            extent = attrs.evolve(extent, tiles=extent.tiles * splits.count)
         dsl.launch(config.batch.cubes(extent, launch.resident_cubes))
 
         def jobs() -> Iterator[Job]:
             for work in config.batch.work(extent):
-                yield _ForwardJob(config, variant, blocks, work)
+                yield _ForwardJob(config, variant, blocks, work, splits)
 
         config.schedule.run(request, config.memory, stage.streams, stage.planes, jobs)
-    return [*table_kernels(config.blueprint, request, blocks), kernel]
+    merging = [merge_kernel(config, blocks)] if splits else []
+    return [*table_kernels(config.blueprint, request, blocks), kernel, *merging]
 
 
 class _ForwardJob:
-    """One tile of queries, against every key that it sees."""
+    """One tile of queries, against every key that it sees, or against one split of them."""
 
-    def __init__(self, config: Config, variant: Variant, blocks: Blocks, work: Work) -> None:
-        self._config, self._variant, self._top = config, variant, work.tile * blocks.rows
-        self._site = variant.site(work.b, work.h)
-        self._walk = Walk(variant, self._site, blocks, work.tile)
+    def __init__(self, config: Config, variant: Variant, blocks: Blocks, work: Work, splits: Splits | None) -> None:
+        self._config, self._variant, self._blocks, self._splits = config, variant, blocks, splits
+        if splits:
+            work, self._split = attrs.evolve(work, tile=work.tile // splits.count), work.tile % splits.count
+        self._site, self._tile = blocks.place(variant, work)
+        self._walk = Walk(variant, self._site, blocks, self._tile)
+        self._skipped: dsl.Value = 0
         self.steps = self._walk.steps
+        if splits:
+            self._skipped, self.steps = splits.share(self._walk.steps, self._split)
+
+    def _rows(self, queries: Axis) -> Site:
+        return self._blocks.rows_of(self._variant, self._site, self._tile, queries)
+
+    def _keys(self, step: Tile, keys: Axis) -> Tile:
+        return self._walk.tokens(step + self._skipped, keys)
 
     def read(self, stream: str, step: Tile | None) -> Read:
-        first = self._top if step is None or stream == "query" else self._walk.first(step)
-        return functools.partial(self._variant.read, stream, self._site, first)
+        role, _, rest = stream.partition("_")
+        skipped = self._variant.columns("value") if rest else 0
+
+        def read(tokens: Axis, columns: Axis) -> Tile:
+            site = self._rows(tokens) if step is None or role == "query" else self._site
+            token = site.q_idx if step is None or role == "query" else self._keys(step, tokens)
+            return self._variant.read_at(role, site, token, dsl.iota(columns) + skipped).broadcast(tokens, columns)
+
+        return read
 
     def begin(self) -> Sequence[Phase]:
         stage, config, variant = self._config.stage, self._config.stage_config, self._variant
-        rows = variant.rows(self._site.at(q_idx=self._top + dsl.iota(config.queries)), config.queries, config.keys)
+        rows = variant.rows(self._rows(config.queries), config.queries, config.keys, variant.unit(self._site))
         query = stage.init_query(config)
         if query is not None:
             stage.read_query(config, query, self.read("query", None))
+
+        def at(step: Tile) -> Site:
+            return rows.site.at(kv_idx=self._keys(step, config.keys))
+
         self._work = StageWork(
             state=self._config.state,
             rows=rows,
-            scores=lambda products, step: self._walk.scores(self._at(step), step, products, config.keys),
-            thin=lambda weights, step: variant.thin(self._at(step), weights, boosted=False),
+            scores=lambda products, step: self._walk.scores(at(step), step + self._skipped, products, config.keys),
+            thin=lambda weights, step: variant.thin(at(step), weights, boosted=False),
             fields=stage.init_state(config, self._config.state, rows),
             query=query,
             accumulator=stage.init_accumulator(config),
         )
         return stage.execute(config, self._work)
 
-    def _at(self, step: Tile) -> Site:
-        rows = self._work.rows
-        return rows.site.at(kv_idx=self._walk.first(step) + dsl.iota(rows.keys))
-
     def finish(self) -> None:
-        stage, config, work, site = self._config.stage, self._config.stage_config, self._work, self._work.rows.site
-        with dsl.valid_where(lambda: site.q_idx < site.q_len):
-            summary = work.state.finish(work.rows, {name: field.get() for name, field in work.fields.items()})
-        # A caller that does not want one of these, or the output before its writer, passes a tensor with no rows.
-        for name, value in {"lse": summary.lse, **{f"saved_{name}": x for name, x in summary.saved.items()}}.items():
-            if value is not None:
-                tensor = dsl.Tensor(name, self._variant.dtype, [None] * 3, unit_stride=True, writable=True)
-                tensor.store(value, site.b, site.h, site.q_idx, bounded=(2,))
-        if summary.factor is not None or self._variant.dropout:
-            factor = work.rows.full(1) if summary.factor is None else summary.factor
-            stage.rescale(config, work.accumulator, factor * boost(self._variant.dropout))
-        stage.write(config, work.accumulator.get(), self._store)
+        stage, config, work = self._config.stage, self._config.stage_config, self._work
+        fields = {name: field.get() for name, field in work.fields.items()}
+        if self._splits:
+            with dsl.when(self._splits.count > 1):
+                self._splits.store(work.rows.site, self._split, fields, work.accumulator.get(), config.value)
+        with dsl.when(self._splits is None or self._splits.count == 1):
+            factor = close_rows(self._variant, work.state, work.rows, fields)
+            if factor is not None:
+                stage.rescale(config, work.accumulator, factor)
+            stage.write(config, work.accumulator.get(), self._store)
 
     def _store(self, tile: Tile, queries: Axis, columns: Axis) -> None:
-        variant, site, token, column = self._variant, self._site, self._top + dsl.iota(queries), dsl.iota(columns)
-        variant.sequences.store("output", variant.written(site, tile, token, column), site.b, site.h, token, column)
-        if variant.has_writer:
-            variant.sequences.declare("attended", variant.columns("output"), writable=True)
-            variant.sequences.store("attended", tile, site.b, site.h, token, column)
+        store_output(self._variant, self._rows(queries), tile, dsl.iota(columns))

@@ -9,8 +9,10 @@ import attrs
 
 from attnkit import dsl
 from attnkit.blueprint import Config
+from attnkit.components.kernels.blocks import ROW_ALIGNMENT
 from attnkit.components.kernels.totals import BINS, Total, scatter
 from attnkit.components.kernels.variant import Variant
+from attnkit.components.readers.sequences import side_of
 from attnkit.dsl import Tile
 from attnkit.layout import Axis, spread
 from attnkit.targets import DType
@@ -41,36 +43,39 @@ def _strips(name: str, config: Config, request: Request, role: str, kernels: lis
     target, on_cpu = request.target, request.target.vendor == "cpu"
     planes, vector = (1, 1) if on_cpu else (4, 16 // request.signature.dtype.bytes)
     with dsl.kernel(name, target, planes) as kernel:
-        variant = Variant(config.blueprint, request)
-        (heads, longest), step = variant.sequences.extent(role), target.plane_size if on_cpu else 8 * vector
+        side, step = side_of(role), target.plane_size if on_cpu else 8 * vector
+        variant = Variant(config.blueprint, request, side)
         size = -(-variant.columns(role) // step) * step
         tokens, columns = spread(
             ("token", _ROWS), ("column", size), planes=planes, lanes=target.plane_size, vector=vector
         )
-        strips, cube = dsl.ceil_div(longest, _ROWS), dsl.cube_index()
-        dsl.launch(variant.sequences.batches.to(DType.int64) * heads * strips)
-        site = variant.site(cube // strips // heads, cube // strips % heads)
-        length = site.kv_len if role in ("key", "value") else site.q_len
-        yield _Strip(variant, site, cube % strips * _ROWS, tokens, columns, length)
+        sequences, cube = variant.sequences, dsl.cube_index()
+        (outer, strips), heads = sequences.tiles(side, _ROWS), sequences.shape(side)[1]
+        dsl.launch(outer.to(DType.int64) * heads * strips)
+        b, strip = sequences.locate(side, cube // strips // heads, cube % strips, _ROWS)
+        site = variant.site(b, cube // strips % heads)
+        yield _Strip(variant, site, strip * _ROWS, tokens, columns, site.kv_len if side == "key" else site.q_len)
     kernels.append(kernel)
 
 
 def row_fields(variant: Variant, count: int) -> dsl.Tensor:
-    """The workspace of what the state prepares for each row: [batch, heads, fields, queries]."""
+    """The workspace of what the state prepares for each row: [outer, heads, fields, queries]."""
     sequences = variant.sequences
-    shape: list[dsl.Value] = [
-        sequences.batches,
-        sequences.heads,
-        count,
-        dsl.ceil_div(sequences.longest_query, _ROWS) * _ROWS,
-    ]
+    outer, heads, tokens = sequences.shape("query")
+    tokens += ROW_ALIGNMENT * (sequences.batches + 1) if sequences.packed("query") else 0
+    shape: list[dsl.Value] = [outer, heads, count, dsl.ceil_div(tokens, _ROWS) * _ROWS]
     return dsl.Tensor.workspace("rows", variant.dtype, shape, alignment=16 // variant.dtype.bytes)
+
+
+def field_place(variant: Variant, b: Tile, token: Tile) -> tuple[dsl.Value, Tile]:
+    """A query's outer index and place in that workspace, where packed sequences start aligned."""
+    outer, start = variant.sequences.place("query", b, dsl.full(0, DType.int32))
+    return outer, (start // ROW_ALIGNMENT + b) * ROW_ALIGNMENT + token if variant.sequences.packed("query") else token
 
 
 def surveyed_delta(variant: Variant) -> dsl.Tensor:
     """The workspace in which a survey leaves each row's delta."""
-    sequences = variant.sequences
-    return dsl.Tensor.workspace("delta", variant.dtype, [sequences.batches, sequences.heads, sequences.longest_query])
+    return dsl.Tensor.workspace("delta", variant.dtype, variant.sequences.shape("query"))
 
 
 def prepare_kernel(
@@ -88,7 +93,7 @@ def prepare_kernel(
             return sequences.load(name, *strip.at).to(variant.dtype)
 
         def of_row(name: str) -> Tile:
-            return dsl.Tensor(name, variant.dtype, [None] * 3).load(b, h, token, bounded=(2,))
+            return sequences.read(dsl.Tensor(name, variant.dtype, [None] * 3), "query", b, h, token)
 
         output, gradient = load("attended" if variant.has_writer else "output"), load("output_gradient")
         if variant.has_writer:
@@ -101,22 +106,23 @@ def prepare_kernel(
             sequences.store("attended_gradient", gradient, *strip.at)
         delta = dsl.reduce_sum((output * gradient).broadcast(strip.tokens, strip.columns), strip.columns)
         if surveyed:
-            delta = surveyed_delta(variant).load(b, h, token, bounded=(2,))
+            delta = sequences.read(surveyed_delta(variant), "query", b, h, token)
         rows = variant.rows(strip.site.at(q_idx=token), strip.tokens, Axis("key", ()))
         with dsl.valid_where(lambda: inside):
             fields, pullback = state.prepare_gradient(
                 rows, {name: of_row(f"saved_{name}") for name in saved}, delta, of_row("lse_gradient")
             )
         scatter(pullback, wanted, request, lambda g: dsl.where(inside, g, 0))
+        (outer, row), own = field_place(variant, b, token), sequences.holds("query", b, token)
         for index, value in enumerate(fields.values()):
-            row_fields(variant, len(fields)).store(dsl.where(inside, value, 0), b, h, index, token)
+            row_fields(variant, len(fields)).store(dsl.where(inside, value, 0), outer, h, index, row, where=own)
     return kernels[0], list(fields)
 
 
 def summed(variant: Variant, role: str, crossed: bool) -> dsl.Tensor:
     """The workspace of a gradient that is not stored straight from registers."""
     request, sequences = variant.request, variant.sequences
-    shape: list[dsl.Value] = [sequences.batches, *sequences.extent(role), -(-variant.columns(role) // 4) * 4]
+    shape: list[dsl.Value] = [*sequences.shape(side_of(role)), -(-variant.columns(role) // 4) * 4]
     if crossed and request.deterministic:
         return dsl.Tensor.workspace(f"summed_{role}", DType.int64, [*shape, BINS], zeroed=True)
     return dsl.Tensor.workspace(
@@ -128,8 +134,9 @@ def deliver_kernel(config: Config, request: Request, role: str, crossed: bool, w
     """The kernel that takes a gradient from its workspace to the caller, back through the reader if there is one."""
     kernels: list[dsl.Kernel] = []
     with _strips(f"deliver_{role}", config, request, role, kernels) as strip:
-        variant, (_, _, token, column) = strip.variant, strip.at
-        gradient = Total(summed(variant, role, crossed)).read(strip.at, variant.dtype, bounded=(2, 3))
+        variant, (b, h, token, column) = strip.variant, strip.at
+        outer, row = variant.sequences.place(side_of(role), b, token)
+        gradient = Total(summed(variant, role, crossed)).read((outer, h, row, column), variant.dtype, bounded=(2, 3))
         if crossed and role != "value":
             gradient = gradient * variant.unit(strip.site)
         if variant.verbatim(role):

@@ -8,8 +8,9 @@ from typing import Any
 from attnkit import dsl
 from attnkit.blueprint import Blueprint
 from attnkit.components.kernels.dropout import boost, kept
-from attnkit.components.readers.dense import DenseSequences
+from attnkit.components.readers import float8
 from attnkit.components.readers.direct import DirectReader
+from attnkit.components.readers.sequences import Sequences, Side
 from attnkit.components.writers.direct import DirectWriter
 from attnkit.dsl import Tile
 from attnkit.layout import Axis
@@ -40,9 +41,12 @@ class _Inputs(Mapping[str, Any]):
 class Variant:
     """What one kernel computes."""
 
-    def __init__(self, blueprint: Blueprint, request: Request) -> None:
+    def __init__(self, blueprint: Blueprint, request: Request, held: Side = "query") -> None:
         self.blueprint, self.request, self.dtype = blueprint, request, request.dtype("scores")
-        self.sequences = DenseSequences(request.signature)
+        self.sequences = Sequences(request.signature, held)
+        self.selected = dsl.Tensor("selected", DType.int32, [None] * 3) if request.signature.selected else None
+        self.longest_walk = self.selected.size(2) if self.selected else self.sequences.longest_key
+        """The most keys that a query may meet."""
         bounds = {"low": 2.0**-20, "high": 2.0**20} if request.signature.positive_scale else {}
         self.scale = dsl.scalar("scale", self.dtype, **bounds)
         self._inputs = _Inputs(request)
@@ -52,7 +56,7 @@ class Variant:
     def site(self, b: Tile, h: Tile) -> Site:
         """Where a query head of a sequence is traced."""
         q_len, kv_len = self.sequences.lengths(b)
-        return Site(b=b, h=h, q_len=q_len, kv_len=kv_len, inputs=self._inputs)
+        return Site(b=b, h=h, q_len=q_len, kv_len=kv_len, inputs=self._inputs, position=self.sequences.position)
 
     def inside(self, site: Site) -> Tile:
         """Where both indices lie within their sequences."""
@@ -95,24 +99,33 @@ class Variant:
 
     def verbatim(self, role: str) -> bool:
         """Whether queries, keys or values are used as they are stored."""
-        return getattr(getattr(self.blueprint, f"{role}_reader") or DirectReader(), "verbatim", False)
+        reader = getattr(self.blueprint, f"{role}_reader") or DirectReader()
+        return getattr(reader, "verbatim", False) and self.request.signature.stored(role) is None
 
     def read(self, role: str, site: Site, first: Tile, tokens: Axis, columns: Axis) -> Tile:
-        """A tile of queries, keys or values, through its reader; zero outside the tensor."""
-        reader = getattr(self.blueprint, f"{role}_reader") or DirectReader()
-        token, column = first + dsl.iota(tokens), dsl.iota(columns)
+        """A tile of consecutive queries, keys or values."""
+        return self.read_at(role, site, first + dsl.iota(tokens), dsl.iota(columns)).broadcast(tokens, columns)
+
+    def read_at(self, role: str, site: Site, token: Tile, column: Tile) -> Tile:
+        """Queries, keys or values, through their reader; zero outside the sequence and the head."""
+        reader, stored = (
+            getattr(self.blueprint, f"{role}_reader") or DirectReader(),
+            self.request.signature.stored(role),
+        )
         h, length = (site.h, site.q_len) if role == "query" else (site.h // self.sequences.group, site.kv_len)
         verbatim = self.verbatim(role)
 
         def load(token: Any, column: Any) -> Tile:
             tile = self.sequences.load(role, site.b, h, dsl.as_tile(token), dsl.as_tile(column))
-            return tile if verbatim else tile.to(self.dtype)
+            if stored and stored.format.startswith("float8"):
+                tile = float8.decode(tile, stored.format)
+            return tile if verbatim else tile.to(self.dtype if tile.dtype.is_float else DType.int32)
 
         inside = (token < length) & (column < self.columns(role))
         here = site.at(q_idx=token, kv_idx=None) if role == "query" else site.at(q_idx=None, kv_idx=token)
         with dsl.valid_where(lambda: inside):
             tile = here.call(reader, load, site.b, h, token, column)
-        return (tile if verbatim else dsl.where(inside, self._result(reader, tile), 0)).broadcast(tokens, columns)
+        return tile if getattr(reader, "verbatim", False) else dsl.where(inside, self._result(reader, tile), 0)
 
     def written(self, site: Site, value: Tile, token: Tile, column: Tile) -> Tile:
         """The output, through its writer."""

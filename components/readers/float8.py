@@ -32,6 +32,8 @@ _EXPONENT = 0x7F800000
 
 def decode(bits: Tile, format: str) -> Tile:
     """The float32 values of an int8 tile of codes."""
+    if (widened := dsl.widen_float8(bits, format)) is not None:
+        return widened
     kind, code = FORMATS[format], bits.to(DType.int32)
     shift = 23 - kind.mantissa
     # Sign extension has already carried the code's sign to the top bit.

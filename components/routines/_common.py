@@ -14,7 +14,8 @@ def copies_verbatim(request: Request, blueprint: Blueprint) -> bool:
     readers = (blueprint.query_reader, blueprint.key_reader, blueprint.value_reader)
     plain = all(reader is None or getattr(reader, "verbatim", False) for reader in readers)
     unconverted = all(request.dtype(role) is request.signature.dtype for role in ("query", "key", "value"))
-    return plain and unconverted and request.signature.aligned
+    signature = request.signature
+    return plain and unconverted and signature.aligned and signature.key is None and signature.value is None
 
 
 def matrix_instruction(request: Request, forced: Implementation) -> MatrixInstruction | str:

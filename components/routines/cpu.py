@@ -10,6 +10,7 @@ from attnkit.components.routines._common import for_backward
 from attnkit.components.schedule.sequential import Sequential
 from attnkit.components.stage.attention import PartitionedStage
 from attnkit.components.stage.gradient import GradientStage
+from attnkit.components.stage.latent import LatentStage
 from attnkit.components.stage.partitioners import PlanePartitioner, UnitPartitioner
 from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.tile.register import RegisterTile
@@ -31,12 +32,12 @@ class _Cpu:
         components = Implementation(
             tile=RegisterTile(),
             partitioner=partitioner,
-            stage=PartitionedStage(),
+            stage=PartitionedStage() if along_queries else LatentStage(),
             memory=RegisterStaged(),
             schedule=Sequential(),
             batch=Grid(),
         )
-        rows = 64 // request.target.plane_size if along_queries else 1 if request.signature.few_queries else 4
+        rows = 64 // request.target.plane_size if along_queries else 4
         yield Proposal(components=components, rows=rows, columns=64, planes=1)
 
     def propose_backward(

@@ -15,6 +15,7 @@ from attnkit.components.stage.bulk_copy import BulkCopy
 from attnkit.components.stage.gradient import GradientStage
 from attnkit.components.stage.partitioners import PlanePartitioner
 from attnkit.components.stage.register_staged import RegisterStaged
+from attnkit.components.stage.signalled_copy import SignalledCopy
 from attnkit.components.tile.matrix import MatrixTile
 from attnkit.traits import Pass, Request, Schedule, StageMemory
 
@@ -43,9 +44,10 @@ class _Hopper:
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
         head = widest_head(request)
         produced = copies_verbatim(request, blueprint) if forced.memory is None else not forced.memory.cooperative
-        memory: StageMemory = BulkCopy() if produced else RegisterStaged(2)
+        paged = request.signature.keys == "paged"
+        memory: StageMemory = RegisterStaged(2) if not produced else SignalledCopy() if paged else BulkCopy()
         schedule: Schedule = ProducerConsumer(take_turns=head <= 128) if produced else Prefetch()
-        planes = 4 if request.signature.few_queries else 12 if head <= 64 and produced else 8
+        planes = 4 if request.signature.few_queries else 12 if head <= 64 and produced and not paged else 8
         most = 128 if head <= 128 and produced else 96 if head <= 192 and produced else 80 if produced else 64
         outputs: tuple[Place, ...] = ("shared", "registers")
         for columns in (most, 64, 32):
@@ -56,7 +58,7 @@ class _Hopper:
                     stage=PartitionedStage(query="shared", output=output),
                     memory=memory,
                     schedule=schedule,
-                    batch=Persistent(),
+                    batch=Grid() if request.signature.queries == "packed" else Persistent(),  # lengths are unknown
                 )
                 yield Proposal(components=components, rows=64, columns=columns, planes=planes)
 

@@ -46,7 +46,8 @@ class ProducerConsumer:
     ) -> None:
         rings = {stream.name: memory.ring(request, stream, planes) for stream in streams}
         held = [stream.name for stream in streams if stream.held]
-        consumer_registers, producer_registers = _divide_registers(request, planes)
+        producers = getattr(memory, "producers", 1)
+        consumer_registers, producer_registers = _divide_registers(request, planes, 24 if producers == 1 else 56)
         with dsl.role(0, planes, registers=consumer_registers):
             turns = dsl.Turns(_GROUP) if self.take_turns else None
             for job in jobs():
@@ -56,7 +57,7 @@ class ProducerConsumer:
                 job.finish()
             if turns:
                 turns.close()
-        with dsl.role(planes, 1, registers=producer_registers):
+        with dsl.role(planes, producers, registers=producer_registers):
             for job in jobs():
                 for step in dsl.loop(job.steps):
                     for name in rings:
@@ -108,11 +109,11 @@ class ProducerConsumer:
         last.drain()
 
 
-def _divide_registers(request: Request, planes: int) -> tuple[int | None, int | None]:
+def _divide_registers(request: Request, planes: int, least: int) -> tuple[int | None, int | None]:
     """Registers for a consumer's unit and a producer's, out of those that the launch gave the cube."""
     groups, units = planes // _GROUP, _GROUP * request.target.plane_size
     share = request.target.processor_registers // ((groups + 1) * units) // 8 * 8
     if share >= request.target.unit_registers:
         return None, None
-    consumer = (share * (groups + 1) - 24) // groups // 8 * 8
+    consumer = (share * (groups + 1) - least) // groups // 8 * 8
     return consumer, min(share * (groups + 1) - consumer * groups, share)

@@ -10,7 +10,7 @@ from attnkit.components._validators import whole
 from attnkit.components.schedule.runner import Runner
 from attnkit.dsl import Shared, Tile
 from attnkit.targets import DType
-from attnkit.traits import Job, Phase, Request, Ring, ScheduleConfig, StageMemory, Stream
+from attnkit.traits import InvalidConfig, Job, Phase, Request, Ring, ScheduleConfig, StageMemory, Stream
 
 
 @register("schedule", "sequential")
@@ -22,6 +22,8 @@ class Sequential:
     """How many cubes should share a compute unit. More hide each other's waits, and get fewer registers."""
 
     def expand_config(self, request: Request, memory: StageMemory, planes: int) -> ScheduleConfig:
+        if getattr(memory, "producers", 1) > 1:
+            raise InvalidConfig("schedule: this stage memory is filled by a group of producers. Use ProducerConsumer.")
         return ScheduleConfig(planes, self.resident_cubes)
 
     def run(

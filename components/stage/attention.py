@@ -12,8 +12,9 @@ from attnkit.blueprint import register
 from attnkit.components._validators import one_of
 from attnkit.components.stage.layouts import elements, exit_stream, extent, held_axis, store_coalesced
 from attnkit.dsl import Pending, Tile, Variable
-from attnkit.layout import Axis
+from attnkit.layout import Axis, plane
 from attnkit.traits import (
+    InvalidConfig,
     Observation,
     PartitionConfig,
     Phase,
@@ -42,6 +43,8 @@ class PartitionedStage:
     """Where the queries stay."""
     output: Place = attrs.field(default="registers", validator=one_of("registers", "shared"))
     """Where the output is stored from."""
+    value_planes: int = attrs.field(default=1, validator=one_of(1, 2, 4, 8))
+    """How many planes divide each partition's output columns. They all compute its scores."""
 
     def expand_config(
         self, request: Request, tile: TileConfig, partitions: PartitionConfig, tiling: Tiling, verbatim: frozenset[str]
@@ -49,6 +52,14 @@ class PartitionedStage:
         sizes = {name: elements(tiling, name) for name in attrs.fields_dict(Sizes)}
         queries, keys = held_axis("query", tile, partitions, tiling), tile.columns("key", sizes["seq_kv"])
         head, value = tile.depth("head", sizes["head_dim"]), tile.width("value", sizes["val_dim"])
+        if self.value_planes > 1:
+            if (tiling.partition.val_dim or 1) % self.value_planes or tile.planes > 1 or self.output == "shared":
+                raise InvalidConfig(
+                    f"stage: {self.value_planes} planes can divide only a multiple of that many value tiles, each "
+                    "multiplied by one plane and stored from registers. Leave value_planes out."
+                )
+            share = tile.width("value", sizes["val_dim"] // self.value_planes)
+            value = Axis("value", [*share.digits, plane(self.value_planes, partitions.planes)])
 
         def stream(role: str, tokens: Axis, columns: Axis) -> Stream:
             dtype, place = request.dtype(role), tile.combine_memory if role == "value" else tile.project_memory
@@ -66,7 +77,7 @@ class PartitionedStage:
         return StageConfig(
             request=request,
             tile=tile,
-            planes=partitions.planes,
+            planes=partitions.planes * self.value_planes,
             queries=queries,
             keys=keys,
             head=head,

@@ -5,15 +5,13 @@ from typing import ClassVar
 
 import attrs
 
-from attnkit import dsl, layout
+from attnkit import layout
 from attnkit.blueprint import register
 from attnkit.components._validators import whole
-from attnkit.components.stage.ring import Buffers, require_engine, shared_bytes
+from attnkit.components.stage.ring import SignalledBuffers, require_engine, signalled_bytes
 from attnkit.layout import Axis
 from attnkit.targets import Feature
 from attnkit.traits import InvalidConfig, Read, Request, Ring, Stream
-
-_SIGNAL_BYTES = 8
 
 
 @register("memory", "bulk_copy")
@@ -33,31 +31,16 @@ class BulkCopy:
                     f"memory: BulkCopy writes unpadded rows, at most 256 by 256, which is not how this tile lays out "
                     f"the {stream.name}. Use AsyncCopy."
                 )
-        signals = sum(2 * (1 if stream.held else self.buffers) for stream in streams)
-        return shared_bytes(streams, self.buffers) + signals * _SIGNAL_BYTES
+        if request.signature.keys == "paged":
+            raise InvalidConfig("memory: BulkCopy moves boxes, and cannot follow pages. Use SignalledCopy.")
+        return signalled_bytes(streams, self.buffers)
 
     def ring(self, request: Request, stream: Stream, readers: int) -> Ring:
-        return _BulkRing(request, stream, self.buffers, readers)
+        return _BulkRing(request, stream, self.buffers, readers, writers=1)
 
 
-class _BulkRing(Buffers):
-    def __init__(self, request: Request, stream: Stream, buffers: int, readers: int) -> None:
-        super().__init__(request, stream, buffers)
-        self._full = dsl.Signal(f"{stream.name}_full", self.slots, arrivals=1)
-        self._free = dsl.Signal(f"{stream.name}_free", self.slots, arrivals=readers)
-
-    def acquire(self) -> None:
-        self._free.wait(self.head.slot, self.head.lap ^ 1)
-
+class _BulkRing(SignalledBuffers):
     def fill(self, read: Read) -> None:
         whole_tile = (Axis(name, [layout.register(size)]) for name, size in (self.stream.tokens, self.stream.columns))
-        self.memory[self.head.slot].bulk_load(read(*whole_tile), self._full)
+        self.memory[self.head.slot].bulk_load(read(*whole_tile), self.full)
         self.head.advance()
-
-    def wait(self, newer: int = 0) -> dsl.Shared:
-        self._full.wait(self.tail.slot, self.tail.lap)
-        return self.memory[self.tail.slot]
-
-    def release(self) -> None:
-        self._free.arrive(self.tail.slot)
-        super().release()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from attnkit import dsl
 from attnkit.dsl import Tile
-from attnkit.layout import Axis, spread
+from attnkit.layout import Axis, Owner, spread
 from attnkit.targets import DType, Feature
 from attnkit.traits import InvalidConfig, Read, Request, Stream, Unavailable
 
@@ -43,10 +43,16 @@ class Buffers:
         stream, target, planes = self.stream, self.request.target, dsl.plane_count()
         if target.vendor == "cpu":
             return spread(stream.tokens, stream.columns, planes=planes, lanes=target.plane_size, vector=1)
+        stored = self.request.signature.stored(stream.name)
         run = 4 if stream.layout.digits[0].axis == stream.tokens[0] else 1
         share = stream.tokens[1] * stream.columns[1] // (planes * target.plane_size * run)
-        vector = min(16 // stream.dtype.bytes, 1 << max(share, 2).bit_length() - 1)
-        return spread(stream.tokens, stream.columns, planes=planes, lanes=target.plane_size, vector=vector, run=run)
+        vector = min(16 // (stored or stream).dtype.bytes, 1 << max(share, 2).bit_length() - 1)
+        tokens, columns = spread(
+            stream.tokens, stream.columns, planes=planes, lanes=target.plane_size, vector=vector, run=run
+        )
+        if self.request.signature.keys == "paged":  # a plane that keeps to adjacent tokens looks up fewer pages
+            tokens = Axis(tokens.name, [*tokens.without(Owner.PLANE).digits, *tokens.owned_by(Owner.PLANE)])
+        return tokens, columns
 
     def prefetch(self, read: Read) -> None:
         """Nothing can start before a buffer is free."""
@@ -63,6 +69,31 @@ class Buffers:
 
     def release(self) -> None:
         self.tail.advance()
+
+
+class SignalledBuffers(Buffers):
+    """Buffers with a signal for when each is full, and one for when it is free."""
+
+    def __init__(self, request: Request, stream: Stream, buffers: int, readers: int, writers: int) -> None:
+        super().__init__(request, stream, buffers)
+        self.full = dsl.Signal(f"{stream.name}_full", self.slots, arrivals=writers)
+        self._free = dsl.Signal(f"{stream.name}_free", self.slots, arrivals=readers)
+
+    def acquire(self) -> None:
+        self._free.wait(self.head.slot, self.head.lap ^ 1)
+
+    def wait(self, newer: int = 0) -> dsl.Shared:
+        self.full.wait(self.tail.slot, self.tail.lap)
+        return self.memory[self.tail.slot]
+
+    def release(self) -> None:
+        self._free.arrive(self.tail.slot)
+        super().release()
+
+
+def signalled_bytes(streams: Sequence[Stream], buffers: int) -> int:
+    """The memory of these streams' rings, with two signals of 8 bytes for each buffer."""
+    return shared_bytes(streams, buffers) + sum(16 * (1 if stream.held else buffers) for stream in streams)
 
 
 def shared_bytes(streams: Sequence[Stream], buffers: int) -> int:

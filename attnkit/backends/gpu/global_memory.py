@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from attnkit.backends.access import contiguous_run
 from attnkit.backends.gpu.dialect import C_TYPES
 from attnkit.backends.gpu.indices import Index, each_register, first_copy, shifted
@@ -21,7 +23,7 @@ class GlobalAccess:
         self._tensor: ir.TensorSpec = node.attrs["tensor"]
         self._access = ir.Access.of(node)
         self.axis, self.width = self._widest()
-        self.narrow = self._tensor.narrow and all(each.static and each.low >= 0 for each in self._access.offsets)
+        self.narrow = all(map(self._is_narrow, self._access.offsets))
         starts = [
             self._scaled(values.element(start, {}), dim, "i64")
             for dim, start in enumerate(self._access.starts)
@@ -49,12 +51,21 @@ class GlobalAccess:
 
     def offsets(self, index: Index) -> list[str]:
         """Elements from the base: the part that differs between units, then the part between registers."""
-        kind, parts = "int" if self.narrow else "i64", []
-        split = [self._values.linear(offset, index) for offset in self._access.offsets]
-        for side in (1, 0):
-            terms = [f"+ {self._scaled(total(each[side]), dim, kind)}" for dim, each in enumerate(split) if each[side]]
-            parts += [total(terms)] if terms else []
+        parts, offsets = [], self._access.offsets
+        split = [self._values.linear(offset, index) for offset in offsets]
+        for offset, (_, rest) in zip(offsets, split, strict=True):
+            if not self._is_narrow(offset) and offset.low >= 0 and offset not in self._values.placement.affine and rest:
+                rest[0] = f"+ (i64)(u32){rest[0].removeprefix('+ ')}"  # half the work of a signed product
+        for side, kind in itertools.product((1, 0), ("i64", "int")):
+            dims = [
+                dim for dim, each in enumerate(split) if each[side] and self._is_narrow(offsets[dim]) == (kind == "int")
+            ]
+            parts += [total([f"+ {self._scaled(total(split[dim][side]), dim, kind)}" for dim in dims])] if dims else []
         return parts
+
+    def _is_narrow(self, offset: Node) -> bool:
+        """Whether an offset's part of the address fits in 32 bits."""
+        return self._tensor.narrow and offset.static and offset.low >= 0
 
     def pointer(self, index: Index) -> str:
         return " + ".join([self.base, *self.offsets(index)])
@@ -94,6 +105,13 @@ def load(values: Values, node: Node) -> None:
     code, access = values.code, GlobalAccess(values, node)
     storage = values.allocate(node)
     code.line(storage.declaration(storage.needs_zeroing(access.axis, access.width)))
+    if (
+        access.width >= 4
+        and access.axis is node.axes[-1]
+        and any(user.op in ir.FLOAT8 for user in values.placement.users[node])
+    ):
+        values.words[node] = code.fresh("words")
+        code.line(f"u32 {values.words[node]}[{storage.length // 4}];")
     kind, size = memory_type(node.dtype, access.width), node.dtype.bytes
     buffer = access.declare_buffer() if node.axes and size < 8 else None
     with each_register(code, node.axes, access.steps) as index:
@@ -109,6 +127,10 @@ def load(values: Values, node: Node) -> None:
         loaded = code.fresh("loaded")
         code.line(f"const {kind} {loaded} = {value};")
         code.line(" ".join(storage.unpack(access.run(index), loaded)))
+        if node in values.words:
+            for number, first in enumerate(access.run(index)[::4]):
+                word = f"{loaded}.{'xyzw'[number]}" if access.width > 4 else loaded
+                code.line(f"{values.words[node]}[({storage.position(first)}) / 4] = {word};")
 
 
 def store(values: Values, node: Node) -> None:

@@ -45,6 +45,12 @@ def arrive(memory: SharedMemory, node: Node) -> None:
     )
 
 
+def arrive_copies(memory: SharedMemory, node: Node) -> None:
+    signal = signal_address(memory, node.attrs["signal"], memory.values.element(node.args[0], {}))
+    statement = "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
+    memory.values.code.line(f'asm volatile("{statement}" :: "r"({signal}) : "memory");')
+
+
 def signal_wait(memory: SharedMemory, node: Node) -> None:
     values = memory.values
     values.code.helper(
@@ -55,6 +61,8 @@ def signal_wait(memory: SharedMemory, node: Node) -> None:
     )
     slot, parity = (values.element(arg, {}) for arg in node.args)
     values.code.line(f"ak_signal_wait({signal_address(memory, node.attrs['signal'], slot)}, {parity});")
+    if any(each.op == "arrive_copies" and each.attrs == node.attrs for each in values.placement.order):
+        values.code.line(PROXY_FENCE)
 
 
 def named_barrier(operation: str, number: str, planes: int) -> str:

@@ -9,7 +9,9 @@ from attnkit.backends.gpu import copy_engine, global_memory, lanes, products, sh
 from attnkit.backends.gpu.code import comment
 from attnkit.backends.gpu.dialect import C_TYPES
 from attnkit.backends.gpu.indices import each_register
+from attnkit.backends.gpu.load_counts import LoadCounts
 from attnkit.backends.gpu.shared_access import SharedMemory
+from attnkit.backends.gpu.stagger import Stagger
 from attnkit.backends.gpu.values import Values, unsupported
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
@@ -29,6 +31,7 @@ _ON_MEMORY: dict[str, Callable[[SharedMemory, Node], None]] = {
     "copy_async": shared_memory.copy_async,
     "bulk_load": copy_engine.bulk_load,
     "arrive": signals.arrive,
+    "arrive_copies": signals.arrive_copies,
     "signal_wait": signals.signal_wait,
     "product_wait": wgmma.product_wait,
 }
@@ -43,6 +46,8 @@ class Statements:
         self.roles = [node for node in values.kernel.body if node.op == "role"]
         self._current_role: Node | None = None
         self._function = ""
+        self._on_amd, self._loads = values.kernel.target.vendor == "amd", LoadCounts(values)
+        self._stagger = Stagger(values, self._loads)
         specs = [node.attrs["product"] for node in values.placement.order if node.op == "product"]
         asynchronous = {b for spec in specs if spec.instruction and spec.instruction.asynchronous for b in spec.buffers}
         self._needs_proxy_fence = any(
@@ -102,6 +107,7 @@ class Statements:
         variable, value = node.args
         if self.values.storage.get(value) is not self.values.storage[variable]:
             self.values.fill(self.values.storage[variable], value)
+        self._stagger.assigned(node)
 
     def _loop(self, node: Node) -> None:
         start, stop = (self.values.element(arg, {}) for arg in node.args)
@@ -116,6 +122,8 @@ class Statements:
         condition = self.values.element(node.args[0], {})
         with self.code.block(f"if (__builtin_expect({condition}, 0))" if node.attrs["rare"] else f"if ({condition})"):
             self.body(node.body)
+        if self._on_amd and node in self._loads.branches and self._loads.runs_ahead:
+            self.code.line(f"else {self._loads.wait(0)}")
 
     def _role(self, node: Node) -> None:
         kernel, position = self.values.kernel, self.roles.index(node)
@@ -137,7 +145,9 @@ class Statements:
     def _barrier(self, node: Node) -> None:
         if self._needs_proxy_fence and node.attrs["scope"] == "role":
             self.code.line(signals.PROXY_FENCE)
-        if self._current_role is None or node.attrs["scope"] == "plane":
+        if self._stagger.active and node.attrs["scope"] == "role":
+            self._stagger.barrier(node)
+        elif self._current_role is None or node.attrs["scope"] == "plane":
             self.code.line(self.values.dialect.barrier(node.attrs["scope"]))
         else:
             self.code.line(
@@ -151,17 +161,24 @@ class Statements:
         elif instruction.asynchronous:
             wgmma.product(self.memory, node)
         else:
-            products.with_instruction(self.memory, node)
+            # With no staged tile to make room for, AMD's compiler would put each read just before its use.
+            order = self.values.placement.order
+            declared = self._on_amd and (self._stagger.in_turn or any(each.op == "copy_async" for each in order))
+            products.with_instruction(self.memory, node, interleaved=declared)
 
     def _copy_commit(self, node: Node) -> None:
-        self.code.line('asm volatile("cp.async.commit_group;" ::: "memory");')
+        if not self._on_amd:
+            self.code.line('asm volatile("cp.async.commit_group;" ::: "memory");')
 
     def _copy_wait(self, node: Node) -> None:
-        self.code.line(f'asm volatile("cp.async.wait_group {node.attrs["pending"]};" ::: "memory");')
+        wait = f'asm volatile("cp.async.wait_group {node.attrs["pending"]};" ::: "memory");'
+        self.code.line(self._loads.wait(node.attrs["pending"]) if self._on_amd else wait)
 
     def _hint(self, node: Node) -> None:
         if node.attrs["kind"] == "keep_order":
             self.code.line(self.values.dialect.keep_order())
+        elif self._on_amd:
+            self._stagger.turn(node)
         elif self.roles:
             signals.turn(self.values, node)
 

@@ -45,8 +45,10 @@ class Storage:
 
     def entry(self, index: Index) -> str:
         """The array entry that holds an element."""
-        if not self.axes:
-            return self.name
+        return f"{self.name}[{self.position(index)}]" if self.axes else self.name
+
+    def position(self, index: Index) -> str:
+        """That entry's place in the array."""
         terms, offset = [], 0
         for axis in self.axes:
             counter, stride = index[axis.name], self.stride(axis)
@@ -57,8 +59,9 @@ class Storage:
                 counter = Counter(counter.offset // 2, counter.variable, counter.scale // 2)
             offset += counter.offset * stride
             if counter.variable:
-                terms.append(str(Counter(0, counter.variable, counter.scale * stride)).strip("()"))
-        return f"{self.name}[{' + '.join([*terms, str(offset)] if offset or not terms else terms)}]"
+                factor = counter.scale * stride
+                terms.append(f"{factor} * {counter.variable}" if factor > 1 else counter.variable)
+        return " + ".join([*terms, str(offset)] if offset or not terms else terms)
 
     def half(self, index: Index) -> str:
         """Which half of its word holds a packed element."""
@@ -76,6 +79,8 @@ class Storage:
         """
         size = len(indices) * self.dtype.bytes
         words = [f"{value}.{field}" for field in "xyzw"[: size // 4]] if size > 4 and len(indices) > 1 else [value]
+        if self.dtype.bytes == 1 and len(indices) > 1:
+            words = [f"({words[number // 4]} >> {number % 4 * 8})" for number in range(len(indices))]
         if not self.packed:
             convert = "ak_float({})" if self.dtype is DType.float32 else f"({C_TYPES[self.dtype]}){{}}"
             return [f"{self.entry(i)} = {convert.format(word)};" for i, word in zip(indices, words, strict=True)]

@@ -66,6 +66,8 @@ class Values:
         self.code: Code = dialect.code
         self.placement = Placement(kernel)
         self.storage: dict[Node, Storage] = {}
+        self.words: dict[Node, str] = {}
+        """Loads of 8-bit floats, also kept four to a word, as the instruction that widens them reads them."""
         self.planes = kernel.planes
         """The planes that run the code being written."""
         self._parameters = {(a.kind, a.source, a.dim, a.tensor_map): parameter_name(a) for a in arguments}
@@ -129,6 +131,9 @@ class Values:
         else:
             words = [self.element(source, i) if isinstance(source, Node) else source.entry(i) for i in indices]
             words = [f"ak_bits({word})" if dtype is DType.float32 else word for word in words]
+        if dtype.bytes == 1 and len(words) > 1:
+            shifted_bytes = [f"(u32)(u8){word} << {number % 4 * 8}" for number, word in enumerate(words)]
+            words = [f"({' | '.join(shifted_bytes[start : start + 4])})" for start in range(0, len(words), 4)]
         kind = memory_type(dtype, len(indices))
         if len(words) == 1:
             return words[0] if kind == "u32" and dtype.is_float else f"({kind}){words[0]}"
@@ -152,8 +157,21 @@ class Values:
         source = node.args[0]
         if node.op != "cast":
             return self.word(source, low, high)
+        if node.dtype is DType.bfloat16 and (whole := self._before_truncation(source)):
+            return f"ak_permute(ak_bits({self.element(whole, low)}), 1, ak_bits({self.element(whole, high)}), 1)"
         weights = all(user.op == "product" for user in self.placement.users[node])
         return self.dialect.pack(node.dtype, self.element(source, low), self.element(source, high), weights=weights)
+
+    def _before_truncation(self, node: Node) -> Node | None:
+        """If a float's lower half has been cleared, so that nothing is left to round: a value with its upper half."""
+        masked = node.args[0] if node.op == "bitcast" else node
+        if masked.op != "and" or node.dtype is not DType.float32:
+            return None
+        bits, mask = sorted(masked.args, key=lambda arg: arg.op == "const")
+        if mask.op != "const" or mask.attrs["value"] % 2**32 != 0xFFFF0000:
+            return None
+        whole = bits.args[0] if bits.op == "bitcast" else node
+        return whole if whole in self.storage and whole.op != "read" and whole.dtype is DType.float32 else node
 
     def _compute(self, node: Node, index: Index) -> str:
         op, dtype = node.op, node.dtype
@@ -168,6 +186,8 @@ class Values:
         if node in self.placement.affine and (op == "iota" or node not in self.storage):
             constant, rest = self.linear(node, index)
             return total(rest + constant)
+        if op in ir.FLOAT8:
+            return self._widen_float8(node, index)
         if special := self._on_coordinates(node, index):
             return special
         args = [self.element(arg, index) for arg in node.args]
@@ -187,9 +207,27 @@ class Values:
             return self.dialect.function(op, args, loose=node.loose, rough=node.loose and self.kernel.half_precision)
         return self._on_integers(node, args)
 
+    def _widen_float8(self, node: Node, index: Index) -> str:
+        """The instruction takes two codes, so neighbours write the same call, which the compiler makes once."""
+        codes = node.args[0]
+        pair, half = f"(u8){self.element(codes, index)}", "0"
+        if codes in self.words:
+            at = f"({self.storage[codes].position(index)})"
+            pair, half = f"{self.words[codes]}[{at} / 4] >> ({at} & 2) * 8", f"{at} & 1"
+        name, kind = f"ak_widen_{node.op}", node.op.removeprefix("float8_").removesuffix("fn")
+        statement = f'asm("cvt.rn.f16x2.{kind}x2 %0, %1;" : "=r"(word) : "h"(pair));'
+        self.code.helper(name, f"AK_DEVICE u32 {name}(u16 pair) {{ u32 word; {statement} return word; }}")
+        return self.dialect.widen(DType.float16, f"{name}({pair})", half)
+
     def _on_coordinates(self, node: Node, index: Index) -> str | None:
         """Keep the part of a coordinate that differs between registers as an immediate operand."""
         affine = self.placement.affine
+        if node.op in ("floordiv", "mod") and node.args[0].op == "iota" and node.args[1].op == "const":
+            axis, run = node.axes[0], node.args[1].attrs["value"]
+            if run > 0 and axis.size % run == 0 and axis.size & axis.size - 1 == 0:
+                unit = UnitPart.of(axis).text(self.code, axis.name)
+                symbol = "/" if node.op == "floordiv" else "%"
+                return f"({unit} {symbol} {run} + ({register_part(axis, index[axis.name])}) {symbol} {run})"
         if node.op in ir.COMPARISONS and any(arg in affine for arg in node.args):
             left, right = node.args
             rest = self.linear(left, index)[1] + self.linear(right, index, "-")[1]
@@ -233,4 +271,4 @@ def memory_type(dtype: DType, count: int) -> str:
 
 def widest_run(dtype: DType) -> int:
     """The most elements that move at once."""
-    return 16 // dtype.bytes if dtype in HALVES or dtype.bytes == 4 else 1
+    return 16 // dtype.bytes if dtype in (*HALVES, DType.int8, DType.uint8) or dtype.bytes == 4 else 1

@@ -30,7 +30,7 @@ class Frame:
 
     def __init__(self, cube: Cube, role: Role, values: Values) -> None:
         self.cube, self.role, self.values = cube, role, values
-        self.copies: list[list[Callable[[], None]]] = [[]]
+        self.copies: list[list[Callable[..., None]]] = [[]]
         """Groups, oldest first; the last is still open."""
         self.products: list[Callable[[], None]] = []
 
@@ -99,7 +99,7 @@ def _copy_async(node: Node) -> Step:
     def run(frame: Frame) -> None:
         slot, value = frame.slot(node, node.attrs["buffer"], node.args[-1]), load(frame)
         slot.start_write(node, frame.role, node.axes)
-        frame.copies[-1].append(lambda: slot.land(frame.role.event(node, node.axes), value, names))
+        frame.copies[-1].append(lambda event=None: slot.land(event or frame.role.event(node, node.axes), value, names))
 
     return run
 
@@ -113,6 +113,20 @@ def _copy_wait(node: Node) -> Step:
     return run
 
 
+def _arrive_copies(node: Node) -> Step:
+    def run(frame: Frame) -> None:
+        signal, landings = frame.signal(node, node.args[0]), [land for group in frame.copies for land in group]
+        frame.copies, event = [[]], Event(node, signal, signal.phase, None)
+
+        def land_all() -> None:
+            for land in landings:
+                land(event)
+
+        signal.expect(node, frame.role, land_all, signal.spec.arrivals)
+
+    return run
+
+
 def _bulk_load(node: Node) -> Step:
     shape = node.attrs["buffer"].layout.shape
     grids = dict(zip(shape, np.indices(tuple(shape.values()), np.int64, sparse=True), strict=True))
@@ -122,6 +136,10 @@ def _bulk_load(node: Node) -> Step:
         starts = zip(node.args[:-1], node.attrs["dims"], strict=True)
         indices = [frame.values[start].astype(np.int64) + grids.get(name, 0) for start, name in starts]
         inside = np.ones(tuple(shape.values()), bool)
+        if len(indices) > len(tensor.shape):
+            end = indices.pop(0)
+            indices[-2] = indices[-2] + end - tensor.shape[-2]
+            inside &= indices[-2] < end
         for index, size in zip(indices, tensor.shape, strict=True):
             inside &= (index >= 0) & (index < size)
         value = tensor.load(node, indices, inside)
@@ -198,6 +216,7 @@ EFFECTS: dict[str, Callable[[Node], Step]] = {
     "copy_wait": _copy_wait,
     "bulk_load": _bulk_load,
     "arrive": lambda node: lambda frame: frame.signal(node, node.args[0]).arrive(node, frame.role),
+    "arrive_copies": _arrive_copies,
     "barrier": lambda node: lambda frame: frame.role.barrier(node.attrs["scope"]),
     "product": _product,
     "product_wait": _product_wait,

@@ -98,11 +98,11 @@ class SignalSlot:
         _merge(self._gathered, {**role.known, role: role.time})
         self._count(node, role.planes)
 
-    def expect(self, node: Node, role: Role, land: Callable[[], None]) -> None:
-        """Count a bulk load, which lands once its phase is waited for."""
+    def expect(self, node: Node, role: Role, land: Callable[[], None], arrivals: int = 1) -> None:
+        """Count a copy, which lands once its phase is waited for."""
         self._landings.append((self.phase, land))
         _merge(self._gathered, {**role.known, self: self.phase + 1})
-        self._count(node, 1)
+        self._count(node, arrivals)
 
     def passes(self, parity: int) -> bool:
         """Whether a wait for this parity returns."""

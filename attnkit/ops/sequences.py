@@ -1,0 +1,92 @@
+"""Descriptions of where sequences lie in packed tensors and in caches."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import attrs
+import torch
+
+from attnkit._errors import InvalidInput
+
+
+def check_indices(name: str, value: Any, *ranks: int) -> None:
+    """Refuse what is not an int32 tensor of one of these ranks."""
+    if not isinstance(value, torch.Tensor) or value.dtype is not torch.int32 or value.ndim not in ranks:
+        got = f"{value.dtype} of shape {list(value.shape)}" if isinstance(value, torch.Tensor) else type(value).__name__
+        raise InvalidInput(f"{name}: expected an int32 tensor of {' or '.join(map(str, ranks))} dimensions; got {got}.")
+
+
+def check_offsets(name: str, offsets: torch.Tensor, total: int) -> None:
+    """Refuse offsets that do not start at 0, that decrease, or that overrun. On a GPU this waits for the device."""
+    values = offsets.tolist()
+    for index, (before, offset) in enumerate(zip([0, *values], values, strict=False)):
+        if not before <= offset <= (total if index else 0):
+            raise InvalidInput(f"{name}[{index}] is {offset}. Offsets start at 0, never decrease, and end by {total}.")
+
+
+@attrs.frozen(eq=False)
+class Packed:
+    """Sequences that lie end to end in [total, heads, dim] tensors. Sequence b runs from offset b to offset b + 1.
+
+    Offsets are always checked on the CPU. On a GPU they are clamped, unless `check` is set, which synchronises.
+    """
+
+    cu_seqlens_q: torch.Tensor
+    cu_seqlens_k: torch.Tensor
+    check: bool = attrs.field(default=False, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        check_indices("cu_seqlens_q", self.cu_seqlens_q, 1)
+        check_indices("cu_seqlens_k", self.cu_seqlens_k, 1)
+        if len(self.cu_seqlens_q) != len(self.cu_seqlens_k) or not len(self.cu_seqlens_q):
+            raise InvalidInput(
+                f"cu_seqlens_q has {len(self.cu_seqlens_q)} offsets and cu_seqlens_k {len(self.cu_seqlens_k)}. "
+                "Each needs one for each sequence, and one more."
+            )
+
+
+@attrs.frozen(eq=False)
+class Paged:
+    """Keys and values in a cache: key j of sequence b is in slot j % page_size of page block_table[b, j // page_size].
+
+    The cache is [pages, page_size, heads, dim], or with `layout="HND"` [pages, heads, page_size, dim]. With no table,
+    page b is sequence b. Queries are packed if `cu_seqlens_q` is given, and otherwise [batch, heads, seq, dim].
+    Lengths and pages are always checked on the CPU. On a GPU they are clamped, unless `check` is set.
+    """
+
+    block_table: torch.Tensor | None
+    kv_lens: torch.Tensor
+    cu_seqlens_q: torch.Tensor | None = None
+    layout: Literal["NHD", "HND"] = attrs.field(default="NHD", kw_only=True)
+    check: bool = attrs.field(default=False, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        check_indices("kv_lens", self.kv_lens, 1)
+        if self.layout not in ("NHD", "HND"):
+            raise InvalidInput(f'layout: expected "NHD" or "HND"; got {self.layout!r}.')
+        for name, tensor, rank, extra in (
+            ("block_table", self.block_table, 2, 0),
+            ("cu_seqlens_q", self.cu_seqlens_q, 1, 1),
+        ):
+            if tensor is not None:
+                check_indices(name, tensor, rank)
+                if len(tensor) != len(self.kv_lens) + extra:
+                    raise InvalidInput(
+                        f"{name}: expected {len(self.kv_lens) + extra} rows, for the {len(self.kv_lens)} sequences of "
+                        f"kv_lens; got {len(tensor)}."
+                    )
+
+
+def check_pages(paged: Paged, lengths: torch.Tensor, pages: int, page_size: int) -> None:
+    """Refuse lengths that the table cannot hold, and page numbers in use that the cache does not have."""
+    table = paged.block_table
+    capacity = page_size * (1 if table is None else table.shape[1])
+    for b in ((lengths < 0) | (lengths > capacity)).nonzero()[:1].flatten().tolist():
+        raise InvalidInput(
+            f"kv_lens: sequence {b} has {lengths[b].item()} keys; the cache holds 0 to {capacity} for it."
+        )
+    if table is not None:
+        used = torch.arange(table.shape[1], device=table.device) * page_size < lengths[:, None]
+        for b, index in (used & ((table < 0) | (table >= pages))).nonzero()[:1].tolist():
+            raise InvalidInput(f"block_table[{b}, {index}] is {table[b, index].item()}; the cache has {pages} pages.")

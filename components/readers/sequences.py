@@ -1,0 +1,187 @@
+"""Addressing: where the tokens of each sequence lie, in dense, packed or paged tensors.
+
+Kernels see every tensor as [outer, heads, tokens, columns]. Dense tensors have a sequence at each outer index, packed
+ones have all sequences end to end at the only one, and paged ones have a page at each. Offsets, lengths and page
+numbers are clamped, so that bad ones give wrong numbers and never a stray access.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from attnkit import dsl
+from attnkit.dsl import Tile
+from attnkit.targets import DType
+from attnkit.traits import Signature
+
+Side = Literal["query", "key"]
+
+
+def side_of(name: str) -> Side:
+    """Whether a tensor has a row for each query, or for each key."""
+    return "key" if name.removesuffix("_gradient") in ("key", "value") else "query"
+
+
+def _clamp(value: dsl.Value, low: dsl.Value, high: dsl.Value) -> Tile:
+    return dsl.nonnegative(dsl.minimum(dsl.maximum(value, low), high))
+
+
+class Sequences:
+    """The tensors of one call, by name.
+
+    Packed tokens past the last offset form one more sequence, which has nothing to attend to. That gives them zeros.
+    `held` is the side on which a kernel works, and so on which that sequence has tokens.
+    """
+
+    def __init__(self, signature: Signature, held: Side = "query") -> None:
+        self._signature, self._held = signature, held
+        self._tensors: dict[str, dsl.Tensor] = {}
+        query, key = self.declare("query", signature.head_dim), self.declare("key", signature.head_dim)
+        self.declare("value", signature.value_dim)
+        self.heads, self.kv_heads, self.group = query.size(1), key.size(1), dsl.scalar("group", DType.int32, low=1)
+        self.batches = dsl.nonnegative(self._offsets("query").size(0) - 1) if self.packed("query") else query.size(0)
+        self.longest_query, self.longest_key = query.size(2), key.size(2)
+        if signature.keys == "paged":
+            self._pages = dsl.Tensor("block_table", DType.int32, [None, None])
+            self.longest_key = dsl.where(key.size(0) > 0, self._pages.size(1) * signature.page_size, 0)
+
+    def declare(self, name: str, columns: int, *, writable: bool = False) -> dsl.Tensor:
+        """Add a tensor that is laid out as the queries or the keys are."""
+        signature, stored = self._signature, self._signature.stored(name)
+        dtype = stored.dtype if stored else signature.dtype
+        self._tensors[name] = dsl.Tensor(
+            name,
+            dtype,
+            (None, None, None, stored.columns if stored else columns),
+            unit_stride=True,
+            alignment=16 // dtype.bytes if signature.aligned else 1,
+            narrow=signature.narrow,
+            writable=writable,
+        )
+        return self._tensors[name]
+
+    def declare_workspace(self, name: str, columns: int) -> None:
+        """Add a workspace with a row for each query."""
+        signature = self._signature
+        shape: list[dsl.Value] = [*self.shape("query"), columns]
+        self._tensors[name] = dsl.Tensor.workspace(name, signature.dtype, shape, alignment=signature.alignment)
+
+    def shape(self, side: Side) -> tuple[Tile, Tile, Tile]:
+        """The outer size, heads and tokens of a side's tensors."""
+        tensor = self._tensors[side]
+        return tensor.size(0), tensor.size(1), tensor.size(2)
+
+    def packed(self, side: Side) -> bool:
+        """Whether a side's sequences lie end to end."""
+        return (self._signature.queries if side == "query" else self._signature.keys) == "packed"
+
+    def _offsets(self, side: Side) -> dsl.Tensor:
+        return dsl.Tensor(f"cu_seqlens_{side[0]}", DType.int32, [None])
+
+    def _start(self, side: Side, b: dsl.Value) -> Tile:
+        total = self.shape(side)[2]
+        offset = _clamp(self._offsets(side).load(dsl.minimum(b, self.batches)), 0, total)
+        return dsl.nonnegative(dsl.where(b == 0, 0, dsl.where(b > self.batches, total, offset)))
+
+    def _length(self, side: Side, b: Tile) -> Tile:
+        if self.packed(side):
+            length = dsl.maximum(self._start(side, b + 1) - self._start(side, b), 0)
+            return length if side == self._held else dsl.where(b < self.batches, length, 0)
+        if side == "query" or self._signature.keys == "dense":
+            return self.shape(side)[2]
+        return _clamp(dsl.Tensor("kv_lens", DType.int32, [None]).load(b, bounded=(0,)), 0, self.longest_key)
+
+    def lengths(self, b: Tile) -> tuple[Tile, Tile]:
+        """A sequence's queries and keys."""
+        return self._length("query", b), self._length("key", b)
+
+    def tiles(self, side: Side, rows: int, per_token: dsl.Value = 1, spare: int = 0) -> tuple[Tile, Tile]:
+        """The outer size, and how many tiles cover what lies at one outer index, with `spare` more a sequence."""
+        outer, _, tokens = self.shape(side)
+        if not self.packed(side):
+            return outer, dsl.ceil_div(tokens * per_token, rows) + spare
+        return outer, tokens * per_token // rows + (self.batches + 1) * (1 + spare)
+
+    def first_tile(self, side: Side, b: dsl.Value, rows: int, per_token: dsl.Value = 1, spare: int = 0) -> dsl.Value:
+        """Which of those is a sequence's first. Rounding down and adding one a sequence needs no running sum."""
+        if not self.packed(side):
+            return 0
+        return dsl.nonnegative(self._start(side, b) * per_token) // rows + b * (1 + spare)
+
+    def locate(
+        self, side: Side, outer: Tile, tile: Tile, rows: int, per_token: dsl.Value = 1, spare: int = 0
+    ) -> tuple[Tile, Tile]:
+        """The sequence of one of those tiles, and its place in it, which may lie past the end."""
+        if not self.packed(side):
+            return outer, tile
+        found = dsl.Variable.of("sequence", 0)
+        bits = (dsl.bitcast(self.batches.to(DType.float32), DType.int32) >> 23) - 126
+        for step in dsl.loop(bits):
+            trial = dsl.nonnegative(found.get() + (1 << bits - 1 - step))
+            reached = (trial <= self.batches) & (tile >= self.first_tile(side, trial, rows, per_token, spare))
+            found.set(dsl.where(reached, trial, found.get()))
+        b = dsl.nonnegative(found.get())
+        return b, dsl.nonnegative(tile - self.first_tile(side, b, rows, per_token, spare))
+
+    def place(self, side: Side, b: Tile, token: Tile) -> tuple[dsl.Value, Tile]:
+        """A token's outer index and row."""
+        if self.packed(side):
+            return 0, self._start(side, b) + token
+        if side == "query" or self._signature.keys == "dense":
+            return b, token
+        last = dsl.nonnegative(self.shape(side)[0] - 1)
+        if self._signature.keys == "cached":
+            return dsl.minimum(b, last), token
+        # The look-up is not masked by token, so that a compiler can share one among the tokens of a page.
+        (index, slot), width = dsl.divide(dsl.maximum(token, 0), self._signature.page_size), self._pages.size(1)
+        page = self._pages.load(b, dsl.minimum(index, width - 1), where=(width > 0) & (b < self._pages.size(0)))
+        return _clamp(page, 0, last), slot
+
+    def position(self, side: Side, b: Tile, token: Tile) -> Tile:
+        """A token's index among all of a packed tensor's, or among all of a cache's slots."""
+        outer, row = self.place(side, b, token)
+        cached = side == "key" and self._signature.keys in ("paged", "cached")
+        return outer * self.shape(side)[2] + row if cached else row
+
+    def holds(self, side: Side, b: Tile, token: Tile) -> dsl.Value:
+        """Where a token belongs to its sequence, as far as the tensor's own bounds do not say so."""
+        dense = (self._signature.queries if side == "query" else self._signature.keys) == "dense"
+        return dense or token < self._length(side, b)
+
+    def load(self, name: str, b: Tile, h: Tile, token: Tile, column: Tile) -> Tile:
+        """Read; zero outside the sequence or the head."""
+        side, tensor, inside = side_of(name), self._tensors[name], (token >= 0) & (column >= 0)
+        outer, row = self.place(side, b, token)
+        if side == "key" and self._signature.keys == "paged":
+            return tensor.load(outer, h, row, column, where=inside & self.holds(side, b, token), bounded=(3,))
+        if self.holds(side, b, token) is True:
+            return tensor.load(outer, h, row, column, where=inside, bounded=(2, 3))
+        end = self.place(side, b, self._length(side, b))[1]
+        return tensor.load(outer, h, row, column, where=inside, bounded=(3,), end=end)
+
+    def store(
+        self, name: str, value: Tile, b: Tile, h: Tile, token: Tile, column: Tile, where: dsl.Value = True
+    ) -> None:
+        """Write what lies inside the sequence and the head."""
+        self.write(self._tensors[name], side_of(name), value, b, h, token, column, where=where)
+
+    def read(self, tensor: dsl.Tensor, side: Side, b: Tile, h: Tile, token: Tile, *rest: dsl.Value) -> Tile:
+        """Read any tensor that starts with a side's three dimensions; zero outside it, or the sequence."""
+        outer, row = self.place(side, b, token)
+        return tensor.load(outer, h, row, *rest, where=self.holds(side, b, token), bounded=range(2, tensor.ndim))
+
+    def write(
+        self,
+        tensor: dsl.Tensor,
+        side: Side,
+        value: dsl.Value,
+        b: Tile,
+        h: Tile,
+        token: Tile,
+        *rest: dsl.Value,
+        where: dsl.Value = True,
+    ) -> None:
+        """Write such a tensor."""
+        outer, row = self.place(side, b, token)
+        inside = dsl.as_tile(where) & self.holds(side, b, token)
+        tensor.store(value, outer, h, row, *rest, where=inside, bounded=range(2, tensor.ndim))

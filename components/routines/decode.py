@@ -1,0 +1,66 @@
+"""Few queries against many keys. Memory sets the pace, so cubes are small, and many are in flight."""
+
+from collections.abc import Iterator
+
+from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
+from attnkit.components.batch.grid import Grid
+from attnkit.components.routines._common import copies_verbatim
+from attnkit.components.schedule.prefetch import Prefetch
+from attnkit.components.schedule.sequential import Sequential
+from attnkit.components.stage.async_copy import AsyncCopy
+from attnkit.components.stage.latent import LatentStage
+from attnkit.components.stage.partitioners import PlanePartitioner
+from attnkit.components.stage.register_staged import RegisterStaged
+from attnkit.components.tile.matrix import MatrixTile
+from attnkit.targets import MatrixInstruction
+from attnkit.traits import Request
+
+
+def _instructions(request: Request) -> list[MatrixInstruction]:
+    """Those that waste the fewest rows."""
+    dtype = request.dtype("key")
+    usable = [each for each in request.target.instructions if each.dtype is dtype and each.shape[0] == 16]
+    return usable if request.dtype("value") is dtype else []
+
+
+class _Decode:
+    name = "decode"
+    priority = 15
+    scope = Scope(vendors=("amd", "nvidia"), traits={"few_queries": (True,)})
+
+    def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
+        if not _instructions(request):
+            return f"{request.target} has no matrix instruction of 16 rows for {request.dtype('key')}"
+        if forced.tile is not None and forced.tile not in [MatrixTile(each.name) for each in _instructions(request)]:
+            return "the tile is not a matrix instruction of 16 rows"
+        if forced.partitioner is not None and forced.partitioner.lanes(request.target) == 1:
+            return "the partitioner gives each partition to one unit"
+        return "the stage memory is filled by a producer" if forced.memory and not forced.memory.cooperative else None
+
+    def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
+        signature, target = request.signature, request.target
+        copied = target.vendor == "nvidia" and copies_verbatim(request, blueprint)
+        row_bytes = (signature.head_dim + signature.value_dim) * request.dtype("key").bytes
+        # Wide values are divided among planes, whose registers could not each hold a whole row.
+        planes = 4 if signature.value_dim > 256 and signature.value_dim % 64 == 0 else 1
+        for columns in (32, 16):
+            buffers = 3 if copied and planes == 1 else 2 if copied else 1
+            resident = min(max(target.shared_bytes // (buffers * columns * (row_bytes + 64)), 1), 8 // planes)
+            for instruction in _instructions(request):
+                if instruction.shape[2] <= columns:
+                    components = Implementation(
+                        tile=MatrixTile(instruction.name),
+                        partitioner=PlanePartitioner(),
+                        stage=LatentStage(
+                            value_planes=planes, query="shared" if signature.head_dim > 256 else "registers"
+                        ),
+                        memory=AsyncCopy(buffers) if copied else RegisterStaged(),
+                        schedule=(Prefetch if copied or target.vendor == "amd" else Sequential)(
+                            resident_cubes=resident
+                        ),
+                        batch=Grid(),
+                    )
+                    yield Proposal(components=components, rows=16, columns=columns, planes=1)
+
+
+register_routine(_Decode())

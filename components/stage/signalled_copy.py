@@ -1,0 +1,36 @@
+"""Stage memory that a group of producer planes fills by asynchronous copies."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import attrs
+
+from attnkit.blueprint import register
+from attnkit.components._validators import whole
+from attnkit.components.stage.ring import SignalledBuffers, require_engine, signalled_bytes
+from attnkit.targets import Feature
+from attnkit.traits import Read, Request, Ring, Stream
+
+
+@register("memory", "signalled_copy")
+@attrs.frozen
+class SignalledCopy:
+    """Each producer unit copies its share and signals when that lands. Unlike `BulkCopy`, it can follow pages."""
+
+    buffers: int = attrs.field(default=2, validator=whole(1, 8))
+    cooperative: ClassVar[bool] = False
+    producers: ClassVar[int] = 4
+
+    def expand_config(self, request: Request, streams: Sequence[Stream]) -> int:
+        require_engine("SignalledCopy", Feature.ROLES, request, streams)
+        return signalled_bytes(streams, self.buffers)
+
+    def ring(self, request: Request, stream: Stream, readers: int) -> Ring:
+        return _CopiedRing(request, stream, self.buffers, readers, self.producers * request.target.plane_size)
+
+
+class _CopiedRing(SignalledBuffers):
+    def fill(self, read: Read) -> None:
+        self.memory[self.head.slot].copy_async(read(*self.copy_axes()))
+        self.full.arrive_when_copied(self.head.slot)
+        self.head.advance()
