@@ -18,6 +18,8 @@ class Suite(enum.StrEnum):
     BACKWARD = "backward"
     STATES = "states"
     VARIANTS = "variants"
+    DECODE = "decode"
+    PREFILL = "prefill"
     AMD = "amd"
     LATENCY = "latency"
     MEMORY = "memory"

@@ -1,0 +1,121 @@
+"""The suites on caches and packed tokens: decode and prefill."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+import attnkit as ak
+from attnkit.cli.bench import reference
+from attnkit.cli.bench.contest import Contender, contest, warm_calls
+from attnkit.cli.bench.peers import FLASH_ATTENTION_2, sdpa_peers
+from attnkit.cli.bench.reference import Formula
+from attnkit.cli.bench.report import OURS, Row
+from attnkit.cli.bench.settings import Settings, Shape, Tensors
+from attnkit.cli.bench.throughput import ours
+from attnkit.cli.bench.timing import Call, median_seconds
+from attnkit.components import Causal, Dequantise
+
+_GPU_DECODE = (Shape(64, 32, 8, 4096, 128), Shape(1, 32, 8, 131072, 128), Shape(8, 32, 8, 1024, 128))
+_CPU_DECODE = (Shape(8, 32, 8, 1024, 128), Shape(1, 32, 8, 16384, 128))
+_GPU_LENGTHS = (1500, 128, 8192, 700, 3000, 256, 5000, 333, 2048, 1024, 6500, 190, 4096, 512, 900, 2600)
+_PAGE_SIZE = 16
+_FP8_SCALE = 2.0**-4
+_CAUSAL = Formula(mask=reference.causal)
+
+
+def decode(settings: Settings) -> Iterator[Row]:
+    """One query for each sequence. Peers read contiguous tensors in every row."""
+    for shape in settings.shapes.dense if settings.tiny else _GPU_DECODE if settings.gpu else _CPU_DECODE:
+        yield from _decode_rows(shape, settings)
+
+
+def _decode_rows(shape: Shape, settings: Settings) -> Iterator[Row]:
+    q, _, _, upstream = settings.tensors(shape._replace(length=1), f"decode {shape}", training=False)
+    _, k, v, _ = settings.tensors(shape._replace(heads=shape.kv_heads), f"cache {shape}", training=False)
+    tensors, attend = Tensors(q, k, v, upstream), ak.Attention(mask=Causal())
+    scaled = ak.Attention(mask=Causal(), key_reader=Dequantise("k_scale"), value_reader=Dequantise("v_scale"))
+    whole = ak.Paged(None, _indices([shape.length] * shape.batch, settings))
+    k_pages, v_pages, paged = _shuffled_pages(k, v, settings)
+    k8, v8 = ((x.transpose(1, 2) / _FP8_SCALE).to(torch.float8_e4m3fn) for x in (k, v))
+    k_rounded, v_rounded = (x[-1:].transpose(1, 2).to(q.dtype) * _FP8_SCALE for x in (k8, v8))
+    scales = {"k_scale": _FP8_SCALE, "v_scale": _FP8_SCALE}
+    cases: dict[str, Callable[[], Tensor]] = {
+        "dense": functools.partial(attend, q, k, v),
+        "contiguous": functools.partial(attend, q, k.transpose(1, 2), v.transpose(1, 2), sequences=whole),
+        f"pages of {_PAGE_SIZE}": functools.partial(attend, q, k_pages, v_pages, sequences=paged),
+        "fp8": functools.partial(scaled, q, k8, v8, sequences=whole, inputs=scales),
+    }
+    rows = {name: Row(f"{shape} {name}", name) for name in cases}
+    peers = warm_calls(rows["dense"], sdpa_peers(settings, causal=False), tensors, backward=False)
+    calls = dict(peers)
+    for name, call in cases.items():
+        with rows[name].attempt(OURS):
+            given = Tensors(q[-1:], k_rounded, v_rounded, upstream[-1:]) if name == "fp8" else tensors
+            reference.check(Formula(), given, [call()])
+            calls[name] = call
+    rates = {name: (k.nbytes + v.nbytes) / each / 1e9 for name, each in median_seconds(calls, settings).items()}
+    for name, row in rows.items():
+        others = {"unquantised": "contiguous"} if name == "fp8" else {peer: peer for peer in peers}
+        row.figures = {column: rates[source] for column, source in {OURS: name, **others}.items() if source in rates}
+        yield row.compared()
+
+
+def prefill(settings: Settings) -> Iterator[Row]:
+    """Causal attention over packed sequences of different lengths, and over pages beside our dense tensors."""
+    lengths = (70, 16, 128) if settings.tiny else _GPU_LENGTHS if settings.gpu else (700, 128, 2048, 333)
+    for shape in settings.shapes.dense[:2]:
+        yield _packed_row(shape, lengths, settings)
+    for shape in settings.shapes.dense[:2]:
+        tensors = settings.tensors(shape, f"paged prefill {shape}", training=False)
+        k, v, paged = _shuffled_pages(tensors.k, tensors.v, settings)
+        attend = functools.partial(ak.Attention(mask=Causal()), k=k, v=v, sequences=paged)
+        contenders = [Contender(OURS, lambda q, *_, call=attend: call(q), _CAUSAL), ours(True, name="dense")]
+        row = Row(f"{shape} pages of {_PAGE_SIZE}", "paged")
+        yield contest(row, contenders, tensors, _CAUSAL.flops(shape, settings.device), False, settings)
+
+
+def _packed_row(shape: Shape, lengths: Sequence[int], settings: Settings) -> Row:
+    heads = str(shape).split()[1]
+    row = Row(f"b{len(lengths)} {heads} s{min(lengths)} to {max(lengths)} d{shape.head_dim} packed", "packed")
+    tensors = settings.tensors(shape._replace(batch=1, length=sum(lengths)), row.case, training=False)
+    q, k, v = (x[0].transpose(0, 1) for x in tensors[:3])
+    offsets = _indices([0, *itertools.accumulate(lengths)], settings)
+    attend = functools.partial(ak.Attention(mask=Causal()), q, k, v, sequences=ak.Packed(offsets, offsets))
+    calls: dict[str, Call] = {}
+    with row.attempt(OURS):
+        output = attend().transpose(0, 1)[None]
+        for result, *given in zip(*(x.split(list(lengths), 2) for x in (output, *tensors)), strict=True):
+            reference.check(_CAUSAL, Tensors(*given), [result], last_rows=256)
+        calls[OURS] = attend
+    for name, call in _packed_peers(q, k, v, offsets, lengths, settings).items():
+        with row.attempt(name, ours=False):
+            call()
+            calls[name] = call
+    flops = 2 * shape.heads * shape.head_dim * sum(length * (length + 1) for length in lengths)
+    row.figures = {name: settings.rate(flops, each) for name, each in median_seconds(calls, settings).items()}
+    return row.compared()
+
+
+def _packed_peers(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: Sequence[int], settings: Settings
+) -> Mapping[str, Call]:
+    if settings.gpu:
+        arguments = q, k, v, offsets, offsets, max(lengths), max(lengths), 0.0, True, False
+        return {FLASH_ATTENTION_2: lambda: torch.ops.aten._flash_attention_forward(*arguments)}
+    (peer,) = sdpa_peers(settings, causal=True)
+    sequences = list(zip(*(x.transpose(0, 1)[None].split(list(lengths), 2) for x in (q, k, v)), strict=True))
+    return {"SDPA, one by one": lambda: [peer.attend(*each) for each in sequences]}
+
+
+def _shuffled_pages(k: Tensor, v: Tensor, settings: Settings) -> tuple[Tensor, Tensor, ak.Paged]:
+    batch, _, length, _ = k.shape
+    order = torch.randperm(batch * length // _PAGE_SIZE, generator=torch.Generator().manual_seed(0)).to(k.device)
+    k, v = (x.transpose(1, 2).flatten(0, 1).unflatten(0, (-1, _PAGE_SIZE))[order] for x in (k, v))
+    return k, v, ak.Paged(order.argsort().int().view(batch, -1), _indices([length] * batch, settings))
+
+
+def _indices(values: Sequence[int], settings: Settings) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device=settings.device)
