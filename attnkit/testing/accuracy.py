@@ -151,7 +151,8 @@ def _coarsest(blueprint: Blueprint, dtype: torch.dtype) -> torch.dtype:
 def _tainted(q: Tensor, k: Tensor, v: Tensor, inputs: Mapping[str, Any]) -> bool:
     """Whether the call gives the reference a reason to hold NaN. A bias of minus infinity is none."""
     others = (torch.as_tensor(value) for value in inputs.values())
-    return not all(x.isfinite().all() for x in (q, k, v)) or any((x.isnan() | x.isposinf()).any() for x in others)
+    finite = all((x.float() if x.itemsize == 1 else x).isfinite().all() for x in (q, k, v))
+    return not finite or any((x.isnan() | x.isposinf()).any() for x in others)
 
 
 def _compare(

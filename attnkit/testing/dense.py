@@ -72,7 +72,7 @@ class Dense:
         q, k, v = tensors
         self.blueprint, self.state, self.device = blueprint, blueprint.state or Softmax(), q.device
         self.dtype, self.wide = dtype, torch.promote_types(dtype, torch.float32)
-        self.shape, self._keys = (*q.shape[:3], v.shape[3]), k.shape[2]
+        self.shape, self._keys = (*q.shape[:3], _columns(blueprint.value_reader, v)), k.shape[2]
         self._group = max(q.shape[1] // max(k.shape[1], 1), 1)
         self.scale = next(each for each in (scale, blueprint.scale, (q.shape[3] or 1) ** -0.5) if each is not None)
         q_len, kv_len = (torch.tensor(x.shape[2], dtype=torch.int32, device=q.device) for x in (q, k))
@@ -143,9 +143,10 @@ class Dense:
         return prepared
 
     def _read(self, reader: Callable[..., Any] | None, tensor: Tensor, coordinate: str) -> Tensor:
-        tensor = tensor.to(self.wide)
+        shape = (*tensor.shape[:3], _columns(reader, tensor))
+        tensor = tensor.to(self.wide if tensor.is_floating_point() else torch.int32)
         if reader is None or not tensor.numel():
-            return self._rounded(tensor)
+            return self._rounded(tensor).reshape(shape)
         tokens, columns = tensor.shape[2:]
 
         def read(b: Tensor, h: Tensor, token: Tensor, column: Tensor) -> Any:
@@ -156,7 +157,7 @@ class Dense:
 
             return self._site.at(b=b, h=h, **{coordinate: token}).call(reader, load, b, h, token, column)
 
-        return self._rounded(per_element(read, *self._indices(*(slice(0, size) for size in tensor.shape))))
+        return self._rounded(per_element(read, *self._indices(*(slice(0, size) for size in shape))))
 
     def _visible(self, site: Site) -> Tensor:
         def evaluate(mask: Any) -> Tensor:
@@ -193,6 +194,11 @@ class Dense:
             for index, place in zip((site.b, site.h, site.q_idx, site.kv_idx), places, strict=True)
         ]
         return torch.zeros_like(scores).index_put(places, per_element(modify, scores[places], *coordinates))
+
+
+def _columns(reader: Callable[..., Any] | None, tensor: Tensor) -> int:
+    """The head size once read. Only bytes hold several columns."""
+    return tensor.shape[3] * (getattr(reader, "columns_per_element", 1) if tensor.itemsize == 1 else 1)
 
 
 def widened(inputs: Mapping[str, Any]) -> dict[str, Any]:

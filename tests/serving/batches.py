@@ -3,10 +3,17 @@
 import itertools
 import math
 
+import pytest
 import torch
 
 import attnkit as ak
 from attnkit.testing import assert_accurate
+
+
+def on(*backends):
+    """Narrow the `family` fixture, where a test's kernels are not worth compiling for every back end."""
+    marked = [pytest.param(each, marks=[pytest.mark.gpu] * each.startswith("gpu")) for each in backends]
+    return pytest.mark.parametrize("family", marked, indirect=True)
 
 
 def indices(values, device):

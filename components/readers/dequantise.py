@@ -1,0 +1,84 @@
+"""Keys and values that are stored as codes and scales."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import attrs
+
+from attnkit.blueprint import register
+from attnkit.components._validators import one_of, text, whole
+from attnkit.dsl import Tile
+from attnkit.traits import Input, InvalidConfig
+
+_DIMENSIONS = {"tensor": [], "head": ["heads"], "token": ["batch", "heads", "tokens"], "slot": ["slots", "heads"]}
+
+
+@register("reader", "dequantise")
+@attrs.frozen
+class Dequantise:
+    """Read `code * scale + offset`, from a cache of fp8, of eight-bit integers, or of narrower codes in bytes."""
+
+    scale: str = attrs.field(default="scale", validator=text)
+    """The input's name."""
+    offset: str | None = attrs.field(default=None, validator=text, kw_only=True)
+    """The name of an input of zero points, shaped as the scales are."""
+    per: Literal["tensor", "head", "token", "slot"] = attrs.field(
+        default="tensor", validator=one_of(*_DIMENSIONS), kw_only=True
+    )
+    """The scales are one number, [heads], [batch, heads, tokens], or [slots, heads] for packed tokens and pages."""
+    token_group: int = attrs.field(default=1, validator=whole(1), kw_only=True)
+    """How many neighbouring tokens or slots share a scale."""
+    column_group: int | None = attrs.field(default=None, validator=whole(1), kw_only=True)
+    """How many neighbouring columns share a scale. If it is set, the scales have a last dimension of groups."""
+    bits: Literal[2, 4, 8] = attrs.field(default=8, validator=one_of(2, 4, 8), kw_only=True)
+    """The width of a code. Those of 2 and 4 bits are unsigned, and a byte's first column is in its lowest bits."""
+
+    def __attrs_post_init__(self) -> None:
+        if self.token_group > 1 and self.per not in ("token", "slot"):
+            raise InvalidConfig(f'Dequantise: token_group needs per="token" or per="slot"; got per={self.per!r}.')
+
+    @property
+    def columns_per_element(self) -> int:
+        return 8 // self.bits
+
+    @property
+    def inputs(self) -> dict[str, Input]:
+        # With no offset, its parameter must not make the call accept a further input.
+        return {"scale": Input(self.scale, kind="float"), "offset": Input(self.offset or self.scale, kind="float")}
+
+    def __call__(
+        self,
+        load: Callable[[Tile, Tile], Tile],
+        b: Tile,
+        h: Tile,
+        token: Tile,
+        column: Tile,
+        *,
+        scale: Any,
+        offset: Any,
+        kv_token: Tile | None = None,
+    ) -> Tile:
+        code = load(token, column // self.columns_per_element)
+        if self.bits < 8:
+            code = code >> column % self.columns_per_element * self.bits & (1 << self.bits) - 1
+        if self.per == "slot" and kv_token is None:
+            raise InvalidConfig('Dequantise: per="slot" serves keys and values. For queries, use per="token".')
+        indices = {"batch": b, "heads": h, "tokens": token // self.token_group}
+        if kv_token is not None:
+            indices["slots"] = kv_token // self.token_group
+        at = {name: indices[name] for name in _DIMENSIONS[self.per]}
+        if self.column_group:
+            at["column groups"] = column // self.column_group
+        # An integer times a 16-bit scale would be rounded to 16 bits, before the offset cancels most of it.
+        value = code * 1.0 * _element(self.scale, scale, at)
+        return value + _element(self.offset, offset, at) if self.offset else value
+
+
+def _element(name: str, given: Any, at: dict[str, Tile]) -> Any:
+    if given.ndim != len(at):
+        expected = f"[{', '.join(at)}]" if at else "one number"
+        raise InvalidConfig(
+            f"inputs[{name!r}]: this Dequantise takes {expected}; "
+            f"got {given.ndim} dimensions. Reshape it, or change `per`."
+        )
+    return given[tuple(at.values())] if at else given
