@@ -12,39 +12,60 @@ _SHAPE = _ROWS[1], _COLUMNS[1]
 _PRESENT = 41
 """Rows that a load may read. The others must arrive as zeros."""
 _DTYPE = DType.bfloat16
+_OTHER_BUFFERS_BYTES = 40 * 1024
 
 
 def copies(probe: Probe) -> None:
-    values = probe.integers(*_SHAPE)
+    values, features = probe.integers(*_SHAPE), probe.target.features
     source, padded = probe.given(values, _DTYPE), values * (np.arange(_ROWS[1]) < _PRESENT)[:, None]
-
-    def read(rows: Axis, columns: Axis) -> dsl.Tile:
-        return source.load(dsl.iota(rows), dsl.iota(columns), where=dsl.iota(rows) < _PRESENT)
-
     for vector in (1, 2, 4, 8):
         axes = probe.spread(_ROWS, _COLUMNS, vector)
-        probe.expect(f"range-checked load of {vector * _DTYPE.bytes} bytes", read(*axes), axes, padded)
+        probe.expect(f"range-checked load of {vector * _DTYPE.bytes} bytes", _read(source, *axes), axes, padded)
 
     axes = probe.spread(_ROWS, _COLUMNS, 8)
-    swizzled, features = MemoryLayout.panels(_ROWS, _COLUMNS, 64, 8), probe.target.features
     memory = dsl.SharedBuffer("staged", _DTYPE, MemoryLayout.rows(_COLUMNS, _ROWS, padding=8))[0]
-    memory.store(read(*probe.spread(_ROWS, _COLUMNS, 4, run=4)))
+    memory.store(_read(source, *probe.spread(_ROWS, _COLUMNS, 4, run=4)))
     dsl.barrier()
     probe.expect("transposing copy through registers", memory.load(*axes), axes, padded)
     if Feature.ASYNC_COPY in features:
-        memory = dsl.SharedBuffer("copied", _DTYPE, swizzled)[0]
-        memory.copy_async(read(*axes))
-        dsl.commit_copies()
-        dsl.wait_copies()
-        dsl.barrier()
-        probe.expect("asynchronous copy", memory.load(*axes), axes, padded)
+        _asynchronous(probe, values, padded)
     if Feature.BULK_COPY in features:
-        memory, full = dsl.SharedBuffer("bulk", _DTYPE, swizzled)[0], dsl.Signal("full", 1, arrivals=1)
+        memory = dsl.SharedBuffer("bulk", _DTYPE, MemoryLayout.panels(_ROWS, _COLUMNS, 64, 8))[0]
+        full = dsl.Signal("full", 1, arrivals=1)
         box = (dsl.iota(Axis(name, [register(size)])) for name, size in (_ROWS, _COLUMNS))
         memory.bulk_load(probe.given(values[:_PRESENT], _DTYPE).load(*box, bounded=(0,)), full)
         full.wait(0, 0)
         probe.expect("bulk copy", memory.load(*axes), axes, padded)
     _atomics(probe)
+
+
+def _read(source: dsl.Tensor, rows: Axis, columns: Axis) -> dsl.Tile:
+    return source.load(dsl.iota(rows), dsl.iota(columns), where=dsl.iota(rows) < _PRESENT)
+
+
+def _asynchronous(probe: Probe, values: np.ndarray, padded: np.ndarray) -> None:
+    """Into the top of shared memory, where an address that is cut to 16 bits would show."""
+    target, layout = probe.target, MemoryLayout.rows(_ROWS, _COLUMNS)
+    slots = (target.shared_bytes - _OTHER_BUFFERS_BYTES) // (layout.elements * _DTYPE.bytes)
+    buffer, axes = dsl.SharedBuffer("copied", _DTYPE, layout, slots), probe.spread(_ROWS, _COLUMNS, 8)
+    # Other units read than those that copied, so a wait that returns early shows too.
+    readers = probe.spread(_ROWS, _COLUMNS, 2)
+    ways = ["32-bit offsets", "64-bit offsets", *["a signal"] * (Feature.ROLES in target.features)]
+    for place, way in enumerate(ways, 1):
+        memory = buffer[slots - place]
+        # The hidden rows must be overwritten with zeros, and not merely skipped.
+        memory.store(dsl.full(1, _DTYPE, *axes))
+        dsl.barrier()
+        memory.copy_async(_read(probe.given(values, _DTYPE, narrow=way != "64-bit offsets"), *axes))
+        if way == "a signal":
+            landed = dsl.Signal("landed", 1, arrivals=PLANES * target.plane_size)
+            landed.arrive_when_copied(0)
+            landed.wait(0, 0)
+        else:
+            dsl.commit_copies()
+            dsl.wait_copies()
+            dsl.barrier()
+        probe.expect(f"asynchronous copy with {way}", memory.load(*readers), readers, padded)
 
 
 def _atomics(probe: Probe) -> None:

@@ -49,13 +49,15 @@ class Probe:
         """The layout in which the whole cube copies a tile."""
         return spread(rows, columns, planes=PLANES, lanes=self.target.plane_size, vector=vector, run=run)
 
-    def given(self, values: np.ndarray, dtype: DType = DType.float32, *, writable: bool = False) -> dsl.Tensor:
+    def given(
+        self, values: np.ndarray, dtype: DType = DType.float32, *, writable: bool = False, narrow: bool = True
+    ) -> dsl.Tensor:
         """A tensor that holds these values."""
         name, alignment = f"tensor_{len(self._contents)}", 16 // dtype.bytes
         self._contents[name] = rounded(values, dtype)
         alignment = alignment if values.shape[-1] % alignment == 0 else 1
         return dsl.Tensor(
-            name, dtype, values.shape, unit_stride=True, alignment=alignment, narrow=True, writable=writable
+            name, dtype, values.shape, unit_stride=True, alignment=alignment, narrow=narrow, writable=writable
         )
 
     def result(
