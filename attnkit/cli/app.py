@@ -66,13 +66,18 @@ def emit(
     target: TargetName,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write into.")],
     backward: Backward = False,
+    packed: Annotated[bool, typer.Option("--packed", help="Sequences lie end to end.")] = False,
+    page_size: Annotated[
+        int | None, typer.Option(min=1, max=2**30 - 1, metavar="N", help="Packed queries attend to a paged cache.")
+    ] = None,
+    kv_dtype: Annotated[str | None, typer.Option(metavar="D", help="An 8-bit cache, such as float8_e4m3fn.")] = None,
     imports: Imports = None,
 ) -> None:
     """Write source, assembly, machine code and a launch manifest. No GPU is needed."""
     blueprint = attnkit.Blueprint.load(source)
     from attnkit.cli.emit import emit
 
-    emit(blueprint, shape, target, output, backward)
+    emit(blueprint, shape, target, output, backward, packed, page_size, kv_dtype)
 
 
 @app.command()

@@ -1,7 +1,12 @@
 """`attnkit emit`."""
 
 from pathlib import Path
+from typing import Any
 
+import attrs
+import torch
+
+from attnkit._errors import InvalidInput
 from attnkit.blueprint import Blueprint
 from attnkit.blueprint.text import write_whole
 from attnkit.cli.check import choices
@@ -12,15 +17,39 @@ from attnkit.cli.printing import title
 from attnkit.cli.workload import Workload
 from attnkit.targets import get_target
 
+_CACHE_DTYPES = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "int8", "uint8")
 
-def emit(blueprint: Blueprint, shape: Shape, target_name: str, folder: Path, backward: bool) -> None:
+
+def emit(
+    blueprint: Blueprint,
+    shape: Shape,
+    target_name: str,
+    folder: Path,
+    backward: bool,
+    packed: bool,
+    page_size: int | None,
+    kv_dtype: str | None,
+) -> None:
     """Write each kernel's files, and for each pass a manifest of how to launch them. All is compiled first."""
     target = get_target(target_name)
     workload = Workload.of(blueprint, shape, target)
-    passes = Passes.trace(blueprint, workload.with_gradients() if backward else workload.problem, target)
+    problem = workload.with_gradients() if backward else workload.problem
+    passes = Passes.trace(blueprint, attrs.evolve(problem, **_serving(packed, page_size, kv_dtype, backward)), target)
     files = exported_files(passes, {"problem": workload.record(), "implementation": choices(passes.config)})
     folder.mkdir(parents=True, exist_ok=True)
     print(f"{title(blueprint)} for {target}: {workload}")
     for name, contents in files.items():
         write_whole(folder / name, contents)
         print(f"  {folder / name} ({len(contents)} bytes)")
+
+
+def _serving(packed: bool, page_size: int | None, kv_dtype: str | None, backward: bool) -> dict[str, Any]:
+    """The fields of a problem that these options set."""
+    if kv_dtype not in (None, *_CACHE_DTYPES):
+        raise InvalidInput(f"--kv-dtype: expected one of {', '.join(_CACHE_DTYPES)}; got {kv_dtype!r}.")
+    if backward and (page_size or kv_dtype):
+        raise InvalidInput("--backward: a paged or quantised cache has no gradient. Use dense or --packed tensors.")
+    fields: dict[str, Any] = {"kv_dtype": getattr(torch, kv_dtype)} if kv_dtype else {}
+    if page_size:
+        return fields | {"sequences": "paged", "page_size": page_size}
+    return fields | {"sequences": "packed" if packed else "dense"}

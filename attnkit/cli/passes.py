@@ -8,6 +8,7 @@ import attrs
 import torch
 
 from attnkit.blueprint import Blueprint, Config
+from attnkit.components.kernels.append import Appended, append_kernel
 from attnkit.dsl import Kernel
 from attnkit.ops.autograd import is_reproducible
 from attnkit.ops.call import Call
@@ -24,7 +25,7 @@ class Passes:
     config: Config
     call: Call
     kernels: dict[str, Sequence[Kernel]]
-    """Of "forward" and, if the problem has one, of "backward", in launch order."""
+    """Of "forward", and of "backward" and "append" where the problem has them, in launch order."""
 
     @classmethod
     def trace(cls, blueprint: Blueprint, problem: Problem, target: Target) -> Passes:
@@ -35,4 +36,23 @@ class Passes:
             others = {f"input_{name}": x for name, x in problem.inputs.items()} | (traced.captures.tensors(roots) or {})
             wanted = {"query", "key", "value", *(name for name, x in others.items() if getattr(x, "requires_grad", 0))}
             kernels["backward"] = traced.backward_kernels(roots, frozenset(wanted), is_reproducible(blueprint))
+        if problem.sequences == "paged":
+            parts = _appended("k", "key", call), _appended("v", "value", call)
+            kernels["append"] = [append_kernel(target, parts, packed=True, paged=True)]
         return cls(traced.config, call, kernels)
+
+
+def _appended(name: str, role: str, call: Call) -> Appended:
+    """Floats are scaled and rounded into an fp8 cache. Integer codes are copied as they are."""
+    signature, stored = call.signature, call.signature.stored(role)
+    kept = stored.dtype if stored else signature.dtype
+    format = stored.format if stored and stored.format.startswith("float8") else None
+    return Appended(
+        name,
+        call.views[role].shape[3],
+        given=signature.dtype if format else kept,
+        stored=kept,
+        format=format,
+        scaled="number" if format else None,
+        aligned=signature.aligned,
+    )

@@ -63,7 +63,7 @@ def static_rows(entry: dict[str, Any]) -> list[tuple[str, str]]:
         resources.append(f"not compiled: {entry['not_compiled']}")
     else:
         resources[:0] = [f"{entry['registers']} registers", f"{entry['spills']} spilled"]
-        resources += [f"{entry['occupancy']} waves a SIMD"] * (entry["occupancy"] is not None)
+        resources += [f"waves a SIMD: {entry['occupancy']}"] * (entry["occupancy"] is not None)
     rows = [("resources", ", ".join(resources))]
     if loop := entry.get("loop"):
         counts = (f"{loop[name]:.4g} {_LABELS.get(name, name)}" for name in attrs.fields_dict(LoopMix))

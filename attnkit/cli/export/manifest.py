@@ -9,6 +9,7 @@ import attnkit
 from attnkit.backends import cpu, gpu
 from attnkit.backends.host import describe
 from attnkit.backends.signature import Argument
+from attnkit.cli.export.conventions import of_append, of_attention
 from attnkit.cli.export.operands import Operands
 from attnkit.cli.export.rules import rule_of
 from attnkit.cli.passes import Passes
@@ -28,7 +29,7 @@ def exported_files(passes: Passes, about: dict[str, Any]) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
     target = passes.config.request.target
     for name, kernels in passes.kernels.items():
-        operands = Operands(passes, name)
+        operands = Operands(kernels, of_append(passes) if name == "append" else of_attention(passes, name))
         manifest = {
             "format": FORMAT,
             "name": passes.config.blueprint.name,
@@ -49,10 +50,10 @@ def exported_files(passes: Passes, about: dict[str, Any]) -> dict[str, bytes]:
 
 
 def _stems(name: str, kernels: Sequence[Kernel]) -> list[str]:
-    """The kernel that attends is called forward; any other is called by its pass, its place in it and its symbol."""
+    """A pass with one main kernel lends it its name. Any other is called by its pass, its place and its symbol."""
     symbols = [re.sub(r"\W", "_", kernel.name.removeprefix(f"{name}_")) for kernel in kernels]
     stems = [f"{name}_{index}_{symbol}" for index, symbol in enumerate(symbols)]
-    if name == "forward":
+    if name != "backward":
         stems[next(index for index, kernel in enumerate(kernels) if name in kernel.name)] = name
     return stems
 

@@ -18,6 +18,13 @@ def size(tensor: str, dim: int) -> Rule:
     return ["size", tensor, dim]
 
 
+def tensors_in(rule: Rule | None) -> list[str]:
+    """The tensors that a rule reads."""
+    if not isinstance(rule, list) or rule[0] == "scalar":
+        return []
+    return [rule[1]] if rule[0] in ("size", "stride") else [name for each in rule[1:] for name in tensors_in(each)]
+
+
 def rule_of(node: Node) -> Rule:
     """What the host computes for this node."""
     if not node.dtype.is_float:
