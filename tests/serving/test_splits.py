@@ -1,0 +1,78 @@
+"""Keys that are split among cubes, and merged by the state."""
+
+import pytest
+import torch
+
+import attnkit as ak
+from attnkit.components import Causal, Normaliser, Sigmoid, SlidingWindow, Softmax, Softpick, StickBreaking
+
+from .batches import Batch, on, same_bits
+
+CAUSAL = ak.Attention(mask=Causal())
+
+
+class Retention(Normaliser):
+    def weight(self, score):
+        return score
+
+    def term(self, score):
+        return score.abs()
+
+    def factor(self, total):
+        return 1 / total.clamp(min=1)
+
+
+@pytest.mark.parametrize("splits", [None, 1, 2, 11])
+def test_any_number_of_splits_gives_the_whole(family, splits):
+    batch = Batch(family, [1, 3, 1], [400, 70, 0])
+    batch.check(CAUSAL, batch.paged(), num_splits=splits)
+
+
+def test_prefill_can_be_split_too(family):
+    batch = Batch(family, [21, 1], [200, 70])
+    batch.check(CAUSAL, batch.paged(), num_splits=3)
+
+
+@pytest.mark.parametrize("splits", [1, 4, 64])
+def test_splits_that_a_window_leaves_empty_add_nothing_and_a_sink_counts_once(family, splits):
+    batch, attend = Batch(family, [1], [512]), ak.Attention(mask=Causal() & SlidingWindow(5), state=Softmax(sinks=True))
+    call = {"q": batch.q[0], "k": batch.k[0], "v": batch.v[0]}
+    batch.check(attend, call, {"sinks": family.randn(4)}, num_splits=splits)
+
+
+def test_an_ordered_state_is_merged_in_order(family):
+    def faint(score, b, h, q_idx, kv_idx):
+        """Leaves enough of the stick for every split to matter."""
+        return score - 5
+
+    batch = Batch(family, [1, 2], [300, 90])
+    batch.check(ak.Attention(score=faint, mask=Causal(), state=StickBreaking()), batch.paged(), num_splits=5)
+
+
+@on("interpret-sm_90", "interpret-gfx942", "interpret-cpu")
+@pytest.mark.parametrize("state", [Sigmoid(bias=-5.0), Softpick(), Retention()], ids=lambda each: type(each).__name__)
+def test_other_states_merge_their_splits(family, state):
+    batch = Batch(family, [1, 2, 1], [300, 90, 0])
+    batch.check(ak.Attention(mask=Causal(), state=state), batch.paged(), num_splits=5)
+
+
+def test_splits_merge_at_huge_logits(family):
+    batch = Batch(family, [1, 3], [400, 70])
+    out, lse = CAUSAL(**batch.paged(), num_splits=4, scale=1e3, return_lse=True)
+    batch.verify(CAUSAL, out, lse, scale=1e3)
+
+
+@pytest.mark.parametrize("splits", [None, 3])
+def test_a_batch_invariant_sequence_has_the_same_bits_in_any_company(family, splits):
+    batch, options = Batch(family, [1, 60, 1], [300, 90, 700]), {"batch_invariant": True, "num_splits": splits}
+    together = batch.check(CAUSAL, batch.paged(), **options).split(batch.q_lengths)
+    for b, expected in enumerate(together):
+        alone = Batch(family, batch.q_lengths[b : b + 1], batch.kv_lengths[b : b + 1])
+        alone.q, alone.k, alone.v = [batch.q[b]], [batch.k[b]], [batch.v[b]]
+        assert same_bits(CAUSAL(**alone.paged(), **options), expected)
+
+
+@pytest.mark.parametrize("splits", [0, -1, 2.0, 10**6])
+def test_a_bad_number_of_splits_is_refused(splits):
+    with pytest.raises(ak.InvalidInput, match="num_splits"):
+        CAUSAL(*torch.zeros(3, 1, 1, 1, 8), num_splits=splits)
