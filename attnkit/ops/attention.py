@@ -96,15 +96,18 @@ class Attention(torch.nn.Module):
         the same bits in any batch. `out` receives the output, divided by `out_scale` if it is an 8-bit float.
         `workspace` is scratch memory to use in place of a fresh allocation.
         """
-        if batch_invariant or not (sequences is selected is num_splits is out is out_scale is workspace is None):
-            options = sequences, selected, num_splits, batch_invariant, out, out_scale, workspace
-            call = self._arranged_eagerly if torch.compiler.is_compiling() else self._arranged
-            return call((q, k, v), inputs, scale, return_lse, options)
-        if torch.compiler.is_compiling() and _in_dynamo():
-            from attnkit.ops.dynamo import compiled_call  # importing Dynamo takes seconds
+        plain = not batch_invariant and sequences is selected is num_splits is out is out_scale is workspace is None
+        compiling = torch.compiler.is_compiling() and _in_dynamo()
+        if plain and not compiling:
+            return self._attend(q, k, v, inputs, scale, return_lse, DENSE)
+        options = sequences, selected, num_splits, batch_invariant, out, out_scale, workspace
+        if not compiling:
+            return self._arranged((q, k, v), inputs, scale, return_lse, options)
+        if out is not None or workspace is not None:  # the operators write to nothing that they are given
+            return self._arranged_eagerly((q, k, v), inputs, scale, return_lse, options)
+        from attnkit.ops.dynamo import compiled_call  # importing Dynamo takes seconds
 
-            return compiled_call(self, [q, k, v], inputs, scale, return_lse)
-        return self._attend(q, k, v, inputs, scale, return_lse, DENSE)
+        return compiled_call(self, (q, k, v), inputs, scale, return_lse, options)
 
     def _arranged(
         self, tensors: tuple[Any, Any, Any], inputs: Any, scale: Any, lse: bool, options: tuple[Any, ...]

@@ -16,6 +16,7 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import NewGlobalVariable, PythonModuleVariable, VariableTracker
 
 from attnkit._errors import InvalidInput
+from attnkit.ops.arrangement import arrange, repacked
 from attnkit.ops.fingerprint import Walk
 from attnkit.ops.library import attend
 from attnkit.ops.usage import Usage, usage_of
@@ -25,17 +26,29 @@ if TYPE_CHECKING:
 
 
 def compiled_call(
-    attention: Attention, tensors: list[torch.Tensor], inputs: Any, scale: float | None, return_lse: bool
+    attention: Attention, tensors: tuple[Any, Any, Any], inputs: Any, scale: Any, lse: bool, options: tuple[Any, ...]
 ) -> Any:
-    """Put one call into the graph."""
+    """Put one call into the graph. `options` are the arguments of `arrange`."""
     if inputs is not None and not isinstance(inputs, Mapping):
         raise InvalidInput("inputs: expected a mapping from names to tensors or numbers.")
     observed: Any = None
     comptime(_observe)
+    q, k, v, arrangement = arrange(tensors, *options)
     results = attend(
-        observed[0], observed[1:], tensors, dict(inputs or {}), scale, bool(return_lse), attention.training
+        observed[0],
+        observed[1:],
+        [q, k, v],
+        dict(inputs or {}),
+        scale,
+        lse=bool(lse),
+        training=attention.training,
+        arrangement=tuple(arrangement)[:5],
+        indices=arrangement.indices,
+        check=options[0] is not None and options[0].check,
     )
-    return (results[0], results[1]) if return_lse else results[0]
+    if arrangement.queries == "packed":
+        results = [repacked(each) for each in results]
+    return (results[0], results[1]) if lse else results[0]
 
 
 def _observe(context: ComptimeContext) -> None:

@@ -3,7 +3,7 @@
 They are pure: the dropout seed, and whatever user code computes from captured tensors, are nodes of the graph.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -14,10 +14,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from attnkit._errors import InvalidInput
 from attnkit.blueprint import Blueprint
+from attnkit.ops.arrangement import DENSE
 from attnkit.ops.autograd import final, is_reproducible
 from attnkit.ops.backward import run_backward
 from attnkit.ops.call import View, autocast, check_tensors, describe_call, like_queries
-from attnkit.ops.forward import Wishes, draw_seed, with_contiguous_rows
+from attnkit.ops.forward import Wishes, draw_seed
 from attnkit.ops.recordings import RECORDINGS, SETTINGS, Recording
 from attnkit.traits import Signature
 
@@ -27,9 +28,12 @@ def attention(
     recording: str, operands: list[Tensor], numbers: Sequence[Number], scale: float | None, seed: Tensor | None
 ) -> list[Tensor]:
     """The output, the LSE if it is wanted, and what the backward pass needs besides."""
-    launch, tensors = RECORDINGS[recording].launch(operands, numbers, scale)
-    output, lse, kept = launch.plan.run(tensors, seed)
-    return [each for each in (output, lse, *kept) if each is not None and each is not seed]
+    recorded = RECORDINGS[recording]
+    (plan, _, _), tensors = recorded.launch(operands, numbers, scale)
+    recorded.check_indices(operands)
+    output, lse, kept = plan.run(tensors, seed)
+    by_name = {"output": output, "lse": lse, **dict(zip(plan.specialised.saved, kept, strict=False))}
+    return [each for name in recorded.results if (each := by_name[name]) is not None]
 
 
 @attention.register_fake
@@ -37,12 +41,11 @@ def _attention_shapes(
     recording: str, operands: list[Tensor], numbers: Sequence[Number], scale: float | None, seed: Tensor | None
 ) -> list[Tensor]:
     recorded, q = RECORDINGS[recording], operands[0]
-    names = ["output", *["lse"] * recorded.wishes.lse, *recorded.outline.saved * recorded.wishes.gradients]
     return [
-        q.new_empty_strided(*like_queries(View.of(q), operands[2].shape[3]))
+        q.new_empty_strided(*like_queries(View.of(q), recorded.outline.value_dim))
         if name in ("output", "attended")
         else q.new_empty(q.shape[:3], dtype=recorded.outline.wide)
-        for name in names
+        for name in recorded.results
     ]
 
 
@@ -58,10 +61,11 @@ def attention_backward(
 ) -> list[Tensor]:
     """The gradients of the operands that want them. `results` are the output, what was kept, and any seed."""
     recorded = RECORDINGS[recording]
-    operands = [*with_contiguous_rows(*operands[:3]), *operands[3:]]
+    operands = [*(each if each.stride(3) == 1 else each.contiguous() for each in operands[:3]), *operands[3:]]
     (plan, backward, names), tensors = recorded.launch(operands, numbers, scale)
     assert backward is not None
-    results = [plan.restore(name, each) for name, each in zip(plan.saved_order[len(tensors) :], results, strict=True)]
+    by_name = dict(zip(("output", *recorded.outline.saved, "seed"), results, strict=False))
+    results = [plan.restore(name, by_name[name]) for name in plan.saved_order[len(tensors) :]]
     found = dict(zip(plan.operands, run_backward(plan, backward, tensors, results, d_output, d_lse), strict=True))
     return [
         _as_promised(found[names[place]], operands[place], view)
@@ -119,32 +123,28 @@ attention.register_autograd(_differentiate, setup_context=_save)
 
 
 @torch.compiler.allow_in_graph
-def attend(
-    setting: str,
-    roots: Sequence[Tensor],
-    tensors: Sequence[Tensor],
-    inputs: dict[str, Any],
-    scale: float | None,
-    lse: bool,
-    training: bool,
-) -> list[Tensor]:
+def attend(*args: Any, **options: Any) -> list[Tensor]:
     """The output and, if it is wanted, the LSE. Dynamo does not look inside; AOTAutograd runs it on fake tensors."""
-    return attention(*arguments(setting, roots, tensors, inputs, scale, lse, training))[: 1 + lse]
+    return attention(*record(*args, **options))[: 1 + options["lse"]]
 
 
-def arguments(
+def record(
     name: str,
     roots: Sequence[Tensor],
     tensors: Sequence[Tensor],
-    inputs: dict[str, Any],
+    inputs: Mapping[str, Any],
     scale: float | None,
+    *,
     lse: bool,
     training: bool,
+    arrangement: Sequence[Any] = (),
+    indices: Mapping[str, Tensor] = DENSE.indices,
+    check: bool = False,
 ) -> tuple[str, list[Tensor], list[Number], float | None, Tensor | None]:
-    """Record a call, and give the operator's arguments. Lengths are checked when it runs, so they stay symbolic."""
+    """Record a call in a setting, and give the operator's arguments. Lengths are checked only when it runs."""
     if any(not isinstance(each, Tensor) or each.ndim != 4 for each in tensors):
-        check_tensors(*tensors)
-    q, k, v = with_contiguous_rows(*map(autocast, tensors))
+        check_tensors(tensors[0], tensors[1], tensors[2])
+    q, k, v = (autocast(each if each.stride(3) == 1 else each.contiguous()) for each in tensors)
     setting = SETTINGS[name]
     blueprint, _ = next(setting.present())
     dropout = training and blueprint.dropout > 0
@@ -155,13 +155,17 @@ def arguments(
     given = {key: inputs[key] for key in sorted(inputs) if isinstance(inputs[key], Tensor)}
     numbers = {key: value for key, value in inputs.items() if key not in given}
     captured = outline.captures.tensors(roots) or {}
-    operands = [q, k, v, *given.values(), *(captured[each] for each in outline.captures.varying().values())]
+    computed = [captured[each] for each in outline.captures.varying().values()]
+    operands = [q, k, v, *given.values(), *indices.values(), *computed]
     wanted = tuple(each.requires_grad and torch.is_grad_enabled() for each in operands)
     recording = Recording(
         setting=setting,
         outline=outline,
         tensor_inputs=tuple(given),
         number_inputs=tuple(numbers),
+        arrangement=tuple(int(each) if isinstance(each, torch.SymInt) else each for each in arrangement),
+        indices=tuple(indices),
+        check=check,
         wanted=wanted,
         wishes=Wishes(lse, any(wanted), dropout),
         reproducible=is_reproducible(blueprint),
@@ -170,9 +174,9 @@ def arguments(
 
 
 def _signature(
-    blueprint: Blueprint, tensors: Sequence[Tensor], inputs: dict[str, Any], scale: float | None, dropout: bool
+    blueprint: Blueprint, tensors: Sequence[Tensor], inputs: Mapping[str, Any], scale: float | None, dropout: bool
 ) -> Signature:
-    """The signature of a call like this one, whatever its lengths."""
+    """The signature of a dense call like this one, whatever its lengths."""
     rows = [(int(each.shape[3]), each.dtype) for each in tensors]
     with _disable_current_modes():
         q, k, v = (torch.empty(1, 1, 1, size, dtype=dtype, device="meta") for size, dtype in rows)

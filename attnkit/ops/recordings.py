@@ -18,12 +18,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 from attnkit._errors import Unavailable
 from attnkit.blueprint import Blueprint
 from attnkit.blueprint.selection import selection_key
+from attnkit.ops.arrangement import Arrangement, check_values
 from attnkit.ops.call import describe_call
 from attnkit.ops.captures import Captures, Snapshot
 from attnkit.ops.forward import ForwardPlan, Wishes, layout_of
 from attnkit.ops.modes import choose_executor, override, running_on
 from attnkit.ops.plan import Runnable
 from attnkit.ops.recent import Recent
+from attnkit.ops.sequences import Packed, Paged
 from attnkit.ops.specialised import Specialised, Traced, specialise
 from attnkit.runtime.executor import Executor
 from attnkit.traits import Signature
@@ -61,6 +63,7 @@ class Outline(NamedTuple):
     saved: tuple[str, ...]
     wide: torch.dtype
     has_lse: bool
+    value_dim: int
 
 
 @attrs.frozen
@@ -93,7 +96,9 @@ class Setting:
                 blueprint, seen = next(holders)
                 traced = Traced(blueprint, seen.roots, signature, choose_executor(device).target, device)
             wide = getattr(torch, traced.config.request.dtype("scores").name)
-            known.append(Outline(traced.captures, tuple(traced.saved), wide, traced.config.state.has_lse))
+            known.append(
+                Outline(traced.captures, tuple(traced.saved), wide, traced.config.state.has_lse, signature.value_dim)
+            )
         return found[0]
 
 
@@ -108,12 +113,17 @@ class Launch(NamedTuple):
 
 @attrs.frozen(kw_only=True)
 class Recording:
-    """One call in a graph. Its operands are q, k, v, the tensor inputs, and what is captured or computed from that."""
+    """One call in a graph. Its operands are q, k, v, the tensor inputs, the indices, and what hooks capture."""
 
     setting: Setting
     outline: Outline
     tensor_inputs: tuple[str, ...]
     number_inputs: tuple[str, ...]
+    arrangement: tuple[Any, ...]
+    """The fields of an `Arrangement` that come before its tensors."""
+    indices: tuple[str, ...]
+    check: bool
+    """Whether indices are checked even where that waits for a device."""
     wanted: tuple[bool, ...]
     """Which operands get gradients."""
     wishes: Wishes
@@ -121,20 +131,45 @@ class Recording:
     _kernels: dict[Signature, tuple[Specialised, Runnable | None, list[str]]] = attrs.field(factory=dict, eq=False)
     _launches: Recent[Launch] = attrs.field(factory=lambda: Recent(256), eq=False)
 
+    @property
+    def results(self) -> list[str]:
+        """The names of what the forward operator returns."""
+        return ["output", *["lse"] * self.wishes.lse, *self.outline.saved * self.wishes.gradients]
+
+    @property
+    def _given(self) -> int:
+        """How many operands the caller gave."""
+        return 3 + len(self.tensor_inputs) + len(self.indices)
+
+    def _arranged(self, operands: Sequence[torch.Tensor]) -> Arrangement:
+        indices = dict(zip(self.indices, operands[3 + len(self.tensor_inputs) : self._given], strict=True))
+        return Arrangement(*self.arrangement)._replace(indices=indices)
+
+    def check_indices(self, operands: Sequence[torch.Tensor]) -> None:
+        """Look at offsets, lengths and pages, where an eager call would."""
+        if not self.indices or not (self.check or operands[0].is_cpu):
+            return
+        found = self._arranged(operands).indices
+        if "cu_seqlens_k" in found:
+            check_values(Packed(found["cu_seqlens_q"], found["cu_seqlens_k"], check=True), *operands[:2])
+        elif "kv_lens" in found:
+            paged = Paged(found.get("block_table"), found["kv_lens"], found.get("cu_seqlens_q"), check=True)
+            check_values(paged, *operands[:2])
+
     def launch(
         self, operands: Sequence[torch.Tensor], numbers: Sequence[Any], scale: float | None
     ) -> tuple[Launch, list[torch.Tensor]]:
         """The kernels for these arguments, and the operands as those take them."""
         q, k, v = operands[:3]
-        aligned = (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16 == 0
-        key = layout_of(dict(enumerate((*operands, *numbers)))), scale, aligned, torch.get_num_threads()  # type: ignore[arg-type]
+        addresses = (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16 == 0, k.data_ptr() == v.data_ptr()
+        layouts = layout_of({str(place): each for place, each in enumerate((*operands, *numbers))})
+        key = layouts, addresses, scale, torch.get_num_threads()
         launch = self._launches.get(key) or self._launches.keep(key, self._plan(operands, numbers, scale))
-        given = 3 + len(self.tensor_inputs)
-        return launch, [*operands[:given], *self._captured(launch.plan.specialised, operands).values()]
+        return launch, [*operands[: self._given], *self._captured(launch.plan.specialised, operands).values()]
 
     def _captured(self, specialised: Specialised, operands: Sequence[torch.Tensor]) -> Mapping[str, torch.Tensor]:
         recipes = self.outline.captures.varying()
-        return specialised.captures.named(dict(zip(recipes, operands[3 + len(self.tensor_inputs) :], strict=True)))
+        return specialised.captures.named(dict(zip(recipes, operands[self._given :], strict=True)))
 
     def _plan(self, operands: Sequence[torch.Tensor], numbers: Sequence[Any], scale: float | None) -> Launch:
         (q, k, v), given = operands[:3], (*numbers, *operands[3:])
@@ -142,7 +177,7 @@ class Recording:
         # Once the hooks have moved on, as they may have by the backward pass, only the kernels have their blueprint.
         known = next(iter(self._kernels.values()), None)
         blueprint = known[0].config.blueprint if known else next(self.setting.present())[0]
-        call = describe_call(blueprint, q, k, v, inputs, scale, self.wishes.dropout)
+        call = describe_call(blueprint, q, k, v, inputs, scale, self.wishes.dropout, self._arranged(operands))
         if call.signature not in self._kernels:
             self._kernels[call.signature] = self._build(call.signature, q.device)
         specialised, backward, names = self._kernels[call.signature]
@@ -156,7 +191,7 @@ class Recording:
         blueprint, seen = next(each for each in holders if captures.suit(each[1].roots))
         with running_on(self.setting.executor):
             specialised = specialise(blueprint, seen, signature, device)
-        names = ["query", "key", "value", *(f"input_{name}" for name in self.tensor_inputs)]
+        names = ["query", "key", "value", *(f"input_{name}" for name in self.tensor_inputs), *self.indices]
         names += [specialised.captures.varying()[recipe] for recipe in captures.varying()]
         wanted = frozenset(name for name, each in zip(names, self.wanted, strict=True) if each)
         return specialised, specialised.backward(seen.roots, wanted, self.reproducible) if wanted else None, names

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, Literal
 
-import attrs
 import torch
 
 from attnkit._errors import InvalidInput
@@ -25,7 +25,8 @@ def check_offsets(name: str, offsets: torch.Tensor, total: int) -> None:
             raise InvalidInput(f"{name}[{index}] is {offset}. Offsets start at 0, never decrease, and end by {total}.")
 
 
-@attrs.frozen(eq=False)
+# Dynamo can trace the construction of a frozen dataclass, but not that of a frozen attrs class.
+@dataclasses.dataclass(frozen=True, eq=False)
 class Packed:
     """Sequences that lie end to end in [total, heads, dim] tensors. Sequence b runs from offset b to offset b + 1.
 
@@ -34,9 +35,9 @@ class Packed:
 
     cu_seqlens_q: torch.Tensor
     cu_seqlens_k: torch.Tensor
-    check: bool = attrs.field(default=False, kw_only=True)
+    check: bool = dataclasses.field(default=False, kw_only=True)
 
-    def __attrs_post_init__(self) -> None:
+    def __post_init__(self) -> None:
         check_indices("cu_seqlens_q", self.cu_seqlens_q, 1)
         check_indices("cu_seqlens_k", self.cu_seqlens_k, 1)
         if len(self.cu_seqlens_q) != len(self.cu_seqlens_k) or not len(self.cu_seqlens_q):
@@ -46,7 +47,7 @@ class Packed:
             )
 
 
-@attrs.frozen(eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Paged:
     """Keys and values in a cache: key j of sequence b is in slot j % page_size of page block_table[b, j // page_size].
 
@@ -58,10 +59,10 @@ class Paged:
     block_table: torch.Tensor | None
     kv_lens: torch.Tensor
     cu_seqlens_q: torch.Tensor | None = None
-    layout: Literal["NHD", "HND"] = attrs.field(default="NHD", kw_only=True)
-    check: bool = attrs.field(default=False, kw_only=True)
+    layout: Literal["NHD", "HND"] = dataclasses.field(default="NHD", kw_only=True)
+    check: bool = dataclasses.field(default=False, kw_only=True)
 
-    def __attrs_post_init__(self) -> None:
+    def __post_init__(self) -> None:
         check_indices("kv_lens", self.kv_lens, 1)
         if self.layout not in ("NHD", "HND"):
             raise InvalidInput(f'layout: expected "NHD" or "HND"; got {self.layout!r}.')

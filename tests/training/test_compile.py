@@ -103,6 +103,40 @@ def test_a_shape_that_user_code_reads_is_never_stale(interpreted, graphs):
         assert_same(call(q, k, v), (scores_of(q, k) + table[torch.arange(30) % size]).softmax(-1) @ v, [q, table])
 
 
+@pytest.mark.parametrize("built", ["inside", "outside"])
+def test_packed_sequences_train_in_one_graph_and_their_offsets_are_checked(interpreted, graphs, built):
+    layer = Layer().double()
+
+    def call(q, k, v, sequences):
+        sequences = ak.Packed(sequences, sequences) if built == "inside" else sequences
+        out, lse = layer.attend(q, k, v, sequences=sequences, return_lse=True)
+        return out + lse[..., None].exp()
+
+    def arguments(*offsets):
+        given = torch.tensor(offsets, dtype=torch.int32)
+        tensors = leaves((offsets[-1], 2, 8), (offsets[-1], 1, 8), (offsets[-1], 1, 8))
+        return *tensors, given if built == "inside" else ak.Packed(given, given)
+
+    layer.attend.components[1].keys.fill_(True)
+    graph = compiled(call, graphs, dynamic=True)
+    for given in (arguments(0, 20, 20, 45), arguments(0, 7, 30, 31, 50)):
+        assert_same(graph(*given), call(*given), [*given[:3], *layer.parameters()])
+    assert graphs.frame_count == 1
+    with pytest.raises(ak.InvalidInput, match="never decrease"):
+        graph(*arguments(0, 20, 10, 45))
+
+
+def test_decoding_from_pages_compiles(interpreted, graphs):
+    attend, (q, k, v) = ak.Attention(mask=Causal()), leaves((2, 2, 1, 8), (6, 16, 1, 8), (6, 16, 1, 8))
+    table, lengths = torch.randperm(6).int().view(2, 3), torch.tensor([40, 17], dtype=torch.int32)
+
+    def call(q, k, v):
+        return attend(q, k, v, sequences=ak.Paged(table, lengths), num_splits=2)
+
+    with torch.no_grad():
+        assert torch.equal(compiled(call, graphs)(q, k, v), call(q, k, v))
+
+
 class Gain(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -234,7 +268,7 @@ def test_the_operators_pass_opcheck(interpreted, training):
     name, *roots = attend._observed
     tensors = [each.detach().transpose(1, 2).contiguous().transpose(1, 2).requires_grad_() for each in (q, k, v)]
     with torch.set_grad_enabled(training):
-        recording, operands, *rest = library.arguments(name, roots, tensors, inputs, None, training, training)
+        recording, operands, *rest = library.record(name, roots, tensors, inputs, None, lse=training, training=training)
     operands = [each.detach().requires_grad_(training) for each in operands]
     assert set(torch.library.opcheck(library.attention, (recording, operands, *rest)).values()) == {"SUCCESS"}
     if training:
