@@ -1,0 +1,16 @@
+import runpy
+from pathlib import Path
+
+import torch
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "train_language_model.py"
+
+
+def test_the_loss_falls_and_follows_the_dense_implementations(request):
+    threads = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
+    torch.set_num_threads(1)
+    example = runpy.run_path(str(EXAMPLE))
+    ours, theirs = (torch.tensor(list(example["train"](example[name], 25))) for name in ("fused", "dense"))
+    assert ours[-1] < ours[0] - 2
+    torch.testing.assert_close(ours, theirs)
