@@ -11,7 +11,8 @@ def spread(
     """Deal a (name, size) by (name, size) tile to units, each taking blocks of `run` rows by `vector` columns.
 
     Neighbouring lanes take neighbouring columns, so that global accesses coalesce. A run above 1 is for a
-    copy that transposes: there lanes alternate between the axes, which spreads their stores over the banks.
+    copy that transposes: there lanes alternate between the axes, and neighbours are eight columns apart, which
+    spreads their stores over the banks.
     """
     run, vector = gcd(run, rows[1]), gcd(vector, columns[1])
     down, across = rows[1] // run, columns[1] // vector
@@ -22,6 +23,7 @@ def spread(
     down, across = down // lanes_down // more_down, across // first // second
     planes_down = gcd(down, planes)
     planes_across = gcd(across, planes // planes_down)
+    nearer = gcd(second, max(8 // vector, 1)) if run > 1 else 1
     row_digits = (
         register(run),
         lane(lanes_down, first),
@@ -31,8 +33,9 @@ def spread(
     )
     column_digits = (
         register(vector),
+        lane(nearer, first * lanes_down),
         lane(first),
-        lane(second, first * lanes_down),
+        lane(second // nearer, first * lanes_down * nearer),
         plane(planes_across, planes_down),
         register(across // planes_across),
     )

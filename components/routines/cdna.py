@@ -1,4 +1,4 @@
-"""MFMA, with keys and values staged through registers."""
+"""MFMA. Keys and values go straight to shared memory where the chip can do that, and else through registers."""
 
 from collections.abc import Iterator
 
@@ -6,14 +6,17 @@ import attrs
 
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
 from attnkit.components.batch.grid import Grid
-from attnkit.components.routines._common import for_backward, matrix_instruction, widest_head
+from attnkit.components.routines._common import copies_verbatim, for_backward, matrix_instruction, widest_head
 from attnkit.components.schedule.prefetch import Prefetch
+from attnkit.components.schedule.staggered import Staggered
+from attnkit.components.stage.async_copy import AsyncCopy
 from attnkit.components.stage.attention import PartitionedStage
 from attnkit.components.stage.gradient import GradientStage
 from attnkit.components.stage.partitioners import PlanePartitioner
 from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.tile.matrix import MatrixTile
 from attnkit.components.tile.register import RegisterTile
+from attnkit.targets import Feature
 from attnkit.traits import Pass, Request
 
 
@@ -32,6 +35,14 @@ class _Cdna:
         return None if instruction.family == "mfma" else "the target has no MFMA"
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
+        staged = list(self._staged(request, forced))
+        direct = Feature.ASYNC_COPY in request.target.features and copies_verbatim(request, blueprint)
+        for buffers in (3, 2) if direct and staged[0].planes == 8 else ():
+            components = attrs.evolve(staged[0].components, memory=AsyncCopy(buffers), schedule=Staggered())
+            yield attrs.evolve(staged[0], components=components)
+        yield from staged
+
+    def _staged(self, request: Request, forced: Implementation) -> Iterator[Proposal]:
         dtype = request.dtype("key")
         row_bytes = widest_head(request) * dtype.bytes
         # The 16-wide instructions halve the registers that a head takes.
@@ -44,7 +55,7 @@ class _Cdna:
                 tile=MatrixTile(instruction.name),
                 partitioner=PlanePartitioner(),
                 stage=PartitionedStage(),
-                memory=RegisterStaged(),
+                memory=RegisterStaged(2 if isinstance(forced.schedule, Staggered) else 1),
                 schedule=Prefetch(),
                 batch=Grid(),
             )
@@ -56,7 +67,7 @@ class _Cdna:
         # Four planes leave each its SIMD's whole register file.
         stage = GradientStage(split=widest_head(request) > 256)
         for planes in (4, 2, 1):
-            for proposal in self.propose(request, forced, blueprint):
+            for proposal in self._staged(request, forced):
                 if proposal.columns <= 32:
                     yield for_backward(proposal, stage, planes=planes)
         if forced.tile is None:  # FMA takes fewer tokens at a time than any matrix instruction, so wide heads fit

@@ -4,14 +4,18 @@ from collections.abc import Iterator
 
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
 from attnkit.components.batch.grid import Grid
-from attnkit.components.routines._common import for_backward, matrix_instruction, widest_head
+from attnkit.components.routines._common import matrix_instruction, widest_head
 from attnkit.components.schedule.prefetch import Prefetch
-from attnkit.components.stage.attention import PartitionedStage
+from attnkit.components.stage.attention import PartitionedStage, Place
 from attnkit.components.stage.gradient import GradientStage
 from attnkit.components.stage.partitioners import PlanePartitioner
 from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.tile.matrix import MatrixTile
+from attnkit.layout import Axis
 from attnkit.traits import Pass, Request
+
+_FOR_TILES = 184
+"""Of a unit's 256 registers. Addresses, fragments and the running state take the rest."""
 
 
 class _Rdna:
@@ -26,28 +30,42 @@ class _Rdna:
         return None if instruction.family == "wmma" else "the target has no WMMA"
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
-        components = Implementation(
-            tile=MatrixTile(),
-            partitioner=PlanePartitioner(),
-            stage=PartitionedStage(),
-            memory=RegisterStaged(),
-            schedule=Prefetch(),
-            batch=Grid(),
-        )
-        planes = 4 if request.signature.few_queries else 8
-        for columns in (64, 32, 16):
-            # The tiles that wait in registers must leave room for the queries and the output.
-            if columns == 16 or columns * widest_head(request) <= 1024 * planes:
-                yield Proposal(components=components, rows=16, columns=columns, planes=planes)
+        for place, planes, columns in _choices(request, operands=1):
+            yield _proposal(PartitionedStage(query=place), planes, columns)
 
     def propose_backward(
         self, request: Request, forced: Implementation, blueprint: Blueprint, work: Pass | None
     ) -> Iterator[Proposal]:
-        stage = GradientStage(split=widest_head(request) > 64)
-        for planes in (8, 4, 2, 1):
-            for proposal in self.propose(request, forced, blueprint):
-                if proposal.columns <= 32:
-                    yield for_backward(proposal, stage, planes=planes)
+        for place, planes, columns in _choices(request, operands=2):
+            if columns <= 32:
+                yield _proposal(GradientStage(held=place, split=widest_head(request) > 64), planes, columns)
+
+
+def _proposal(stage: PartitionedStage | GradientStage, planes: int, columns: int) -> Proposal:
+    components = Implementation(
+        tile=MatrixTile(),
+        partitioner=PlanePartitioner(),
+        stage=stage,
+        memory=RegisterStaged(),
+        schedule=Prefetch(),
+        batch=Grid(),
+    )
+    return Proposal(components=components, rows=16, columns=columns, planes=planes)
+
+
+def _choices(request: Request, operands: int) -> Iterator[tuple[Place, int, int]]:
+    """Where the held operands stay, the planes and the columns: first those that leave enough registers."""
+    head = widest_head(request)
+    # On RDNA3 both halves of a wave hold each operand, which then takes twice the registers.
+    halves = Axis("", request.target.instructions[0].k).registers // 8
+    held, output = operands * head * halves // 4, head // 2
+    for columns in (64, 32, 16):
+        staged = (operands + 1) * columns * head // (2 * 8 * request.target.plane_size)
+        if held + output + staged + operands * columns // 2 <= _FOR_TILES:
+            yield "registers", 8, columns
+    for planes in (4, 2):
+        yield "shared", planes, 16
+    yield "registers", 4, 16
 
 
 register_routine(_Rdna())

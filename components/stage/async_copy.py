@@ -9,6 +9,8 @@ from attnkit import dsl
 from attnkit.blueprint import register
 from attnkit.components._validators import whole
 from attnkit.components.stage.ring import Buffers, require_engine, shared_bytes
+from attnkit.components.stage.wave_order import in_memory_order
+from attnkit.layout import Axis
 from attnkit.targets import Feature
 from attnkit.traits import Read, Request, Ring, Stream
 
@@ -16,13 +18,15 @@ from attnkit.traits import Read, Request, Ring, Stream
 @register("memory", "async_copy")
 @attrs.frozen
 class AsyncCopy:
-    """Copy from global to shared memory in the background, with no registers (cp.async)."""
+    """Copy from global to shared memory in the background, with no registers (cp.async, or a load straight to LDS)."""
 
     buffers: int = attrs.field(default=1, validator=whole(1, 8))
     cooperative: ClassVar[bool] = True
 
     def expand_config(self, request: Request, streams: Sequence[Stream]) -> int:
         require_engine("AsyncCopy", Feature.ASYNC_COPY, request, streams)
+        for stream in streams if request.target.vendor == "amd" else ():
+            in_memory_order(stream, 1, request.target.plane_size)
         return shared_bytes(streams, self.buffers)
 
     def ring(self, request: Request, stream: Stream, readers: int) -> Ring:
@@ -30,6 +34,11 @@ class AsyncCopy:
 
 
 class _AsyncRing(Buffers):
+    def copy_axes(self) -> tuple[Axis, Axis]:
+        if self.request.target.vendor == "amd":
+            return in_memory_order(self.stream, dsl.plane_count(), self.request.target.plane_size)
+        return super().copy_axes()
+
     def fill(self, read: Read) -> None:
         self.memory[self.head.slot].copy_async(read(*self.copy_axes()))
         self.head.advance()

@@ -9,6 +9,7 @@ import attrs
 from attnkit import dsl
 from attnkit.blueprint import register as register_component
 from attnkit.components._validators import text
+from attnkit.components.tile import banked
 from attnkit.dsl import Pending, Shared, Tile, Variable
 from attnkit.layout import Axis, Digit, MemoryDigit, MemoryLayout, Owner, lane, register
 from attnkit.targets import DType, Feature, MatrixInstruction
@@ -93,7 +94,7 @@ class MatrixTileConfig:
 
     @property
     def _depth(self) -> tuple[Digit, ...]:
-        if self._transposing_reads:
+        if not self._swapped:
             return self.first.k
         # A sum may be taken in any order, so each lane takes 16 adjacent bytes.
         k = Axis("", self.first.k)
@@ -116,25 +117,25 @@ class MatrixTileConfig:
             if tokens[1] > 256:
                 raise Unavailable(f"tiling: a {self.first.family} stage holds at most 256 tokens; got {tokens[1]}.")
             return MemoryLayout.panels(tokens, depth, math.gcd(depth[1], 8 * chunk), chunk)
-        return MemoryLayout.rows(tokens, depth, padding=chunk)  # an odd number of chunks spreads rows over the banks
+        if not self._swapped:
+            return MemoryLayout.rows(tokens, depth, padding=chunk)  # an odd count of chunks spreads rows over the banks
+        if len(self.first.a_m) > 1:  # neighbouring lanes read rows that are eight apart
+            return banked.skewed_rows(tokens, (MemoryDigit(*depth, stride=1),), depth[1] + chunk, dtype.bytes)
+        place = banked.stepped_blocks if self._transposing_reads else banked.stepped_rows
+        return place(tokens, depth, dtype.bytes, self._row_step)
 
     def combine_memory(self, tokens: tuple[str, int], width: tuple[str, int], dtype: DType) -> MemoryLayout:
-        if self._transposing_reads:
+        if not self._swapped:
             return self.project_memory(tokens, width, dtype)
-        # Transposed, with tokens in the order in which a lane holds their weights, so that it reads 16 bytes at once.
-        chunk = 16 // dtype.bytes
-        run, lanes = self._columns[0].size, self._columns[1].size
-        runs = math.gcd(max(chunk // run, 1), tokens[1] // (run * lanes))
-        digits, stride = [], 1
-        for size, unit in (
-            (run, 1),
-            (runs, run * lanes),
-            (lanes, run),
-            (tokens[1] // (run * lanes * runs), run * lanes * runs),
-        ):
-            digits += [MemoryDigit(tokens[0], size, stride, unit)] * (size > 1)
-            stride *= size
-        return MemoryLayout((*digits, MemoryDigit(*width, stride=stride + chunk)))
+        if self._transposing_reads and dtype.bytes == 2:
+            # Half a wave reads one tile's width from each of several rows.
+            return banked.stepped_blocks(tokens, width, dtype.bytes, self.second.shape[0] * dtype.bytes)
+        return banked.transposed(tokens, width, self._columns, dtype.bytes, self._row_step)
+
+    @property
+    def _row_step(self) -> int:
+        """Bytes of bank between rows. Lanes that are served together read two chunks of a 16-row MFMA operand."""
+        return 32 if self.first.family == "mfma" and self.first.shape[0] == 16 else 16
 
     def project(self, into: Variable, held: Tile | Shared, streamed: Shared, depth: Axis) -> Pending:
         a, b = (streamed, held) if self._swapped else (held, streamed)

@@ -1,4 +1,4 @@
-"""The simulator and the targets state MFMA's layouts separately. Each is compared with AMD's own table."""
+"""The simulator and the targets state MFMA's and WMMA's layouts separately. Each is compared with AMD's own table."""
 
 import json
 import os
@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from attnkit.layout import Owner
+from attnkit._errors import LaunchError
+from attnkit.layout import Axis, Owner
 from attnkit.targets import get_target
 from tests.runtime.handwritten import C_TYPES, simulate
 
 INSTRUCTIONS = [
     pytest.param(chip, instruction, id=f"{chip}-{instruction.mnemonic}")
-    for chip in ("gfx90a", "gfx942", "gfx950")
+    for chip in ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
     for instruction in get_target(chip).instructions
 ]
 
@@ -30,7 +31,7 @@ def published(table, chip, instruction) -> list[torch.Tensor]:
     """For A, B and C: the [row, column] of each item of each lane."""
 
     def spelling(name: str) -> str:
-        return name.removeprefix("v_").removesuffix("_1k").replace("_", "")
+        return name.removeprefix("v_").removesuffix("_1k").partition("_w32")[0].replace("_", "")
 
     # gfx950 keeps gfx942's instructions, and the table lists only those that it adds.
     chips = (chip, "gfx942") if chip == "gfx950" else (chip,)
@@ -54,16 +55,11 @@ def coordinate(digits, lane: int, item: int) -> int:
 
 
 def declared(instruction) -> list[torch.Tensor]:
-    m, n, k = instruction.shape
-    operands = [
-        (instruction.a_m, instruction.k, m * k),
-        (instruction.k, instruction.b_n, k * n),
-        (instruction.c_m, instruction.c_n, m * n),
-    ]
+    lanes = range(32 if instruction.family == "wmma" else 64)
+    pairs = (instruction.a_m, instruction.k), (instruction.k, instruction.b_n), (instruction.c_m, instruction.c_n)
+    operands = [(rows, columns, Axis("", rows + columns).registers) for rows, columns in pairs]
     return [
-        torch.tensor(
-            [[[coordinate(axis, lane, item) for axis in axes] for item in range(size // 64)] for lane in range(64)]
-        )
+        torch.tensor([[[coordinate(axis, lane, item) for axis in axes] for item in range(size)] for lane in lanes])
         for *axes, size in operands
     ]
 
@@ -73,14 +69,17 @@ def assert_simulator_multiplies(chip, instruction, layouts):
     generator = torch.Generator().manual_seed(0)
     a, b, c = (torch.randint(-50, 50, shape, generator=generator).float() for shape in ((m, k), (k, n), (m, n)))
     dealt = [matrix[layout[..., 0], layout[..., 1]] for matrix, layout in zip((a, b, c), layouts, strict=True)]
-    element = "short" if instruction.mnemonic.endswith("_1k") else C_TYPES[instruction.dtype.name]
-    operand = element if m * k == 64 else f"Vector<{element}, {m * k // 64}>"
-    body = f"""typedef {operand} A; typedef Vector<float, {m * n // 64}> C;
+    (lanes, items), results = dealt[0].shape, dealt[2].shape[1]
+    as_bits = "bf16_" in instruction.mnemonic
+    element = "short" if as_bits else C_TYPES[instruction.dtype.name]
+    operand = element if items == 1 else f"Vector<{element}, {items}>"
+    modifiers = ", 0, 0, 0" * (instruction.family == "mfma")
+    body = f"""typedef {operand} A; typedef Vector<float, {results}> C;
       A left = AK_LOAD(A, (A*)a + unit), right = AK_LOAD(A, (A*)b + unit);
-      C sum = __builtin_amdgcn_{instruction.mnemonic}(left, right, AK_LOAD(C, (C*)c + unit), 0, 0, 0);
+      C sum = __builtin_amdgcn_{instruction.mnemonic}(left, right, AK_LOAD(C, (C*)c + unit){modifiers});
       AK_STORE(C, (C*)c + unit, sum);"""
     dtype = getattr(torch, instruction.dtype.name)
-    simulate(body, target=chip, a=dealt[0].to(dtype), b=dealt[1].to(dtype), c=dealt[2])
+    simulate(body, target=chip, units=lanes, a=dealt[0].to(dtype), b=dealt[1].to(dtype), c=dealt[2])
     assert torch.equal(dealt[2], (a @ b + c)[layouts[2][..., 0], layouts[2][..., 1]])
 
 
@@ -96,9 +95,18 @@ def test_the_simulator_multiplies_in_amd_s_layouts(table, chip, instruction):
     assert_simulator_multiplies(chip, instruction, published(table, chip, instruction))
 
 
-@pytest.mark.parametrize("instruction", get_target("gfx950").instructions, ids=lambda each: each.mnemonic)
-def test_the_simulator_multiplies_in_the_target_s_layouts(instruction):
-    assert_simulator_multiplies("gfx950", instruction, declared(instruction))
+@pytest.mark.parametrize(
+    ("chip", "instruction"), [each for each in INSTRUCTIONS if each.id[:5] not in ("gfx90", "gfx94")]
+)
+def test_the_simulator_multiplies_in_the_target_s_layouts(chip, instruction):
+    assert_simulator_multiplies(chip, instruction, declared(instruction))
+
+
+def test_rdna3_operands_must_repeat_in_both_halves_of_a_wave():
+    instruction = get_target("gfx1100").instructions[0]
+    a, b, c = declared(instruction)
+    with pytest.raises(LaunchError, match="lanes 0 and 16 give a matrix instruction different operands"):
+        assert_simulator_multiplies("gfx1100", instruction, [torch.cat([a[:16], a[16:].flip(0)]), b, c])
 
 
 def test_a_swapped_lane_digit_changes_the_product():

@@ -18,7 +18,7 @@ from attnkit.dsl import ir
 def lower(kernel: ir.Kernel, arguments: Sequence[Argument]) -> Statements:
     """Write the kernel's body."""
     code, target = Code(), kernel.target
-    dialect: Dialect = Hip(code, target) if target.vendor == "amd" else Cuda(code, target)
+    dialect: Dialect = Hip(code, kernel) if target.vendor == "amd" else Cuda(code, target)
     statements = Statements(Values(kernel, arguments, dialect))
     shared = statements.memory.bytes
     if shared > target.shared_bytes:

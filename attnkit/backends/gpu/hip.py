@@ -8,7 +8,7 @@ from attnkit.backends.gpu.code import Code
 from attnkit.backends.gpu.dialect import TYPEDEFS, WORD_TYPES
 from attnkit.dsl import ir
 from attnkit.layout import Axis
-from attnkit.targets import DType, Feature, MatrixInstruction, Target, amd
+from attnkit.targets import DType, Feature, MatrixInstruction, amd
 
 _PRELUDE = (
     """\
@@ -17,8 +17,15 @@ _PRELUDE = (
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(units, units), amdgpu_waves_per_eu(waves)))
 #define AK_DEVICE static inline __attribute__((device, always_inline))
 #define AK_SHARED_MEMORY(bytes) __attribute__((shared, aligned(16))) char ak_shared[bytes]
-#define AK_SHARED_LOAD(T, offset) (*(const T*)(ak_shared + (offset)))
+// The restrict gives each read an alias scope. Without one, it would wait for every direct load in flight.
+template <class T> AK_DEVICE T ak_read(const T* __restrict from) { return *from; }
+#define AK_SHARED_LOAD(T, offset) ak_read((const T*)(ak_shared + (offset)))
 #define AK_SHARED_STORE(T, offset, value) (*(T*)(ak_shared + (offset)) = (value))
+#define AK_SHARED_POINTER(T, offset) ((__attribute__((address_space(3))) T*)(ak_shared + (offset)))
+#define AK_SHARED_PARAMETER(T) __attribute__((address_space(3))) T* __restrict
+#define AK_DECLARE_ZEROS static __attribute__((device, aligned(16))) const char ak_zeros[16] = {}
+#define AK_LOAD_TO_SHARED(present, pointer, to) __builtin_amdgcn_global_load_lds( \\
+  (__attribute__((address_space(1))) void*)((present) ? (const void*)(pointer) : ak_zeros), to, 16, 0, 0)
 #define AK_LOAD(T, pointer) (*(const T*)(pointer))
 #define AK_STORE(T, pointer, value) (*(T*)(pointer) = (value))
 #define AK_ATOMIC_ADD(pointer, value) __scoped_atomic_fetch_add(pointer, value, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE)
@@ -40,6 +47,21 @@ AK_DEVICE u32 ak_permute(u32 a, int i, u32 b, int j) {
 }
 """
 )
+
+_FENCE = """\
+#if __clang_major__ >= 20  // a fence on all memory also waits, on RDNA, for the loads that run ahead
+#define AK_FENCE(order, reach) __builtin_amdgcn_fence(order, reach, "local")
+#else
+#define AK_FENCE(order, reach) __builtin_amdgcn_fence(order, reach)
+#endif"""
+_BARE_BARRIER = """\
+// A fence would wait for every direct load. Those that this barrier publishes have a wait of their own.
+AK_DEVICE void ak_barrier() {
+  asm volatile("" ::: "memory");
+  __builtin_amdgcn_s_waitcnt(0xc07f);  // lgkmcnt(0)
+  __builtin_amdgcn_s_barrier();
+  asm volatile("" ::: "memory");
+}"""
 
 _BUILTINS = {"min": "fminf", "max": "fmaxf", "abs": "fabsf", "fma": "fmaf", "floor": "floorf", "round": "rintf"}
 _BUILTINS |= {"exp2": "amdgcn_exp2f", "log2": "log2f", "sqrt": "sqrtf"}
@@ -82,9 +104,10 @@ class Hip:
     unit_index = "__builtin_amdgcn_workitem_id_x()"
     cube_index = "(int)__builtin_amdgcn_workgroup_id_x()"
 
-    def __init__(self, code: Code, target: Target) -> None:
-        self.code, self._target = code, target
-        self._generation = amd.generation(target)
+    def __init__(self, code: Code, kernel: ir.Kernel) -> None:
+        self.code, self._target = code, kernel.target
+        self._generation = amd.generation(kernel.target)
+        self._loads_directly = any(node.op == "copy_async" for node in ir.walk(kernel.body))
         self.buffer_flags = self._generation.buffer_flags
 
     def entry(self, kernel: ir.Kernel) -> str:
@@ -150,13 +173,16 @@ class Hip:
         return f"__builtin_amdgcn_ballot_w{self._target.plane_size}({condition}) != 0"
 
     def barrier(self, scope: str) -> str:
+        if self._loads_directly and scope != "plane":
+            return f"{self.code.helper('ak_barrier', _BARE_BARRIER)}();"
         reach, wait = ("wavefront", "wave_barrier") if scope == "plane" else ("workgroup", "s_barrier")
+        self.code.helper("ak_fence", _FENCE)
         self.code.helper(
             f"ak_{reach}_barrier",
             f"AK_DEVICE void ak_{reach}_barrier() {{\n"
-            f'  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "{reach}");\n'
+            f'  AK_FENCE(__ATOMIC_RELEASE, "{reach}");\n'
             f"  __builtin_amdgcn_{wait}();\n"
-            f'  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "{reach}");\n}}',
+            f'  AK_FENCE(__ATOMIC_ACQUIRE, "{reach}");\n}}',
         )
         return f"ak_{reach}_barrier();"
 

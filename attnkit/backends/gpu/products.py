@@ -8,12 +8,16 @@ from attnkit.backends.gpu.indices import Counter, Index, each_register, shifted
 from attnkit.backends.gpu.lanes import across_lanes
 from attnkit.backends.gpu.shared_access import SharedMemory
 from attnkit.backends.gpu.shared_memory import Fragments
+from attnkit.backends.gpu.stagger import declare_interleaving
 from attnkit.backends.gpu.storage import Storage
 from attnkit.backends.gpu.values import Values
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
 from attnkit.dsl.products import operand_axis
 from attnkit.layout import Axis, Owner, register
+
+_AHEAD = {"mfma": 4, "wmma": 2}
+"""Instructions that pass between a read of shared memory and its use. RDNA has few registers to spare."""
 
 
 class Operand:
@@ -72,7 +76,8 @@ def _clear(values: Values, storage: Storage) -> None:
         values.code.line(f"{storage.entry(index)} = 0;")
 
 
-def with_instruction(memory: SharedMemory, node: Node) -> None:
+def with_instruction(memory: SharedMemory, node: Node, *, interleaved: bool = False) -> None:
+    """`interleaved` declares to AMD's compiler how reads of shared memory alternate with the instructions."""
     values, result = memory.values, memory.values.storage[node.args[0]]
     spec: ir.Product = node.attrs["product"]
     instruction, m, n, k = spec.instruction, spec.m, spec.n, spec.k
@@ -86,14 +91,24 @@ def with_instruction(memory: SharedMemory, node: Node) -> None:
     if not spec.accumulate:
         _clear(values, result)
     multiply = values.dialect.multiply(instruction)
+    reads: list[int] = []
+    corners: dict[str, None] = {}
     # Consecutive instructions go to different accumulators, so that none waits for the last.
     for step, j, i in itertools.product(
         range(0, k.registers, depth), range(n.registers // c_columns), range(m.registers // c_rows)
     ):
+        before = len(memory.touches)
         left = a.words(values, a_m, k, {m.name: Counter(i * a_rows), k.name: Counter(step)}, a_rows, depth)
         right = b.words(values, b_n, k, {n.name: Counter(j * b_rows), k.name: Counter(step)}, b_rows, depth)
         corner = result.entry({m.name: Counter(i * c_rows), n.name: Counter(j * c_columns)})
         values.code.line(f"{multiply}(&{corner}, {result.stride(m)}, {result.stride(n)}, {left}, {right});")
+        reads.append(len(memory.touches) - before)
+        corners[corner] = None
+    if interleaved or instruction.family == "wmma":
+        declare_interleaving(values.code, reads, ahead=_AHEAD[instruction.family])
+    if instruction.family == "wmma":
+        # The compiler would sink these past the next barrier, and keep all their operands in registers until then.
+        values.code.line(" ".join(f"AK_PIN({corner});" for corner in corners))
 
 
 def with_fma(memory: SharedMemory, node: Node) -> None:

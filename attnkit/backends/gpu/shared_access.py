@@ -227,7 +227,8 @@ def matrix_access(
     feature: Feature = Feature.TRANSPOSING_READ,
 ) -> MatrixAccess | None:
     """The access by matrices, if the target has it and the tile is made of them."""
-    if feature not in memory.values.kernel.target.features or buffer.dtype not in HALVES or len(axes) != 2:
+    target = memory.values.kernel.target
+    if target.vendor != "nvidia" or feature not in target.features or buffer.dtype not in HALVES or len(axes) != 2:
         return None
     (rows, columns), (fastest, *others) = axes, buffer.layout.digits
     in_registers = rows.digits[:1] == (lane(8, 4),) and columns.digits[:2] == (register(2), lane(4))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from attnkit._errors import Unavailable
+from attnkit.backends.gpu import direct
 from attnkit.backends.gpu.global_memory import GlobalAccess
 from attnkit.backends.gpu.indices import Counter, Index, first_copy
 from attnkit.backends.gpu.shared_access import SharedAccess, SharedMemory, matrix_access
@@ -23,9 +24,8 @@ class Fragments:
         """`rows_first` says that the consumer wants consecutive registers to run down the rows."""
         self.storage, self._code = storage, memory.values.code
         self._loaded: set[tuple[int, ...]] = set()
-        self._access = matrix_access(memory, buffer, slot, storage.axes, rows_first) or SharedAccess(
-            memory, buffer, slot, storage.axes
-        )
+        place = memory, buffer, slot, storage.axes
+        self._access = matrix_access(*place, rows_first) or direct.transposing_access(*place) or SharedAccess(*place)
         self._code.line(storage.declaration(storage.needs_zeroing(self._access.axis, self._access.width)))
 
     def require(self, index: Index) -> None:
@@ -70,6 +70,9 @@ def write(memory: SharedMemory, buffer: ir.Buffer, slot: Node | None, value: Nod
 
 def copy_async(memory: SharedMemory, node: Node) -> None:
     values, code = memory.values, memory.values.code
+    if values.kernel.target.vendor == "amd":
+        direct.copy(memory, node)
+        return
     source = GlobalAccess(values, node)
     target = SharedAccess(memory, node.attrs["buffer"], node.args[-1], node.axes)
     target.width = min(source.width, target.width) if source.axis == target.axis else 1

@@ -12,6 +12,7 @@
 #define AK_STORE(T, pointer, ...) (*(T*)attnkit_simulator::global_store(pointer, sizeof(T), alignof(T), __LINE__) = (__VA_ARGS__))
 #define AK_ATOMIC_ADD(pointer, value) attnkit_simulator::atomic_add(pointer, value, __LINE__)
 #define AK_SHARED_POINTER(T, offset) (offset)
+#define AK_SHARED_PARAMETER(T) long long
 #define AK_PIN(x) ((void)0)
 #define AK_CHECK(condition, number) ((condition) ? (void)0 : attnkit_simulator::fail_check(number))
 
@@ -69,6 +70,9 @@
 #define __builtin_amdgcn_raw_ptr_buffer_load_lds(buffer, to, bytes, lane_offset, wave_offset, immediate, policy) \
   attnkit_simulator::copy<bytes, immediate>( \
       attnkit_simulator::buffer_load(buffer, lane_offset, wave_offset, bytes, __LINE__), to, __LINE__)
+#define AK_DECLARE_ZEROS static const char ak_zeros[16] = {}
+#define AK_LOAD_TO_SHARED(present, pointer, to) \
+  attnkit_simulator::copy<16, 0>((present) ? attnkit_simulator::global_load(pointer, 16, 16, __LINE__) : ak_zeros, to, __LINE__)
 #define __builtin_amdgcn_s_waitcnt(counts) attnkit_simulator::wait_for_counts(counts, __LINE__)
 #endif
 

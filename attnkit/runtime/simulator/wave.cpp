@@ -134,8 +134,8 @@ void wave_matrix(Format format, bool repeated, const void* a, const void* b, voi
   converge("a matrix instruction", line, repeated ? multiply_in_wave32<true> : multiply_in_wave32<false>, &fragments);
 }
 
-// Each lane reads from the other row of 16, the lane that its own four bits of the selectors name (LLVM's AMDGPUUsage,
-// llvm.amdgcn.permlanex16; Composable Kernel's exchange of a WMMA result between lane and lane ^ 16).
+// Each lane reads from the other row of 16, the lane that its own four bits of the selectors name (Rust's
+// core::arch::amdgpu::permlanex16_u32; Composable Kernel's exchange of a WMMA result between lane and lane ^ 16).
 Word permute_across_rows(Word, Word value, Word low, Word high, bool, bool, int line) {
   const Word lane = running_unit % lanes, selected = (Wide(high) << 32 | low) >> 4 * (lane % 16) & 15;
   Exchange exchange{value, (lane ^ 16) / 16 * 16 + selected, 0};
