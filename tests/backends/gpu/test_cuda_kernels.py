@@ -5,6 +5,7 @@ import torch
 
 import attnkit as ak
 from attnkit import components as c
+from attnkit.traits import Tiling
 
 pytest.importorskip("cuda.bindings")
 pytest.importorskip("nvidia", reason="NVRTC is not installed")
@@ -38,3 +39,8 @@ def test_other_kernels_compile(target, fields, problem):
 def test_backward_kernels_compile_without_serialising_their_products(target):
     program = ak.Attention(mask=c.Causal()).emit(target, head_dim=128, dtype=torch.bfloat16, backward=True).backward
     assert {kernel.name for kernel in program.kernels if "serialized" in kernel.compile().log} == set()
+
+
+def test_an_odd_number_of_16_bit_registers_compiles():
+    attend = ak.Attention(tile=c.RegisterTile(), tiling=Tiling(partition={"seq_kv": 5}))
+    assert attend.emit("sm_80", head_dim=16, dtype=torch.bfloat16).compile().binary
