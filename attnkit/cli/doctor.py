@@ -18,13 +18,17 @@ from attnkit.cli.bench.settings import Settings
 from attnkit.cli.measure import choose_device, inaccuracy, inference, training
 from attnkit.cli.options import Shape
 from attnkit.cli.printing import json_text, print_columns, printable
-from attnkit.cli.workload import Workload
+from attnkit.cli.workload import Tensors, Workload
 from attnkit.ops import modes
+from attnkit.ops.attention import Attention
+from attnkit.ops.sequences import Paged
 from attnkit.runtime.compilers import toolchain
 from attnkit.runtime.executor import Executor
 from attnkit.runtime.hip import HipExecutor
 from attnkit.runtime.probes import Finding, Probe, probes_for
 from attnkit.targets import Target
+
+_PAGE_SIZE = 16
 
 
 class _Case(NamedTuple):
@@ -32,6 +36,7 @@ class _Case(NamedTuple):
     blueprint: Blueprint
     shape: Shape
     backward: bool = False
+    paged: bool = False
 
 
 def _shape(dtype: str, head_dim: int, q_len: int = 273, kv_len: int = 333) -> Shape:
@@ -52,6 +57,7 @@ _CASES = (
     _Case("float32, head size 32", _CAUSAL, _shape("float32", 32)),
     _Case("misaligned float16, head size 59", _CAUSAL, _shape("float16", 59)),
     _Case("decoding", _CAUSAL, _shape("bfloat16", 128, q_len=1, kv_len=1500)),
+    _Case("packed queries on pages", _CAUSAL, _shape("bfloat16", 128, kv_len=21 * _PAGE_SIZE), paged=True),
     _Case("softcap, ALiBi, window and sinks, with gradients", _VARIANT, _shape("float16", 64), backward=True),
     _Case("mask in a tensor", Blueprint(mask=components.TensorMask()), _shape("bfloat16", 64)),
 )
@@ -125,8 +131,17 @@ def _probe(probe: Probe, executor: Executor, device: torch.device) -> list[Findi
 def _attend(case: _Case, target: Target, device: torch.device) -> list[Finding]:
     tensors = Workload.of(case.blueprint, case.shape, target).tensors().to(device)
     tensors = tensors.tracked() if case.backward else tensors
-    output = (training if case.backward else inference)(case.blueprint, tensors)()
+    output = (_on_pages if case.paged else training if case.backward else inference)(case.blueprint, tensors)()
     return [Finding(case.name, inaccuracy(output, case.blueprint, tensors))]
+
+
+def _on_pages(blueprint: Blueprint, tensors: Tensors) -> Callable[[], torch.Tensor]:
+    """The call on one sequence, whose pages lie in reverse order."""
+    q, k, v = (each[0].transpose(0, 1) for each in (tensors.q, tensors.k, tensors.v))
+    indices = functools.partial(torch.tensor, dtype=torch.int32, device=q.device)
+    pages = Paged(indices([range(len(k) // _PAGE_SIZE)]).flip(1), indices([len(k)]), indices([0, len(q)]))
+    k, v = (each.unflatten(0, (-1, _PAGE_SIZE)).flip(0) for each in (k, v))
+    return lambda: Attention(blueprint)(q, k, v, sequences=pages).transpose(0, 1)[None]
 
 
 def _examine(device: torch.device, simulated: bool) -> tuple[Executor | None, dict[str, str]]:

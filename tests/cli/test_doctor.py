@@ -7,7 +7,7 @@ from attnkit.cli import doctor
 from attnkit.ops.modes import running_on
 from tests.runtime.simulated_hip import exchange_operands, install
 
-SMALL = doctor._Case("small", doctor._CAUSAL, doctor._shape("bfloat16", 16, 40, 40))
+SMALL = doctor._Case("small", doctor._CAUSAL, doctor._shape("bfloat16", 16, 40, 48), paged=True)
 
 
 def report():

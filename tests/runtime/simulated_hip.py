@@ -97,6 +97,7 @@ class Runtime:
         return 0
 
     def hipMemsetAsync(self, address, value, size, stream):
+        self.launched.append(f"{size} bytes of {value} on {stream}")
         ctypes.memset(address, value, size)
         return 0
 

@@ -10,6 +10,10 @@ import torch
 
 import attnkit as ak
 from attnkit import components as c
+from attnkit import dsl
+from attnkit.backends.host import host_function
+from attnkit.cli.export.rules import rule_of
+from attnkit.targets import DType, get_target
 from attnkit.testing import assert_accurate, assert_accurate_gradients
 
 EMIT = "emit a.toml --target gfx942 --head-dim 16 --dtype float16 -o out"
@@ -88,6 +92,17 @@ def test_block_tables_and_persistent_grids_follow_their_rules(user, export):
     assert user.runtime.launches[-1][2] == user.runtime.processors
 
 
+def test_a_workspace_that_must_start_at_zero_is_cleared_on_the_stream_first(user, export):
+    export(CAUSAL)
+    spare = {"name": "sums", "element_bytes": 4, "shape": [["size", "query", 2]], "zeroed": True}
+    Path("out/forward.json").write_text(json.dumps(user.manifest | {"workspaces": [spare]}))
+    user.load("out/forward.json")
+    operands(user)
+    user.allocate()
+    user.launch()
+    assert user.runtime.launched == [f"{37 * 4} bytes of 0 on {user.stream}", "attnkit_forward"]
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0)])
 def test_empty_sequences_are_served(user, export, queries, keys):
     export(CAUSAL)
@@ -150,6 +165,33 @@ def test_damaged_files_and_the_wrong_chip_are_explained(user, export):
     user.runtime.chip = "gfx950"
     with pytest.raises(user.Refused, match=r"loading forward\.hsaco for gfx942 failed"):
         user.load("out/forward.json")
+
+
+def test_what_rules_have_no_word_for_is_rewritten_or_refused(user):
+    with dsl.kernel("example", get_target("gfx942"), 1) as kernel:
+        count = dsl.processors() - 3
+        dsl.launch(dsl.where(~count.to(DType.bool), 1, abs(count) * 100 + -count * 10 + ~count))
+        inexact = dsl.sqrt(count.to(DType.float32)).to(DType.int32)
+    value = ctypes.c_int64()
+    user.call("evaluate", json.dumps(rule_of(kernel.cubes)), ctypes.byref(value))
+    assert value.value == host_function(kernel.cubes)({}, {}, 0) == 332
+    with pytest.raises(ak.Unavailable, match="integer arithmetic only"):
+        rule_of(inexact._node)
+
+
+def test_format_1_keeps_its_keys(user, export):
+    export(CAUSAL, "--q-len", 1)
+    manifest, kernel = user.manifest, user.manifest["kernels"][0]
+    for entry, keys in [
+        (manifest, "format name pass target about compiler_flags tensors scalars requires workspaces kernels"),
+        (manifest["tensors"][0], "name dtype element_bytes access optional shape unit_stride alignment"),
+        (manifest["scalars"][0], "name dtype low high rule default"),
+        (manifest["requires"][0], "rule message"),
+        (manifest["workspaces"][0], "name dtype element_bytes shape zeroed"),
+        (kernel, "name files about grid block shared_bytes dynamic_shared_bytes arguments"),
+        (kernel["arguments"][0], "offset bytes kind source dim dtype"),
+    ]:
+        assert set(keys.split()) <= set(entry)
 
 
 def test_rules_mean_what_they_mean_in_python(user):

@@ -21,10 +21,12 @@ def installed(file):
 def test_exported_source_compiles_under_hiprtc(attnkit, clang, target):
     library = installed("lib/libhiprtc.so")
     assert attnkit(f"emit gemma2 --target {target} --head-dim 32 --backward -o .").status == 0
-    for manifest in (json.loads(Path(name).read_text()) for name in ("forward.json", "backward.json")):
+    assert attnkit(f"emit llama --target {target} --head-dim 32 --page-size 16 --q-len 1 -o serving").status == 0
+    for path in [*Path().glob("*.json"), *Path("serving").glob("*.json")]:
+        manifest = json.loads(path.read_text())
         for kernel in manifest["kernels"]:
             files, flags = (
-                [kernel["files"]["source"], "code"],
+                [path.parent / kernel["files"]["source"], "code"],
                 [f"--offload-arch={target}", *manifest["compiler_flags"]],
             )
             command = [sys.executable, "-P", Path(__file__).with_name("hiprtc.py"), library, *files, *flags]
