@@ -1,0 +1,112 @@
+"""`torch.nn.functional.scaled_dot_product_attention`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from attnkit._errors import InvalidInput
+from attnkit.compat._options import attention_for, check_dense, probability
+from attnkit.components import Bias, Causal, TensorMask
+from attnkit.ops.attention import Attention
+
+__all__ = ["scaled_dot_product_attention"]
+
+_Alignment = Literal["start", "end"]
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """PyTorch's function, on [..., heads, seq, dim] tensors. `is_causal` lines up the first query and the first key."""
+    check_dense("query", query)
+    check_dense("key", key)
+    check_dense("value", value)
+    alignment: _Alignment | None = "start" if is_causal else None
+    if attn_mask is not None:
+        check_dense("attn_mask", attn_mask)
+        if hasattr(attn_mask, "seq_len_kv"):  # importing CausalBias would import Dynamo
+            alignment, attn_mask = _alignment_of(attn_mask, query, key, is_causal), None
+    attend = attention_for(_build, None if attn_mask is None else attn_mask.dtype is torch.bool, alignment, dropout_p)
+    q, k, v, leading = query.shape, key.shape, value.shape, None
+    usual = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (enable_gqa or q[1] == k[1])
+    if not usual:
+        (query, key, value), leading = _broadcast({"query": query, "key": key, "value": value}, enable_gqa)
+        if attn_mask is not None:
+            attn_mask = _folded_mask(attn_mask, leading)
+    inputs = None if attn_mask is None else {"attn_mask": attn_mask}
+    out: Tensor = attend.forward(query, key, value, inputs=inputs, scale=scale)
+    return out if leading is None else out.view(*leading, *out.shape[2:])
+
+
+def _build(boolean: bool | None, alignment: _Alignment | None, dropout_p: Any) -> Attention:
+    masks: list[Any] = [Causal(align=alignment)] if alignment else []
+    return Attention(
+        score=Bias("attn_mask") if boolean is False else None,
+        mask=[*masks, TensorMask("attn_mask")] if boolean else masks,
+        dropout=probability(dropout_p),
+    )
+
+
+def _alignment_of(bias: Any, query: Tensor, key: Tensor, is_causal: bool) -> _Alignment:
+    """What a `torch.nn.attention.bias.CausalBias` stands for. It has no values."""
+    if is_causal:
+        raise InvalidInput("is_causal: attn_mask is already a CausalBias. Give one or the other.")
+    if (bias.seq_len_q, bias.seq_len_kv) != (*query.shape[-2:-1], *key.shape[-2:-1]):
+        raise InvalidInput(
+            f"attn_mask: it is for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, but query and key have the "
+            f"shapes {list(query.shape)} and {list(key.shape)}."
+        )
+    return "end" if bias.variant.name == "LOWER_RIGHT" else "start"
+
+
+def _broadcast(tensors: dict[str, Tensor], grouped: bool) -> tuple[list[Tensor], tuple[int, ...]]:
+    """The tensors with four dimensions, and the output's leading ones."""
+    for name, tensor in tensors.items():
+        if tensor.ndim < 2:
+            raise InvalidInput(f"{name}: expected [..., seq, dim]; got the shape {list(tensor.shape)}.")
+    rank = max(tensor.ndim for tensor in tensors.values())
+    padded = [tensor[(None,) * (max(rank, 4) - tensor.ndim)] for tensor in tensors.values()]
+    own = [tensor.shape[-3] for tensor in padded]
+    try:
+        batch = torch.broadcast_shapes(*(tensor.shape[:-3] for tensor in padded))
+        heads = own[0] if grouped else torch.broadcast_shapes(*((count,) for count in own))[0]
+    except RuntimeError:
+        raise InvalidInput(
+            f"query, key, value: the leading dimensions of {', '.join(str(list(x.shape)) for x in tensors.values())} "
+            "do not broadcast. For fewer heads in key and value, pass enable_gqa=True."
+        ) from None
+    shared = own[1] if own[1] == own[2] else math.lcm(own[1], own[2])
+    if heads % shared if shared else heads:
+        raise InvalidInput(f"key, value: their {own[1]} and {own[2]} heads must each divide query's {heads}.")
+    folded = []
+    for tensor, has, needs in zip(padded, own, (heads, shared, shared), strict=True):
+        if has not in (1, needs):
+            tensor = tensor.repeat_interleave(needs // has, -3)
+        folded.append(tensor.expand(*batch, needs, -1, -1).flatten(0, -4))
+    return folded, (*batch, heads)[max(4 - rank, 0) :]
+
+
+def _folded_mask(mask: Tensor, leading: tuple[int, ...]) -> Tensor:
+    """A mask with one batch dimension at most. Its last three stay as they are, since kernels broadcast those."""
+    sizes = zip(reversed(mask.shape[:-2]), reversed(leading), strict=False)
+    if mask.ndim > len(leading) + 2 or any(size not in (1, wanted) for size, wanted in sizes):
+        raise InvalidInput(
+            f"attn_mask: the shape {list(mask.shape)} does not broadcast to the leading dimensions {list(leading)}."
+        )
+    if mask.ndim <= 3 or len(leading) <= 2:
+        return mask
+    if all(size == 1 for size in mask.shape[:-3]):
+        return mask.flatten(0, -4)
+    return mask.expand(*leading[:-1], -1, -1, -1).flatten(0, -4)
