@@ -1,0 +1,124 @@
+"""What torch's `BlockMask` adds to its mask function: lists of the blocks that are partial and that are full."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import flex_attention as torch_flex
+from torch.nn.attention.flex_attention import BlockMask
+
+from attnkit import dsl
+
+_LISTS = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
+_PARTIAL, _FULL = 1, 2
+
+
+class DeferredBlockMask(BlockMask):
+    """A mask function and its sizes. Kernels need no lists, so torch makes those only if something asks for them."""
+
+    def __init__(
+        self,
+        mask_mod: Callable[..., Any],
+        shape: tuple[int, int, int, int],
+        device: torch.device | str,
+        block_size: tuple[int, int],
+        options: dict[str, Any],
+    ) -> None:
+        self.mask_mod, self.seq_lengths, self.BLOCK_SIZE = mask_mod, shape[2:], block_size
+        self._shape, self._device, self._options = shape, device, options
+        self._as_made: Stamp | None = None
+
+    from_kv_blocks = BlockMask.from_kv_blocks  # type: ignore[assignment]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return super().shape if self.is_edited() else self._shape
+
+    def to(self, device: torch.device | str) -> BlockMask:
+        if self.is_edited():
+            return super().to(device)
+        return DeferredBlockMask(self.mask_mod, self._shape, device, self.BLOCK_SIZE, self._options)
+
+    def is_edited(self) -> bool:
+        """Whether its lists may say something that its function does not."""
+        return not vars(self).keys().isdisjoint(_LISTS) and not (self._as_made and self._as_made.matches(self))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in BlockMask.__annotations__ or "_as_made" not in vars(self) or self._as_made:
+            raise AttributeError(f"a BlockMask has no attribute {name!r}")
+        with torch.inference_mode(False):
+            made = torch_flex.create_block_mask(
+                self.mask_mod, *self._shape, device=self._device, BLOCK_SIZE=self.BLOCK_SIZE, **self._options
+            )
+        self._as_made = Stamp(made)
+        vars(self).update(vars(made) | vars(self))
+        return getattr(self, name)
+
+
+class Stamp:
+    """A mask's lists at one moment."""
+
+    def __init__(self, mask: BlockMask) -> None:
+        self._lists = [(name, getattr(mask, name)) for name in _LISTS]
+        self._versions = self._count_writes()
+
+    def _count_writes(self) -> list[int] | None:
+        present = [tensor for _, tensor in self._lists if tensor is not None]
+        return None if any(map(Tensor.is_inference, present)) else [tensor._version for tensor in present]
+
+    def matches(self, mask: BlockMask) -> bool:
+        """Whether they are known to be the same now. Writes to inference tensors are not counted."""
+        same = all(getattr(mask, name) is tensor for name, tensor in self._lists)
+        return same and self._versions is not None and self._versions == self._count_writes()
+
+
+_KINDS: weakref.WeakKeyDictionary[BlockMask, tuple[Stamp, Any, Tensor]] = weakref.WeakKeyDictionary()
+
+
+def mask_function(mask: BlockMask) -> Callable[..., Any]:
+    """One function that says all that a block mask does."""
+    if isinstance(mask, DeferredBlockMask) and not mask.is_edited():
+        return mask.mask_mod
+    kinds = _kinds(mask)
+    return _within_blocks(mask.mask_mod, kinds, *mask.BLOCK_SIZE, kinds.shape[0] > 1, kinds.shape[1] > 1)
+
+
+def _within_blocks(
+    mask_mod: Callable[..., Any], kinds: Tensor, rows: int, columns: int, by_sequence: bool, by_head: bool
+) -> Callable[..., Any]:
+    def visible(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        kind = kinds[b if by_sequence else 0, h if by_head else 0, q_idx // rows, kv_idx // columns]
+        # FlexAttention calls the function only in partial blocks, so it may index out of range elsewhere.
+        with dsl.valid_where(lambda: kind == _PARTIAL):
+            return (kind == _FULL) | ((kind == _PARTIAL) & mask_mod(b, h, q_idx, kv_idx))
+
+    return visible
+
+
+def _kinds(mask: BlockMask) -> Tensor:
+    """Whether each block is absent, partial or full: [batch, heads, rows of blocks, columns of blocks]."""
+    device = mask.kv_indices.device
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # a replay must read the lists again
+        return _tabulate(mask)
+    setting = mask.seq_lengths, mask.BLOCK_SIZE, device.type == "cuda" and torch.cuda.current_stream(device)
+    known = _KINDS.get(mask)
+    if known is None or known[1] != setting or not known[0].matches(mask):
+        with torch.inference_mode(False):
+            known = _KINDS[mask] = Stamp(mask), setting, _tabulate(mask)
+    return known[2]
+
+
+def _tabulate(mask: BlockMask) -> Tensor:
+    columns = -(-mask.seq_lengths[1] // mask.BLOCK_SIZE[1])
+    # Unused entries go to a spare column, which is then dropped.
+    kinds = mask.kv_indices.new_zeros((*mask.kv_indices.shape[:-1], columns + 1), dtype=torch.int8)
+    lists = (mask.kv_num_blocks, mask.kv_indices, _PARTIAL), (mask.full_kv_num_blocks, mask.full_kv_indices, _FULL)
+    for counts, indices, kind in lists:
+        if counts is not None and indices is not None:
+            used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
+            kinds.scatter_(-1, torch.where(used & (indices >= 0), indices, columns).clamp(max=columns).long(), kind)
+    return kinds[(None,) * (4 - kinds.ndim)][..., :columns]
