@@ -21,3 +21,5 @@ class KernelSource:
     """Declared statically in HIP; requested at launch in CUDA."""
     checks: tuple[str, ...] = ()
     """The message of each numbered check."""
+    follows: bool = False
+    """Whether it begins by waiting for the kernel before it, and so may be launched early."""

@@ -163,6 +163,8 @@ def _fold(op: str, args: Sequence[Node], dtype: DType) -> Node | None:
         return a if (a.high <= b.low) == (op == "min") else b
     if (op == "floordiv" and value == 1) or (op == "mod" and a.low >= 0 and a.high < b.low):
         return a
+    if op == "floordiv" and a.low >= 0 and a.high < b.low:
+        return constant(0, dtype)
     if (op == "mod" and value == 1) or (op == "mul" and value == 0) or (op == "sub" and a is b):
         return constant(0, dtype)
     return None

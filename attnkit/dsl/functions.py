@@ -56,7 +56,6 @@ def ceil_div(a: Value, b: Value) -> Tile:
     return apply("add", a, b - 1) // b
 
 
-@replaceable
 def divide(x: Tile, size: int) -> tuple[Tile, Tile]:
     """`x // size` and `x % size`, written so that an aligned run of coordinates visibly has one quotient."""
     node = x._node
@@ -68,6 +67,7 @@ def divide(x: Tile, size: int) -> tuple[Tile, Tile]:
     return first // size, offset % run + (0 if run == size else first % size)
 
 
+@replaceable
 def exp2(x: Value) -> Tile:
     """2 to the power x. Results below the smallest normal number may be zero."""
     return apply("exp2", x)
@@ -143,7 +143,6 @@ def bitcast(x: Tile, dtype: DType) -> Tile:
     return Tile(current().emit("bitcast", [x._node], dtype, x.axes))
 
 
-@replaceable
 def widen_float8(codes: Tile, format: str) -> Tile | None:
     """The float32 values of int8 codes in a format that torch names, or None if the target has no instruction."""
     builder = current()
@@ -152,6 +151,7 @@ def widen_float8(codes: Tile, format: str) -> Tile | None:
     return Tile(builder.emit(format, [node_of(codes, DType.int8)], DType.float32, codes.axes))
 
 
+@replaceable
 def nonnegative(x: Value) -> Tile:
     """The same integer, with the caller's promise that it is not negative, which makes dividing it cheaper."""
     node = node_of(x)
@@ -168,9 +168,10 @@ def known(x: Value) -> Any:
     return node.attrs["value"] if node.op == "const" else None
 
 
-def factor(x: Tile) -> tuple[Tile, Tile]:
-    """Write x as a tile times a scalar between 2⁻⁴⁰ and 2⁴⁰, so that a caller can fold the scalar elsewhere."""
+def factor(x: Tile, *, positive: bool = True) -> tuple[Tile, Tile]:
+    """Write x as a tile times a scalar, which a caller can fold elsewhere. A `positive` one is in [2⁻⁴⁰, 2⁴⁰]."""
     node = x._node
-    if node.op == "mul" and not node.args[1].axes and 2**-40 <= node.args[1].low <= node.args[1].high <= 2**40:
+    last = node.args[-1] if node.op == "mul" else node
+    if node.op == "mul" and not last.axes and (not positive or 2**-40 <= last.low <= last.high <= 2**40):
         return Tile(node.args[0]), Tile(node.args[1])
     return x, full(1, x.dtype)

@@ -50,7 +50,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import attrs
 
@@ -204,8 +204,16 @@ class Kernel:
     signals: list[SignalSpec] = attrs.Factory(list)
     resident_cubes: int = 1
     """How many cubes should fit on one compute unit; it caps the registers."""
+    overlap: Literal["leads", "follows"] | None = None
+    """A kernel that follows one that leads may be set up on the chip early; it still waits for it to finish."""
     half_precision: bool = False
     """Whether results are rounded to 16 bits, so that loose nodes may use approximations good to 11."""
+
+
+def corners(node: Node) -> list[tuple[Node, ...]]:
+    """The starts of each piece of a bulk load."""
+    rank = len(node.attrs["dims"])
+    return [node.args[first : first + rank] for first in range(0, len(node.args) - 1, rank)]
 
 
 def walk(body: Sequence[Node]) -> Iterator[Node]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import attrs
 
 from attnkit.dsl import elementwise, ir
@@ -9,7 +11,7 @@ from attnkit.dsl.builder import current, fail
 from attnkit.dsl.control import since_last
 from attnkit.dsl.functions import Value
 from attnkit.dsl.tile import Tile, node_of
-from attnkit.layout import Axis, MemoryLayout
+from attnkit.layout import Axis, MemoryLayout, register
 from attnkit.targets import DType
 
 
@@ -64,7 +66,7 @@ class Shared:
             buffer=self._buffer,
         )
 
-    def bulk_load(self, tile: Tile, signal: Signal) -> None:
+    def bulk_load(self, tile: Tile | Sequence[Tile], signal: Signal) -> None:
         """Have the copy engine do the load that `tile` stands for, once, and arrive at this slot of `signal`.
 
         The load must be a box: each index a scalar, or a scalar plus an axis's coordinate. What lies outside the
@@ -73,25 +75,18 @@ class Shared:
         The engine checks bounds only against a tensor's sizes. For a load with an `end`, it is shown the tensor with
         one more dimension in front, indexed by that end, in which rows are shifted so that row `end` is the first
         to lie outside: [e, ..., r, c] is the tensor's [..., e + r - rows, c].
-        """
-        load = self._plain_load(tile)
-        access = ir.Access.of(load)
-        if not load.attrs["plain"] or any(offset.op != "iota" and offset.axes for offset in access.offsets):
-            raise fail("a bulk copy takes a box of one tensor, with no mask. Choose another stage memory.")
-        tensor, starts = load.attrs["tensor"], list(access.starts)
-        dims = [offset.axes[0].name if offset.axes else None for offset in access.offsets]
-        if "end" in load.attrs:
-            end, rows = (
-                Tile(load.attrs["end"]),
-                current().emit("size", (), DType.int32, tensor=tensor, dim=len(dims) - 2),
-            )
-            starts[-2] = node_of(Tile(rows) - end + Tile(starts[-2]))
-            starts, dims = [end._node, *starts], [None, *dims]
-        attributes = {"tensor": tensor, "buffer": self._buffer, "dims": tuple(dims), "signal": signal._spec}
-        current().emit("bulk_load", [*starts, self._slot], self.dtype, (), **attributes)
 
-    def _plain_load(self, tile: Tile) -> ir.Node:
-        self._require_shape(tile.axes)
+        Several tiles, such as pages, fill equal runs of the buffer's rows. In the IR their starts follow one another.
+        """
+        pieces = [tile] if isinstance(tile, Tile) else tile
+        boxes = [_box(self._plain_load(piece, len(pieces))) for piece in pieces]
+        attributes = {"tensor": pieces[0]._node.attrs["tensor"], "buffer": self._buffer, "signal": signal._spec}
+        starts = [start for corner, _ in boxes for start in corner]
+        current().emit("bulk_load", [*starts, self._slot], self.dtype, (), dims=boxes[0][1], **attributes)
+
+    def _plain_load(self, tile: Tile, pieces: int = 1) -> ir.Node:
+        rows, *others = tile.axes
+        self._require_shape((Axis(rows.name, [*rows.digits, register(pieces)]), *others))
         if tile._node.op != "load" or tile.dtype is not self.dtype:
             raise fail("an asynchronous copy cannot compute or convert what it loads. Stage it through registers.")
         return tile._node
@@ -101,6 +96,19 @@ class Shared:
         shape = {axis.name: axis.size for axis in axes}
         if shape != self.layout.shape:
             raise fail(f"the buffer {self._buffer.name!r} holds {self.layout.shape}, not {shape}.")
+
+
+def _box(load: ir.Node) -> tuple[list[ir.Node], tuple[str | None, ...]]:
+    """A load's corner, and the axis along each dimension, as the copy engine sees them."""
+    access = ir.Access.of(load)
+    if not load.attrs["plain"] or any(offset.op != "iota" and offset.axes for offset in access.offsets):
+        raise fail("a bulk copy takes a box of one tensor, with no mask. Choose another stage memory.")
+    starts, dims = list(access.starts), [offset.axes[0].name if offset.axes else None for offset in access.offsets]
+    if "end" not in load.attrs:
+        return starts, tuple(dims)
+    rows = current().emit("size", (), DType.int32, tensor=load.attrs["tensor"], dim=len(dims) - 2)
+    starts[-2] = node_of(Tile(rows) - Tile(load.attrs["end"]) + Tile(starts[-2]))
+    return [load.attrs["end"], *starts], (None, *dims)
 
 
 def commit_copies() -> None:

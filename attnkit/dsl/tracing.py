@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
+from typing import Literal
 
 from attnkit.dsl import ir
 from attnkit.dsl.builder import building, current, fail
@@ -18,14 +19,23 @@ _ON_HOST = ir.ELEMENTWISE | {"const", "scalar", "size", "processors"}
 
 @contextlib.contextmanager
 def kernel(
-    name: str, target: Target, planes: int, *, resident_cubes: int = 1, half_precision: bool = False
+    name: str,
+    target: Target,
+    planes: int,
+    *,
+    resident_cubes: int = 1,
+    half_precision: bool = False,
+    overlap: Literal["leads", "follows"] | None = None,
 ) -> Iterator[ir.Kernel]:
     """Trace the block into a kernel whose cubes have `planes` planes. The result is opaque.
 
     `resident_cubes` should fit on a compute unit together. `half_precision` says that results end in 16 bits, so
-    that functions of scores may use the hardware's 11-bit approximations.
+    that functions of scores may use the hardware's 11-bit approximations. A kernel that "follows" one that
+    "leads" is launched while that still runs, and waits for it on the chip.
     """
-    traced = ir.Kernel(name, target, planes, resident_cubes=resident_cubes, half_precision=half_precision)
+    traced = ir.Kernel(
+        name, target, planes, resident_cubes=resident_cubes, half_precision=half_precision, overlap=overlap
+    )
     with building(traced) as builder:
         yield traced
         if len(builder.blocks) > 1:

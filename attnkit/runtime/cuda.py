@@ -116,6 +116,21 @@ class CudaExecutor:
         return value.value
 
 
+class _LaunchConfig(ctypes.Structure):
+    """CUlaunchConfig: the grid, the block and the shared bytes; the stream; the attributes and their number."""
+
+    _fields_ = (
+        ("sizes", ctypes.c_uint * 7),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("count", ctypes.c_uint),
+    )
+
+
+_LAUNCH_EARLY = (ctypes.c_uint64 * 9)(6, 1)
+"""A CUlaunchAttribute: programmatic stream serialisation, allowed."""
+
+
 @attrs.frozen(eq=False)
 class CudaFunction:
     """A kernel on one GPU."""
@@ -143,7 +158,12 @@ class CudaFunction:
             for slot in block.maps:
                 slot.point_at(addresses, call)
             block.stream.value = current_stream(index)
-            status = launch_kernel(handle, cubes, 1, 1, units, 1, 1, shared_bytes, block.stream, block.parameters, None)
+            grid = cubes, 1, 1, units, 1, 1, shared_bytes
+            if source.follows:
+                early = _LaunchConfig(grid, block.stream, ctypes.addressof(_LAUNCH_EARLY), 1)
+                status = device.driver.library.cuLaunchKernelEx(ctypes.byref(early), handle, block.parameters, None)
+            else:
+                status = launch_kernel(handle, *grid, block.stream, block.parameters, None)
             if status:
                 raise device.driver.error(f"launching {source.name}", status)
 

@@ -50,5 +50,12 @@ SM_90 = attrs.evolve(
     shared_bytes=227 * 1024,
     instructions=_WGMMA + _MMA,
     features=SM_80.features
-    | {Feature.BULK_COPY, Feature.ROLES, Feature.TRANSPOSING_WRITE, Feature.VECTOR_ATOMICS, Feature.FLOAT8_CONVERSION},
+    | {
+        Feature.BULK_COPY,
+        Feature.ROLES,
+        Feature.TRANSPOSING_WRITE,
+        Feature.VECTOR_ATOMICS,
+        Feature.OVERLAPPED_LAUNCH,
+        Feature.FLOAT8_CONVERSION,
+    },
 )

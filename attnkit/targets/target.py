@@ -29,6 +29,8 @@ class Feature(enum.Enum):
     """One instruction adds two or four float32 values to global memory."""
     FLOAT8_CONVERSION = "float8_conversion"
     """One instruction widens two OCP 8-bit floats."""
+    OVERLAPPED_LAUNCH = "overlapped_launch"
+    """A kernel can be launched before the last has finished, and wait for it on the chip."""
     PACKED_BFLOAT16 = "packed_bfloat16"
     """One instruction rounds two float32 values to bfloat16."""
     FLOAT64 = "float64"

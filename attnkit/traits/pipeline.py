@@ -8,12 +8,15 @@ from typing import Any, Protocol, runtime_checkable
 import attrs
 
 from attnkit.dsl import Shared, Tile
-from attnkit.layout import Axis, MemoryLayout
+from attnkit.layout import MemoryLayout
 from attnkit.targets import DType
 from attnkit.traits.request import Request
 
-Read = Callable[[Axis, Axis], Tile]
-"""Traces the reading of one tile, laid out over a token axis and a column axis."""
+Read = Callable[..., Tile]
+"""`read(tokens, columns)` traces the reading of one tile, laid out over those axes.
+
+Where keys are paged, a third argument skips that many tokens, so that a tile can be read page by page.
+"""
 
 
 @attrs.frozen(kw_only=True)

@@ -14,15 +14,15 @@ import attrs
 from attnkit import dsl
 from attnkit.components.kernels.blocks import Blocks
 from attnkit.components.kernels.rows import field_place, row_fields, summed, surveyed_delta
-from attnkit.components.kernels.totals import Total, field_axis, scatter
+from attnkit.components.kernels.totals import Total, scatter
 from attnkit.components.kernels.variant import Variant
 from attnkit.components.kernels.walk import Walk
 from attnkit.components.readers.sequences import side_of
 from attnkit.components.stage.gradient import PARTNERS
-from attnkit.components.stage.layouts import store_coalesced
+from attnkit.components.stage.layouts import pick, store_coalesced
 from attnkit.components.stage.ring import Position
 from attnkit.dsl import Pending, Tile, Variable
-from attnkit.layout import Axis
+from attnkit.layout import Axis, register
 from attnkit.traits import Gradient, GradientConfig, Phase, Pullback, Read, Scores, Site, Step, Work
 
 
@@ -68,10 +68,8 @@ class _Picked(Mapping[str, Tile]):
     def __getitem__(self, name: str) -> Tile:
         if name not in self._names:
             raise KeyError(name)
-        axis = field_axis(len(self._names))
-        stacked = self._tiles["rows"].load(axis, self._queries)
-        # Adding -0.0 changes nothing, so compilers drop the other fields, loads and all.
-        field = dsl.reduce_sum(dsl.where(dsl.iota(axis) == self._names.index(name), stacked, -0.0), axis)
+        axis = Axis("field", [register(len(self._names))])
+        field = pick(self._tiles["rows"].load(axis, self._queries), axis, self._names.index(name))
         return dsl.where(self._own, field, 0)
 
     def __iter__(self) -> Iterator[str]:

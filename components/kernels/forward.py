@@ -16,7 +16,7 @@ from attnkit.components.kernels.variant import Variant
 from attnkit.components.kernels.walk import Walk
 from attnkit.dsl import Tile
 from attnkit.layout import Axis
-from attnkit.traits import InvalidConfig, Job, Phase, Read, Site, StageWork, Work
+from attnkit.traits import InvalidConfig, Job, Phase, Read, Scores, Site, StageWork, Work
 
 
 def forward_kernels(config: Config) -> list[dsl.Kernel]:
@@ -33,6 +33,7 @@ def forward_kernels(config: Config) -> list[dsl.Kernel]:
         launch.planes,
         resident_cubes=launch.resident_cubes,
         half_precision=request.dtype("weights").bytes == 2,
+        overlap="leads" if request.signature.few_queries else None,
     ) as kernel:
         variant = Variant(config.blueprint, request)
         extent, splits = blocks.extent(variant), None
@@ -67,16 +68,16 @@ class _ForwardJob:
     def _rows(self, queries: Axis) -> Site:
         return self._blocks.rows_of(self._variant, self._site, self._tile, queries)
 
-    def _keys(self, step: Tile, keys: Axis) -> Tile:
-        return self._walk.tokens(step + self._skipped, keys)
+    def _keys(self, step: Tile, keys: Axis, ahead: int = 0) -> Tile:
+        return self._walk.tokens(step + self._skipped, keys, ahead)
 
     def read(self, stream: str, step: Tile | None) -> Read:
         role, _, rest = stream.partition("_")
         skipped = self._variant.columns("value") if rest else 0
 
-        def read(tokens: Axis, columns: Axis) -> Tile:
+        def read(tokens: Axis, columns: Axis, ahead: int = 0) -> Tile:
             site = self._rows(tokens) if step is None or role == "query" else self._site
-            token = site.q_idx if step is None or role == "query" else self._keys(step, tokens)
+            token = site.q_idx if step is None or role == "query" else self._keys(step, tokens, ahead)
             return self._variant.read_at(role, site, token, dsl.iota(columns) + skipped).broadcast(tokens, columns)
 
         return read
@@ -91,10 +92,17 @@ class _ForwardJob:
         def at(step: Tile) -> Site:
             return rows.site.at(kv_idx=self._keys(step, config.keys))
 
+        def scores(products: Tile, step: Tile) -> Scores:
+            return self._walk.scores(
+                at(step), step + self._skipped, dsl.watch(products * gain) if scaled else products, config.keys
+            )
+
+        gain = variant.gain("key", self._site)
+        scaled = dsl.known(gain) != 1  # `watch` keeps a gain of unknown sign out of the scale, which states fold
         self._work = StageWork(
             state=self._config.state,
             rows=rows,
-            scores=lambda products, step: self._walk.scores(at(step), step + self._skipped, products, config.keys),
+            scores=scores,
             thin=lambda weights, step: variant.thin(at(step), weights, boosted=False),
             fields=stage.init_state(config, self._config.state, rows),
             query=query,
@@ -105,6 +113,8 @@ class _ForwardJob:
     def finish(self) -> None:
         stage, config, work = self._config.stage, self._config.stage_config, self._work
         fields = {name: field.get() for name, field in work.fields.items()}
+        if dsl.known(gain := self._variant.gain("value", self._site)) != 1:
+            stage.rescale(config, work.accumulator, work.rows.full(gain))
         if self._splits:
             with dsl.when(self._splits.count > 1):
                 self._splits.store(work.rows.site, self._split, fields, work.accumulator.get(), config.value)

@@ -11,7 +11,6 @@ from collections.abc import Callable, Collection, Sequence
 
 from attnkit import dsl
 from attnkit.dsl import Tile
-from attnkit.layout import Axis, register
 from attnkit.targets import DType
 from attnkit.traits import Pullback, Request
 
@@ -87,8 +86,3 @@ def scatter(pullback: Pullback, wanted: Collection[str], request: Request, clean
         Total.given(load.tensor, len(load.indices), request).add(
             gradient, load.indices, where=load.mask & (gradient != 0)
         )
-
-
-def field_axis(count: int) -> Axis:
-    """The axis along which a row's fields are stacked."""
-    return Axis("field", [register(count)])

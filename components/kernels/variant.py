@@ -107,13 +107,23 @@ class Variant:
         return self.read_at(role, site, first + dsl.iota(tokens), dsl.iota(columns)).broadcast(tokens, columns)
 
     def read_at(self, role: str, site: Site, token: Tile, column: Tile) -> Tile:
-        """Queries, keys or values, through their reader; zero outside the sequence and the head."""
-        reader, stored = (
-            getattr(self.blueprint, f"{role}_reader") or DirectReader(),
-            self.request.signature.stored(role),
-        )
+        """Queries, keys or values, through their reader and divided by `gain`; zero outside the sequence and head."""
+        return self._read(role, site, token, column)[0]
+
+    def gain(self, role: str, site: Site) -> dsl.Value:
+        """The scalar by which a quantised tensor's reader does nothing but multiply, or else 1.
+
+        Applying it to scores or to the output saves a product for each element, and a rounding.
+        """
+        if self.request.signature.stored(role) is None:
+            return 1
+        with dsl.valid_where(lambda: False):
+            return self._read(role, site, dsl.symbol("token"), dsl.symbol("column"))[1]
+
+    def _read(self, role: str, site: Site, token: Tile, column: Tile) -> tuple[Tile, dsl.Value]:
+        reader = getattr(self.blueprint, f"{role}_reader") or DirectReader()
+        stored, verbatim = self.request.signature.stored(role), self.verbatim(role)
         h, length = (site.h, site.q_len) if role == "query" else (site.h // self.sequences.group, site.kv_len)
-        verbatim = self.verbatim(role)
 
         def load(token: Any, column: Any) -> Tile:
             tile = self.sequences.load(role, site.b, h, dsl.as_tile(token), dsl.as_tile(column))
@@ -125,7 +135,14 @@ class Variant:
         here = site.at(q_idx=token, kv_idx=None) if role == "query" else site.at(q_idx=None, kv_idx=token)
         with dsl.valid_where(lambda: inside):
             tile = here.call(reader, load, site.b, h, token, column)
-        return tile if getattr(reader, "verbatim", False) else dsl.where(inside, self._result(reader, tile), 0)
+        if verbatim:
+            return tile, 1
+        tile = self._result(reader, tile)
+        if stored:
+            codes, (rest, gain) = load(token, column).to(self.dtype), dsl.factor(tile, positive=False)
+            if dsl.depends_on(rest, codes) and dsl.depends_on(codes, rest):  # they are one value
+                return codes, gain
+        return dsl.where(inside, tile, 0), 1
 
     def written(self, site: Site, value: Tile, token: Tile, column: Tile) -> Tile:
         """The output, through its writer."""

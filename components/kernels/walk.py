@@ -42,9 +42,9 @@ class Walk:
         index = self.steps - 1 - step if self._table is None else self._entry(step) // 2
         return dsl.nonnegative(self._solved.may[0] + index * self._blocks.columns)
 
-    def tokens(self, step: Tile, axis: Axis) -> Tile:
+    def tokens(self, step: Tile, axis: Axis, ahead: int = 0) -> Tile:
         """The tokens of a step's tile. An unused place in a query's selection gives one past the end."""
-        places, selected, site = self.first(step) + dsl.iota(axis), self._variant.selected, self._site
+        places, selected, site = self.first(step) + ahead + dsl.iota(axis), self._variant.selected, self._site
         if selected is None:
             return places
         outer, row = self._variant.sequences.place("query", site.b, self.top)

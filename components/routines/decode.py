@@ -45,7 +45,10 @@ class _Decode:
         planes = 4 if signature.value_dim > 256 and signature.value_dim % 64 == 0 else 1
         for columns in (32, 16):
             buffers = 3 if copied and planes == 1 else 2 if copied else 1
-            resident = min(max(target.shared_bytes // (buffers * columns * (row_bytes + 64)), 1), 8 // planes)
+            resident = min(
+                max(target.shared_bytes // (buffers * columns * (row_bytes + 64)), 1),
+                8 // planes,
+            )
             for instruction in _instructions(request):
                 if instruction.shape[2] <= columns:
                     components = Implementation(

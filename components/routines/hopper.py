@@ -1,5 +1,6 @@
 """wgmma fed by TMA."""
 
+import math
 from collections.abc import Iterator
 
 import attrs
@@ -7,6 +8,7 @@ import attrs
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
 from attnkit.components.batch.grid import Grid
 from attnkit.components.batch.persistent import Persistent
+from attnkit.components.mask.bands import Causal
 from attnkit.components.routines._common import copies_verbatim, for_backward, matrix_instruction, widest_head
 from attnkit.components.schedule.prefetch import Prefetch
 from attnkit.components.schedule.producer_consumer import ProducerConsumer
@@ -44,13 +46,23 @@ class _Hopper:
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
         head = widest_head(request)
         produced = copies_verbatim(request, blueprint) if forced.memory is None else not forced.memory.cooperative
-        paged = request.signature.keys == "paged"
-        memory: StageMemory = RegisterStaged(2) if not produced else SignalledCopy() if paged else BulkCopy()
+        # The copy engine can follow pages where tiles start on them, as they do with no window.
+        boxes = request.signature.page_size % 16 == 0 and isinstance(blueprint.mask, Causal | None)
+        gathered = request.signature.keys == "paged" and not boxes
+        memory: StageMemory = RegisterStaged(2) if not produced else SignalledCopy() if gathered else BulkCopy()
         schedule: Schedule = ProducerConsumer(take_turns=head <= 128) if produced else Prefetch()
-        planes = 4 if request.signature.few_queries else 12 if head <= 64 and produced and not paged else 8
+        planes = (
+            4
+            if request.signature.few_queries
+            else 12
+            if head <= 64 and produced and not request.signature.page_size
+            else 8
+        )
         most = 128 if head <= 128 and produced else 96 if head <= 192 and produced else 80 if produced else 64
         outputs: tuple[Place, ...] = ("shared", "registers")
         for columns in (most, 64, 32):
+            if isinstance(memory, BulkCopy) and request.signature.page_size and forced.tiling is None:
+                memory = BulkCopy(producers=min(columns // math.gcd(request.signature.page_size, columns), 4))
             for output in outputs:
                 components = Implementation(
                     tile=MatrixTile(),

@@ -1,5 +1,6 @@
 """Stage memory that is filled by a copy engine."""
 
+import math
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -20,6 +21,8 @@ class BulkCopy:
     """One unit asks for a whole tile, and signals tell when a buffer is full and when it is free (TMA)."""
 
     buffers: int = attrs.field(default=2, validator=whole(1, 8))
+    producers: int = attrs.field(default=1, validator=whole(1, 4), kw_only=True)
+    """How many planes divide a tile's pages among them."""
     cooperative: ClassVar[bool] = False
 
     def expand_config(self, request: Request, streams: Sequence[Stream]) -> int:
@@ -31,8 +34,11 @@ class BulkCopy:
                     f"memory: BulkCopy writes unpadded rows, at most 256 by 256, which is not how this tile lays out "
                     f"the {stream.name}. Use AsyncCopy."
                 )
-        if request.signature.keys == "paged":
-            raise InvalidConfig("memory: BulkCopy moves boxes, and cannot follow pages. Use SignalledCopy.")
+            if request.signature.keys == "paged" and _piece(request, stream) % 8:
+                raise InvalidConfig("memory: BulkCopy needs pages of a multiple of 8 tokens. Use SignalledCopy.")
+            # A producer with nothing to copy could fall a whole lap behind, and then misread the signals.
+            if not stream.held and stream.tokens[1] // _piece(request, stream) < self.producers:
+                raise InvalidConfig(f"memory: a tile has fewer pages than the {self.producers} producers. Use fewer.")
         return signalled_bytes(streams, self.buffers)
 
     def ring(self, request: Request, stream: Stream, readers: int) -> Ring:
@@ -41,6 +47,19 @@ class BulkCopy:
 
 class _BulkRing(SignalledBuffers):
     def fill(self, read: Read) -> None:
-        whole_tile = (Axis(name, [layout.register(size)]) for name, size in (self.stream.tokens, self.stream.columns))
-        self.memory[self.head.slot].bulk_load(read(*whole_tile), self.full)
+        (name, size), piece = self.stream.tokens, _piece(self.request, self.stream)
+        axes = (
+            Axis(name, [layout.register(piece)]),
+            Axis(self.stream.columns[0], [layout.register(self.stream.columns[1])]),
+        )
+        tiles = [read(*axes)] if piece == size else [read(*axes, first) for first in range(0, size, piece)]
+        self.memory[self.head.slot].bulk_load(tiles, self.full)
         self.head.advance()
+
+
+def _piece(request: Request, stream: Stream) -> int:
+    """The tokens of one box. It lies within a page only if tiles start at a multiple of it."""
+    if request.signature.keys != "paged" or stream.held:
+        return stream.tokens[1]
+    common = math.gcd(request.signature.page_size, stream.tokens[1])
+    return common & -common

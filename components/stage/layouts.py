@@ -24,6 +24,11 @@ def extent(axis: Axis) -> tuple[str, int]:
     return axis.name, axis.size
 
 
+def pick(tile: Tile, axis: Axis, index: int) -> Tile:
+    """One slice along an axis of registers. Adding -0.0 changes nothing, so compilers drop the rest, loads and all."""
+    return dsl.reduce_sum(dsl.where(dsl.iota(axis) == index, tile, -0.0 if tile.dtype.is_float else 0), axis)
+
+
 def exit_stream(name: str, dtype: DType, rows: Axis, columns: Axis) -> Stream:
     """The buffer through which `store_coalesced` passes a result."""
     chunk = 16 // dtype.bytes

@@ -13,6 +13,7 @@ from attnkit.backends.gpu.values import Values, parameter_name
 from attnkit.backends.signature import Argument, signature
 from attnkit.backends.source import KernelSource
 from attnkit.dsl import ir
+from attnkit.targets import Feature
 
 
 def lower(kernel: ir.Kernel, arguments: Sequence[Argument]) -> Statements:
@@ -43,6 +44,10 @@ def print_kernel(kernel: ir.Kernel) -> KernelSource:
         f"const u32 cube_plane = {dialect.uniform(f'unit / {size}')}, plane = {plane};",
         *(f"const int {constant} = {expression};" for expression, constant in code.constants.items()),
     ]
+    overlap = kernel.overlap if Feature.OVERLAPPED_LAUNCH in target.features else None
+    if overlap:
+        action = "wait" if overlap == "follows" else "launch_dependents"
+        opening.append(f'asm volatile("griddepcontrol.{action};" ::: "memory");')
     parameters = ",\n".join(f"    {_declaration(kernel, argument)}" for argument in arguments)
     lines = [
         comment(f"{kernel.name} for {target}, traced by attnkit. Comments name the component behind each part."),
@@ -54,7 +59,14 @@ def print_kernel(kernel: ir.Kernel) -> KernelSource:
         "}\n",
     ]
     return KernelSource(
-        name, target, "\n".join(lines), arguments, kernel.planes * size, shared, tuple(statements.checks)
+        name,
+        target,
+        "\n".join(lines),
+        arguments,
+        kernel.planes * size,
+        shared,
+        tuple(statements.checks),
+        overlap == "follows",
     )
 
 

@@ -18,6 +18,14 @@ def registers(node: Node) -> int:
     return math.prod(axis.registers for axis in node.axes)
 
 
+def is_digits(node: Node) -> bool:
+    """Whether it is a coordinate, or some of its bits, and so a register's part plus a unit's."""
+    if node.op not in ("floordiv", "mod") or node.args[0].op != "iota" or node.args[1].op != "const":
+        return node.op == "iota"
+    size, run = node.axes[0].size, node.args[1].attrs["value"]
+    return run > 0 and size % run == 0 and size & size - 1 == 0
+
+
 class Placement:
     """Uses, inlining and aliasing for one kernel."""
 
@@ -32,7 +40,7 @@ class Placement:
             for arg in node.args:
                 self.users[arg].append(node)
             linear = node.op in ("add", "sub", "neg", "identity") and node.dtype.is_integer and bool(node.axes)
-            if node.op == "iota" or (linear and all(arg in self.affine or not arg.axes for arg in node.args)):
+            if is_digits(node) or (linear and all(arg in self.affine or not arg.axes for arg in node.args)):
                 self.affine.add(node)
         self.inlined = {node for node in self.order if self._inlines(node)}
         self.aliases = {node for node in self.order if node.op == "read" and node.axes and self._unchanged(node)}

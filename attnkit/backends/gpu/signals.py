@@ -61,6 +61,7 @@ def signal_wait(memory: SharedMemory, node: Node) -> None:
     )
     slot, parity = (values.element(arg, {}) for arg in node.args)
     values.code.line(f"ak_signal_wait({signal_address(memory, node.attrs['signal'], slot)}, {parity});")
+
     if any(each.op == "arrive_copies" and each.attrs == node.attrs for each in values.placement.order):
         values.code.line(PROXY_FENCE)
 

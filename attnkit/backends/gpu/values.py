@@ -12,7 +12,7 @@ from attnkit._errors import Unavailable
 from attnkit.backends.gpu.code import Code, identifier
 from attnkit.backends.gpu.dialect import C_TYPES, HALVES, WORD_TYPES, Dialect
 from attnkit.backends.gpu.indices import Counter, Index, UnitPart, each_register, register_part, shifted
-from attnkit.backends.gpu.placement import Placement
+from attnkit.backends.gpu.placement import Placement, is_digits
 from attnkit.backends.gpu.storage import Storage
 from attnkit.backends.signature import Argument, argument_of
 from attnkit.dsl import ir
@@ -141,9 +141,12 @@ class Values:
 
     def linear(self, node: Node, index: Index, sign: str = "+") -> tuple[list[str], list[str]]:
         """An integer as signed terms: those that unrolling makes constant, and the rest."""
-        if node.op == "iota":
+        if is_digits(node) and node not in self.storage:
             axis = node.axes[0]
             parts = register_part(axis, index[axis.name]), UnitPart.of(axis).text(self.code, axis.name)
+            if node.op != "iota":
+                step = f"{'/' if node.op == 'floordiv' else '%'} {node.args[1].attrs['value']}"
+                parts = f"({parts[0]}) {step}", f"({parts[1]} {step})"
             return [f"{sign} ({parts[0]})"] * (parts[0] != "0"), [f"{sign} {parts[1]}"] * (parts[1] != "0")
         if node not in self.placement.affine or node in self.storage:
             terms = [f"{sign} {self.element(node, index)}"]
@@ -183,7 +186,7 @@ class Values:
             return self.dialect.cube_index
         if argument := argument_of(node):
             return self.parameter(argument)
-        if node in self.placement.affine and (op == "iota" or node not in self.storage):
+        if node in self.placement.affine and node not in self.storage:
             constant, rest = self.linear(node, index)
             return total(rest + constant)
         if op in ir.FLOAT8:
@@ -222,12 +225,6 @@ class Values:
     def _on_coordinates(self, node: Node, index: Index) -> str | None:
         """Keep the part of a coordinate that differs between registers as an immediate operand."""
         affine = self.placement.affine
-        if node.op in ("floordiv", "mod") and node.args[0].op == "iota" and node.args[1].op == "const":
-            axis, run = node.axes[0], node.args[1].attrs["value"]
-            if run > 0 and axis.size % run == 0 and axis.size & axis.size - 1 == 0:
-                unit = UnitPart.of(axis).text(self.code, axis.name)
-                symbol = "/" if node.op == "floordiv" else "%"
-                return f"({unit} {symbol} {run} + ({register_part(axis, index[axis.name])}) {symbol} {run})"
         if node.op in ir.COMPARISONS and any(arg in affine for arg in node.args):
             left, right = node.args
             rest = self.linear(left, index)[1] + self.linear(right, index, "-")[1]

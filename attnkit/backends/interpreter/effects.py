@@ -129,20 +129,25 @@ def _arrive_copies(node: Node) -> Step:
 
 def _bulk_load(node: Node) -> Step:
     shape = node.attrs["buffer"].layout.shape
-    grids = dict(zip(shape, np.indices(tuple(shape.values()), np.int64, sparse=True), strict=True))
+    corners, sizes = ir.corners(node), list(shape.values())
+    sizes[-1] //= len(corners)
+    grids = dict(zip(shape, np.indices(sizes, np.int64, sparse=True), strict=True))
 
-    def run(frame: Frame) -> None:
+    def piece(frame: Frame, corner: tuple[Node, ...]) -> np.ndarray:
         tensor = frame.cube.tensors[node.attrs["tensor"].name]
-        starts = zip(node.args[:-1], node.attrs["dims"], strict=True)
+        starts = zip(corner, node.attrs["dims"], strict=True)
         indices = [frame.values[start].astype(np.int64) + grids.get(name, 0) for start, name in starts]
-        inside = np.ones(tuple(shape.values()), bool)
+        inside = np.ones(sizes, bool)
         if len(indices) > len(tensor.shape):
             end = indices.pop(0)
             indices[-2] = indices[-2] + end - tensor.shape[-2]
             inside &= indices[-2] < end
         for index, size in zip(indices, tensor.shape, strict=True):
             inside &= (index >= 0) & (index < size)
-        value = tensor.load(node, indices, inside)
+        return tensor.load(node, indices, inside)
+
+    def run(frame: Frame) -> None:
+        value = np.concatenate([piece(frame, corner) for corner in corners], axis=-1)
         slot, signal = frame.slot(node, node.attrs["buffer"], node.args[-1]), frame.signal(node, node.args[-1])
         slot.start_write(node, frame.role, None)
         event = Event(node, signal, signal.phase, None)
