@@ -20,6 +20,7 @@ class Suite(enum.StrEnum):
     VARIANTS = "variants"
     DECODE = "decode"
     PREFILL = "prefill"
+    MODEL = "model"
     AMD = "amd"
     LATENCY = "latency"
     MEMORY = "memory"

@@ -30,13 +30,13 @@ def median_seconds(calls: Mapping[str, Call], settings: Settings) -> dict[str, f
     return _take_turns({name: _cpu_timer(call) for name, call in calls.items()}, settings)
 
 
-def median_host_seconds(calls: Mapping[str, Call], settings: Settings) -> dict[str, float]:
-    """The time until each call returns."""
+def median_host_seconds(calls: Mapping[str, Call], settings: Settings, count: int = _HOST_CALLS) -> dict[str, float]:
+    """The time until each call returns, over turns of `count` calls."""
 
     def timer(call: Call) -> Timer:
         def turn() -> list[float]:
             settings.synchronize()
-            return [_host_seconds(call) for _ in range(_HOST_CALLS)]
+            return [_host_seconds(call) for _ in range(count)]
 
         return turn
 

@@ -1,0 +1,167 @@
+"""The masks of Transformers' models, kept as descriptions and never as length-by-length tensors."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+
+from attnkit._errors import Unavailable
+from attnkit.ops.block_tables import Kept
+from attnkit.ops.recent import Recent
+
+# Transformers builds a mask from closures, and all that one factory makes share their code.
+_AND = masking_utils.and_masks().__code__
+_BEHIND = masking_utils.sliding_window_overlay(1).__code__
+_AROUND = masking_utils.sliding_window_bidirectional_overlay(1).__code__
+_DOCUMENTS = masking_utils.packed_sequence_mask_function(torch.empty(0)).__code__
+_WITHIN_DOCUMENTS = "remap_positions_for_packed_sequence.<locals>.inner_mask"
+
+
+class ModelMask:
+    """Which keys the layers of one type see, in one forward pass."""
+
+    ndim = 4
+    """`generate` and the models leave a mask of four dimensions alone."""
+
+    def __init__(self, shape: tuple[int, int, int, int]) -> None:
+        self.shape = shape
+        self.left: int | None = None
+        self.right: int | None = None
+        """How many keys a query sees before and after its own. None is no limit."""
+        self.padding: Tensor | None = None
+        self.documents: Tensor | None = None
+        self.written: Tensor | None = None
+        """How many slots of a static cache are in use, for each sequence."""
+        self.may_be_packed = False
+        """Whether `position_ids` have yet to be searched for documents."""
+        self.function: Callable[..., Any] | None = None
+        """What the fields above cannot say, in absolute positions."""
+        self.offsets: dict[str, Any] = {}
+        self.attentions: dict[str, Any] = {}
+        """Those that were built around `function`."""
+        self.tables: Kept | None = None
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> ModelMask:
+        """For a model whose layers are spread over devices."""
+        moved = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                setattr(moved, name, value.to(device, non_blocking=non_blocking))
+        return moved
+
+    def _refuse(self, other: object) -> NoReturn:
+        raise Unavailable(
+            "attention_mask: this model computes with its mask outside the attention function, and attnkit's is not "
+            'a tensor. Pass a mask of four dimensions, or load the model with attn_implementation="eager".'
+        )
+
+    __getitem__ = __add__ = __radd__ = __and__ = __rand__ = _refuse
+
+
+def describe_mask(
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    attention_mask: Tensor | ModelMask | None = None,
+    device: torch.device | str = "cpu",
+    **hints: Any,
+) -> ModelMask:
+    """Transformers' mask interface. The hints say how to build or to skip a dense mask, so none applies."""
+    if isinstance(attention_mask, ModelMask):  # with a static cache, `generate` has been here already
+        return attention_mask
+    mask = ModelMask((batch_size, 1, q_length, kv_length))
+    end = q_offset + q_length - kv_offset
+    if mask_function is masking_utils.causal_mask_function:
+        mask.right, known = 0, True
+    else:
+        known = mask_function is masking_utils.bidirectional_mask_function or _recognise(mask_function, mask)
+    if isinstance(end, Tensor) or end != kv_length:
+        if known and mask.right == 0 and (isinstance(end, Tensor) or end < kv_length):
+            mask.written = torch.zeros(batch_size, dtype=torch.int32, device=device).add_(end)
+        elif mask.left is not None or mask.right is not None:
+            known = False
+    if not known:
+        mask = ModelMask(mask.shape)
+        # A static cache advances its offset in place, before the first layer attends.
+        mask.offsets = {"q_offset": q_offset + 0, "kv_offset": kv_offset + 0}
+        mask.function = mask_function
+    if attention_mask is not None:
+        mask.padding = _padding(attention_mask[:, kv_offset : kv_offset + kv_length], mask)
+    elif mask.right == 0 and mask.documents is None:
+        mask.may_be_packed = q_length == kv_length > 1
+    if not torch.compiler.is_compiling():
+        mask.tables = Recent(32)
+    return mask
+
+
+def _padding(given: Tensor, mask: ModelMask) -> Tensor | None:
+    batch, _, _, keys = mask.shape
+    capturing = torch.compiler.is_compiling() or (given.is_cuda and torch.cuda.is_current_stream_capturing())
+    # Waiting for this answer once lets every layer run the kernel that reads no mask.
+    if not capturing and mask.written is None and given.shape[1] == keys and given.all():
+        return None
+    return torch.nn.functional.pad(given.bool(), (0, keys - given.shape[1])).expand(batch, keys)
+
+
+@torch.compiler.disable
+def _recognise(function: Callable[..., Any], mask: ModelMask) -> bool:
+    """Narrow a mask by a function, and say whether that is all that the function does."""
+    if function is masking_utils.causal_mask_function:
+        mask.right = 0
+        return True
+    if function is masking_utils.bidirectional_mask_function:
+        return True
+    if not inspect.isfunction(function):
+        return False
+    code = function.__code__
+    held = dict(zip(code.co_freevars, (cell.cell_contents for cell in function.__closure__ or ()), strict=True))
+    if code is _AND:
+        return all(_recognise(each, mask) for each in held["mask_functions"])
+    if code is _BEHIND and mask.left is None:
+        mask.left = held["sliding_window"] - 1
+    elif code is _AROUND and mask.left is mask.right is None:
+        mask.left = mask.right = held["sliding_window"]
+    elif code is _DOCUMENTS and mask.documents is None:
+        mask.documents = held["packed_sequence_mask"]
+    elif code.co_qualname == _WITHIN_DOCUMENTS:  # this moves a document's positions, and leaves their distances
+        return _recognise(held["mask_function"], mask)
+    else:
+        return False
+    return True
+
+
+def documents_of(mask: ModelMask, position_ids: Tensor | None) -> Tensor | None:
+    """Each token's document. Transformers looks for them only when there is no cache, and by default there is one."""
+    if not mask.may_be_packed or position_ids is None or position_ids.shape[1:] != mask.shape[2:3]:
+        return mask.documents
+    documents = masking_utils.find_packed_sequence_indices(position_ids.expand(mask.shape[0], -1))
+    if not torch.compiler.is_compiling():
+        mask.documents, mask.may_be_packed = documents, False
+    return documents
+
+
+def unpadded(b: Any, h: Any, q_idx: Any, kv_idx: Any, *, model_padding: Any) -> Any:
+    return model_padding[b, kv_idx]
+
+
+def same_document(b: Any, h: Any, q_idx: Any, kv_idx: Any, *, model_documents: Any) -> Any:
+    return model_documents[b, q_idx] == model_documents[b, kv_idx]
+
+
+def at_offsets(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A mask in a kernel's indices, from one in absolute positions. Eager attention gives every head the first's."""
+
+    def visible(b: Any, h: Any, q_idx: Any, kv_idx: Any, *, q_offset: Any, kv_offset: Any) -> Any:
+        return function(b, torch.zeros_like(h), q_idx + q_offset, kv_idx + kv_offset)
+
+    return visible

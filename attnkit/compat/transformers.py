@@ -1,0 +1,225 @@
+"""attnkit as an attention implementation of Hugging Face Transformers."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from attnkit._errors import InvalidConfig, InvalidInput, Unavailable
+from attnkit.blueprint import Blueprint
+from attnkit.blueprint.blueprint import hooks_of, inputs_of
+from attnkit.compat._model_masks import ModelMask, at_offsets, describe_mask, documents_of, same_document, unpadded
+from attnkit.components import Bias, Causal, SlidingWindow, Softcap, Softmax, TensorMask, Window
+from attnkit.ops.attention import Attention
+from attnkit.ops.block_tables import keeping
+from attnkit.ops.sequences import Packed, Paged
+from attnkit.traits.hooks import keywords
+
+__all__ = ["register"]
+
+_RESERVED = ("flash", "sdpa", "flex_attention", "paged", "/", "|")
+# Models hand every keyword down to every layer. These are meant for other parts, or are only bounds on a size.
+_NOT_FOR_ATTENTION = frozenset(
+    {
+        *("cache_position", "encoder_attention_mask", "encoder_hidden_states", "labels", "logits_to_keep"),
+        *("max_length_k", "max_length_q", "mm_token_type_ids", "num_items_in_batch", "output_hidden_states"),
+        *("output_router_logits", "return_dict", "shift_labels", "token_type_ids", "use_cache"),
+    }
+)
+_SCORES = {"model_position_bias": Bias("model_position_bias"), "model_additive_mask": Bias("model_additive_mask")}
+_MASKS = {"model_padding": unpadded, "model_documents": same_document, "model_mask": TensorMask("model_mask")}
+
+_built = types.SimpleNamespace()
+"""Every `Attention` so far. They are attributes because Dynamo can read one that appears while it traces."""
+_blueprints: list[Blueprint] = []
+_names: dict[tuple[Any, ...], str] = {}
+
+
+def register(name: str = "attnkit", blueprint: Blueprint | None = None) -> None:
+    """Let models load with `attn_implementation=name`.
+
+    A blueprint adds to what a model asks for: its scores follow the model's, and a key must pass both masks. Each of
+    its run-time inputs is a keyword of the model's call, or else an attribute of the layer's attention module.
+    """
+    if not isinstance(name, str) or name in ("", "eager") or any(part in name for part in _RESERVED):
+        raise InvalidConfig(
+            f"name: Transformers has its own meaning for 'eager', and for names with {', '.join(_RESERVED)}; "
+            f"got {name!r}. Choose another string."
+        )
+    if blueprint is not None and not isinstance(blueprint, Blueprint):
+        raise InvalidConfig(f"blueprint: expected a Blueprint; got {blueprint!r}. For a file, use Blueprint.load.")
+    AttentionInterface.register(name, _Implementation(blueprint or Blueprint()))
+    AttentionMaskInterface.register(name, describe_mask)
+
+
+class _Implementation:
+    """Transformers' attention interface, for one blueprint."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        _blueprints.append(blueprint)
+        self._number, self._scale, self._dropout = len(_blueprints) - 1, blueprint.scale, blueprint.dropout
+        self._inputs = {name: each.required for name, each in inputs_of(blueprint).items()}
+        self._needs_end = any(keywords(hook).keys() & {"q_pos", "kv_len"} for hook in hooks_of(blueprint))
+
+    def __call__(
+        self,
+        module: torch.nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: ModelMask | Tensor | None = None,
+        dropout: float = 0.0,
+        scaling: float | None = None,
+        *,
+        is_causal: bool | None = None,
+        sliding_window: int | None = None,
+        softcap: float | None = None,
+        s_aux: Tensor | None = None,
+        position_bias: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        seq_idx: Tensor | None = None,
+        cu_seq_lens_q: Tensor | None = None,
+        cu_seq_lens_k: Tensor | None = None,
+        **others: Any,
+    ) -> tuple[Tensor, None]:
+        inputs = self._own_inputs(module, others)
+        mask = attention_mask
+        if not isinstance(mask, ModelMask):
+            mask = ModelMask((query.shape[0], 1, query.shape[2], key.shape[2]))
+            if attention_mask is not None:
+                inputs.update(_dense(attention_mask, key.shape[2]))
+            else:
+                causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+                mask.left = None if sliding_window is None else sliding_window - 1
+                mask.right = 0 if causal else mask.left
+                mask.may_be_packed = causal and query.shape[2] == key.shape[2] > 1
+        elif mask.shape[3] != key.shape[2]:
+            raise InvalidInput(f"attention_mask: it is for {mask.shape[3]} keys, but the layer has {key.shape[2]}.")
+        packed = cu_seq_lens_q is not None or cu_seq_lens_k is not None
+        documents = None if packed else documents_of(mask, position_ids) if seq_idx is None else seq_idx
+        if documents is not None and not query.shape[2] == key.shape[2] == documents.shape[-1]:
+            raise InvalidInput(f"seq_idx: it has {documents.shape[-1]} tokens, but the layer has {key.shape[2]} keys.")
+        given = {"padding": mask.padding, "documents": documents, "position_bias": position_bias, "sinks": s_aux}
+        inputs.update({f"model_{name}": tensor for name, tensor in given.items() if tensor is not None})
+        dropout = self._dropout if self._dropout and module.training else dropout
+        recipe = self._number, mask.left, mask.right, softcap, float(dropout), tuple(inputs)
+        attend = getattr(_built, _build(*recipe))
+        scale = scaling if self._scale is None else self._scale
+        if packed:
+            return _attend_packed(attend, (query, key, value), inputs, scale, mask, cu_seq_lens_q, cu_seq_lens_k), None
+        if mask.function is not None:
+            attend, inputs = self._with_function(attend, _build(*recipe), mask), {**inputs, **mask.offsets}
+        sequences = None
+        if mask.written is not None:
+            if torch.is_grad_enabled():  # caches have no backward pass
+                key, value = (each[:, :, : int(mask.written[0])] for each in (key, value))
+                if position_bias is not None:
+                    inputs["model_position_bias"] = position_bias[..., : key.shape[2]]
+            else:
+                sequences = Paged(None, mask.written, layout="HND")
+        if torch.compiler.is_compiling() or not inputs:
+            output = attend.forward(query, key, value, inputs=inputs, scale=scale, sequences=sequences)
+        else:
+            with keeping(mask.tables):
+                output = attend.forward(query, key, value, inputs=inputs, scale=scale, sequences=sequences)
+        return output.transpose(1, 2).contiguous(), None
+
+    def _own_inputs(self, module: torch.nn.Module, others: dict[str, Any]) -> dict[str, Any]:
+        """The blueprint's run-time inputs. Any other keyword that asks for something is refused."""
+        for name, value in others.items():
+            if name not in _NOT_FOR_ATTENTION and name not in self._inputs and value is not None and value is not False:
+                raise Unavailable(f'{name}: attnkit cannot honour it. Leave it out, or use the "eager" implementation.')
+        inputs = {}
+        for name, required in self._inputs.items():
+            value = others[name] if name in others else getattr(module, name, None)
+            if value is not None:
+                inputs[name] = value
+            elif required:
+                raise InvalidInput(
+                    f"{name}: the blueprint takes this input. Pass it to the model as a keyword, or make it an "
+                    f"attribute of each {type(module).__name__}."
+                )
+        return inputs
+
+    @torch.compiler.disable
+    def _with_function(self, attend: Attention, name: str, mask: ModelMask) -> Attention:
+        """The same attention, with the model's own mask function traced into it."""
+        assert mask.function is not None
+        if name not in mask.attentions:
+            if (
+                self._needs_end
+                and mask.offsets["q_offset"] + mask.shape[2] != mask.offsets["kv_offset"] + mask.shape[3]
+            ):
+                raise Unavailable(
+                    "blueprint: it reads q_pos or kv_len, but under this model's mask the last query is not at the "
+                    "last key. Use a dynamic cache."
+                )
+            masks = [each for each in (attend.blueprint.mask, at_offsets(mask.function)) if each is not None]
+            mask.attentions[name] = Attention(attend.blueprint, mask=masks)
+        return mask.attentions[name]
+
+
+@torch.compiler.assume_constant_result
+def _build(*recipe: Any) -> str:
+    """The name in `_built` of the attention for a layer's settings."""
+    if recipe not in _names:
+        attend = Attention(_compose(*recipe))
+        name = f"attention_{id(attend)}"
+        setattr(_built, name, attend)
+        _names[recipe] = name
+    return _names[recipe]
+
+
+def _compose(
+    number: int, left: int | None, right: int | None, softcap: float | None, dropout: float, inputs: tuple[str, ...]
+) -> Blueprint:
+    blueprint = _blueprints[number]
+    scores: list[Any] = [] if softcap is None else [Softcap(softcap)]
+    scores += [score for name, score in _SCORES.items() if name in inputs]
+    # An additive mask comes last, so that no score of the blueprint's can undo it.
+    place = len(scores) - ("model_additive_mask" in inputs)
+    scores[place:place] = blueprint.score
+    masks: list[Any] = [mask for name, mask in _MASKS.items() if name in inputs]
+    if right == 0:
+        masks.insert(0, Causal() if left is None else SlidingWindow(left + 1))
+    elif left is not None or right is not None:
+        masks.insert(0, Window(left, right))
+    if blueprint.mask is not None:
+        masks.append(blueprint.mask)
+    state: Any = blueprint.state
+    if "model_sinks" in inputs:
+        if state is not None and (type(state) is not Softmax or state.sinks):
+            raise Unavailable(f"s_aux: the model's sinks need a softmax without its own; the blueprint has {state!r}.")
+        state = attrs.evolve(state or Softmax(), sinks=True, sinks_input="model_sinks")
+    return attrs.evolve(blueprint, score=scores, mask=masks, state=state, dropout=dropout)
+
+
+def _dense(mask: Any, keys: int) -> dict[str, Tensor]:
+    """A caller's own mask, as an input."""
+    if not isinstance(mask, Tensor) or mask.ndim != 4 or not (mask.dtype is torch.bool or mask.is_floating_point()):
+        got = f"{mask.dtype} of shape {list(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
+        raise InvalidInput(f"attention_mask: expected a boolean or additive tensor of four dimensions; got {got}.")
+    return {"model_mask" if mask.dtype is torch.bool else "model_additive_mask": mask[..., :keys]}
+
+
+def _attend_packed(
+    attend: Attention, tensors: tuple[Tensor, ...], inputs: dict[str, Any], scale: Any, mask: ModelMask, *offsets: Any
+) -> Tensor:
+    """Attend within sequences that lie end to end, row after row of the batch."""
+    if offsets[0] is None or offsets[1] is None:
+        raise InvalidInput("cu_seq_lens_q, cu_seq_lens_k: pass both, or neither.")
+    placed = any(name.startswith("model_") and name != "model_sinks" for name in inputs)
+    if placed or mask.function is not None or mask.written is not None:
+        raise Unavailable(
+            "cu_seq_lens_q: it cannot be combined with padding, a model's own mask or bias, or a static cache. "
+            "Mark the sequences with position_ids instead."
+        )
+    q, k, v = (each.transpose(1, 2).flatten(0, 1) for each in tensors)
+    sequences = Packed(offsets[0].to(q.device, torch.int32), offsets[1].to(q.device, torch.int32))
+    output = attend.forward(q, k, v, inputs=inputs, scale=scale, sequences=sequences)
+    return output.unflatten(0, (tensors[0].shape[0], tensors[0].shape[2]))
