@@ -43,7 +43,11 @@ class _Decode:
         row_bytes = (signature.head_dim + signature.value_dim) * request.dtype("key").bytes
         # Wide values are divided among planes, whose registers could not each hold a whole row.
         planes = 4 if signature.value_dim > 256 and signature.value_dim % 64 == 0 else 1
-        for columns in (32, 16):
+        # Quantised tiles are decoded as they arrive, and a second set of them in registers would spill.
+        prefetches = copied or (target.vendor == "amd" and not (signature.key or signature.value))
+        # One plane of 32 lanes that stages whole tiles in registers has no room for long steps, or for its queries.
+        cramped = target.vendor == "amd" and target.plane_size == 32 and row_bytes > 256
+        for columns in (16,) if cramped else (32, 16):
             buffers = 3 if copied and planes == 1 else 2 if copied else 1
             resident = min(
                 max(target.shared_bytes // (buffers * columns * (row_bytes + 64)), 1),
@@ -55,12 +59,10 @@ class _Decode:
                         tile=MatrixTile(instruction.name),
                         partitioner=PlanePartitioner(),
                         stage=LatentStage(
-                            value_planes=planes, query="shared" if signature.head_dim > 256 else "registers"
+                            value_planes=planes, query="shared" if signature.head_dim > 256 or cramped else "registers"
                         ),
                         memory=AsyncCopy(buffers) if copied else RegisterStaged(),
-                        schedule=(Prefetch if copied or target.vendor == "amd" else Sequential)(
-                            resident_cubes=resident
-                        ),
+                        schedule=(Prefetch if prefetches else Sequential)(resident_cubes=resident),
                         batch=Grid(),
                     )
                     yield Proposal(components=components, rows=16, columns=columns, planes=1)

@@ -1,0 +1,26 @@
+"""What the compiler makes of paged decoding for AMD's chips."""
+
+import re
+
+import pytest
+import torch
+
+import attnkit as ak
+from attnkit.components import Causal
+
+
+@pytest.mark.usefixtures("clang")
+@pytest.mark.parametrize("target", ["gfx942", "gfx950"])
+@pytest.mark.parametrize("cache", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
+def test_decoding_uses_matrix_instructions_and_wide_loads_without_spills(target, cache):
+    shape = {"batch": 64, "heads": 32, "kv_heads": 8, "q_len": 1, "kv_len": 4096, "head_dim": 128}
+    program = ak.Attention(mask=Causal()).emit(target, **shape, dtype=torch.bfloat16, kv_dtype=cache, sequences="paged")
+    decode, merge = program.kernels
+    for kernel in (decode, merge):
+        resources = kernel.compile().resources
+        assert (resources.spills, resources.scratch_bytes) == (0, 0)
+    assembly = decode.compile().assembly
+    assert "v_mfma" in assembly
+    # Single words are page numbers.
+    assert {"dwordx4"} <= set(re.findall(r"(?:global|buffer)_load_(\w+)", assembly)) <= {"dwordx4", "dword"}
+    assert set(re.findall(r"AK_LOAD\((\w+), (?:key|value)_at", decode.source)) == {"u32x4"}
