@@ -19,7 +19,7 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 @functools.lru_cache(maxsize=256)
-def _load(executor: Executor, trace: Callable[..., Kernel], arguments: tuple[Hashable, ...]) -> Runnable:
+def _load(executor: Any, trace: Callable[..., Kernel], arguments: tuple[Hashable, ...]) -> Runnable:
     return Runnable([trace(executor.target, *arguments)], executor)
 
 
@@ -35,10 +35,8 @@ def plan_of(
     return Plan(_load(executor, trace, arguments), views, scalars, device)
 
 
-def layout(tensor: Any) -> Hashable:
-    """All that a plan may depend on, of an argument that should be a tensor."""
-    if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided or tensor.is_nested:
-        return type(tensor)
+def layout(tensor: Tensor) -> tuple[Any, ...]:
+    """All that a plan may depend on."""
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16 == 0
 
 

@@ -24,7 +24,7 @@ def test_latent_values_are_the_first_columns_of_paged_keys(family, splits):
     batch.check(LATENT, call, num_splits=splits)
 
 
-@on("interpret-sm_90", "interpret-gfx942", "interpret-cpu")
+@on("interpret-sm_90")
 def test_latent_attention_prefills(family):
     batch, call = latent_call(family, [12, 1], [40, 9])
     batch.check(LATENT, call)

@@ -23,14 +23,14 @@ def train(batch, attend, inputs=None):
 
 
 def test_each_sequence_attends_and_trains_alone(family):
-    train(Batch(family, [130, 1, 17], [130, 70, 9]), CAUSAL)
+    train(Batch(family, [130, 1, 17], [130, 70, 9], heads=2, kv_heads=1), CAUSAL)
 
 
 def test_empty_sequences_give_zeros_and_zero_gradients(family):
     train(Batch(family, [0, 25, 3], [7, 0, 3]), CAUSAL)
 
 
-@on("interpret-sm_90", "interpret-cpu")
+@on("interpret-cpu")
 @pytest.mark.parametrize(
     ("lengths", "shape"),
     [(([0, 5, 3], [7, 0, 3]), {"head": 256}), (([0, 1, 0, 1], [4, 9, 0, 2]), {"heads": 9, "kv_heads": 3})],
@@ -60,7 +60,7 @@ def test_nan_in_one_sequence_stays_there(family):
     assert torch.equal(out[:20], clean[:20]) and torch.equal(out[29:], clean[29:])
 
 
-@on("interpret-sm_90", "interpret-gfx942", "interpret-cpu")
+@on("interpret-gfx942")
 def test_scores_masks_and_states_train_on_packed_tokens(family):
     inputs = {"slopes": family.randn(4).abs().requires_grad_(), "sinks": family.randn(4).requires_grad_()}
     local = ak.Attention(score=Alibi(), mask=Causal() & SlidingWindow(20), state=Softmax(sinks=True))

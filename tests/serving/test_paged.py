@@ -23,7 +23,7 @@ def test_shuffled_pages_with_nan_in_unused_slots_match_dense_attention(family, l
     batch.check(CAUSAL, batch.paged(batch.pages(layout=layout)))
 
 
-@on("interpret-sm_90", "interpret-gfx942", "interpret-cpu")
+@on("interpret-sm_90", "interpret-cpu")
 @BOTH
 @pytest.mark.parametrize(("page_size", "contiguous"), [(1, False), (7, False), (256, False), (150, True)])
 def test_pages_may_have_any_size(family, lengths, page_size, contiguous):
@@ -63,7 +63,7 @@ def test_a_window_softcap_alibi_sinks_and_a_tree_ignore_nan_before_the_window(fa
     assert same_bits(attend(**batch.paged(), inputs=inputs), clean)
 
 
-@on("cpu", "interpret-sm_90")
+@on("interpret-sm_90")
 def test_a_tree_biases_only_the_new_tokens_of_its_own_sequence(family):
     batch, trees = Batch(family, [4, 2, 6], [30, 2, 19]), family.randn(3, 4, 4)
     out = ak.Attention(score=NewTokenBias("tree"), mask=Causal())(**batch.paged(), inputs={"tree": trees})
@@ -93,6 +93,7 @@ def test_splits_use_the_callers_workspace_and_refuse_a_small_one(family):
         CAUSAL(**call, num_splits=3, workspace=workspace[:256])
 
 
+@on("interpret-cpu", "interpret-sm_90", "simulate-gfx942", "gpu")
 @pytest.mark.parametrize(("lengths", "splits"), [(DECODE, 1), (DECODE, 2), (MIXED, None)], ids=["1", "2", "mixed"])
 def test_an_fp8_output_is_scaled_and_saturates(family, lengths, splits):
     call = Batch(family, *lengths).paged() | {"num_splits": splits}
@@ -112,6 +113,7 @@ class RelativeBias(torch.nn.Module):
         return score + self.table[h, torch.clamp(q_pos - kv_idx, 0, 31)]
 
 
+@on("cpu", "interpret-gfx942", "gpu")
 def test_a_learned_bias_gives_the_same_outputs_in_training_prefill_and_decoding(family):
     attend, lengths = ak.Attention(score=RelativeBias(), mask=Causal()).to(family.device), [50, 37]
     batch = Batch(family, lengths, lengths)

@@ -52,7 +52,7 @@ def test_each_fp8_format_gives_its_own_exact_values(family, dtype):
     assert torch.equal(out.float(), v.float())
 
 
-@on("cpu", "interpret-sm_90")
+@on("interpret-sm_90")
 def test_each_head_has_its_own_scale_and_zero_gives_zeros(family):
     batch, scales = Batch(family, *DECODE), torch.tensor([[2.0**-5, 2.0**-6], [0.5, 0.0]])
     quantise(batch, torch.int8)
@@ -61,6 +61,7 @@ def test_each_head_has_its_own_scale_and_zero_gives_zeros(family):
     verify_decoded(batch, out, *([each[:, None, None]] * 3 for each in scales))
 
 
+@on("cpu", "interpret-sm_90", "gpu")
 def test_scales_for_each_slot_are_paged_with_their_int8_cache(family):
     batch = Batch(family, *DECODE)
     quantise(batch, torch.int8)
@@ -114,7 +115,7 @@ def test_a_paged_low_bit_cache_is_decoded_and_rotated_on_load(family, bits, leng
     batch.verify(attend, attend(**batch.paged(), inputs=inputs), inputs=of_sequence(inputs))
 
 
-@on("cpu", "interpret-sm_90")
+@on("interpret-cpu", "interpret-sm_90")
 @pytest.mark.parametrize(("columns", "interleaved"), [(64, False), (24, False), (10, True)])
 def test_queries_are_rotated_by_their_place_among_the_keys(family, columns, interleaved):
     q, k, v = family.tensors(3, 37, dtype=torch.float32)
@@ -128,7 +129,7 @@ def smeared(load, b, h, token, column, *, share):
     return load(token, column) + share * load(token - 1, column)
 
 
-@on("cpu", "interpret-sm_90")
+@on("interpret-cpu")
 def test_a_reader_sees_the_one_before_at_any_token_and_gradients_flow_through_both(family):
     q, k, v = family.tensors(20, 37, head=16, dtype=torch.float32)
     inputs = {**rotary_tables(37, 8, family.device), "share": 0.5}

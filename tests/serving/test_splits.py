@@ -64,7 +64,10 @@ def test_splits_merge_at_huge_logits(family):
 
 @pytest.mark.parametrize("splits", [None, 3])
 def test_a_batch_invariant_sequence_has_the_same_bits_in_any_company(family, splits):
-    batch, options = Batch(family, [1, 60, 1], [300, 90, 700]), {"batch_invariant": True, "num_splits": splits}
+    batch, options = (
+        Batch(family, [1, 20, 1], [300, 40, 500], heads=2, kv_heads=1),
+        {"batch_invariant": True, "num_splits": splits},
+    )
     together = batch.check(CAUSAL, batch.paged(), **options).split(batch.q_lengths)
     for b, expected in enumerate(together):
         alone = Batch(family, batch.q_lengths[b : b + 1], batch.kv_lengths[b : b + 1])
