@@ -6,6 +6,7 @@ from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, regist
 from attnkit.components.batch.grid import Grid
 from attnkit.components.routines._common import copies_verbatim
 from attnkit.components.schedule.prefetch import Prefetch
+from attnkit.components.schedule.producer_consumer import ProducerConsumer
 from attnkit.components.schedule.sequential import Sequential
 from attnkit.components.stage.async_copy import AsyncCopy
 from attnkit.components.stage.latent import LatentStage
@@ -35,6 +36,8 @@ class _Decode:
             return "the tile is not a matrix instruction of 16 rows"
         if forced.partitioner is not None and forced.partitioner.lanes(request.target) == 1:
             return "the partitioner gives each partition to one unit"
+        if isinstance(forced.schedule, ProducerConsumer):
+            return "the schedule has a producer"
         return "the stage memory is filled by a producer" if forced.memory and not forced.memory.cooperative else None
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
