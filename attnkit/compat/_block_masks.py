@@ -91,7 +91,7 @@ def _within_blocks(
     mask_mod: Callable[..., Any], kinds: Tensor, rows: int, columns: int, by_sequence: bool, by_head: bool
 ) -> Callable[..., Any]:
     def visible(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
-        kind = kinds[b if by_sequence else 0, h if by_head else 0, q_idx // rows, kv_idx // columns]
+        kind: Any = kinds[b if by_sequence else 0, h if by_head else 0, q_idx // rows, kv_idx // columns]
         # FlexAttention calls the function only in partial blocks, so it may index out of range elsewhere.
         with dsl.valid_where(lambda: kind == _PARTIAL):
             return (kind == _FULL) | ((kind == _PARTIAL) & mask_mod(b, h, q_idx, kv_idx))

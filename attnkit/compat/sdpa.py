@@ -40,11 +40,14 @@ def scaled_dot_product_attention(
             alignment, attn_mask = _alignment_of(attn_mask, query, key, is_causal), None
     attend = attention_for(_build, None if attn_mask is None else attn_mask.dtype is torch.bool, alignment, dropout_p)
     q, k, v, leading = query.shape, key.shape, value.shape, None
-    usual = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1] and (enable_gqa or q[1] == k[1])
-    if not usual:
+    if not _aligned(q, k, v, enable_gqa):
         (query, key, value), leading = _broadcast({"query": query, "key": key, "value": value}, enable_gqa)
-        if attn_mask is not None:
-            attn_mask = _folded_mask(attn_mask, leading)
+    elif len(q) == 3:
+        query, key, value, leading = query.unsqueeze(0), key.unsqueeze(0), value.unsqueeze(0), (q[0],)
+    elif len(q) > 4:
+        query, key, value, leading = query.flatten(0, -4), key.flatten(0, -4), value.flatten(0, -4), q[:-2]
+    if attn_mask is not None and leading is not None:
+        attn_mask = _folded_mask(attn_mask, leading)
     inputs = None if attn_mask is None else {"attn_mask": attn_mask}
     out: Tensor = attend.forward(query, key, value, inputs=inputs, scale=scale)
     return out if leading is None else out.view(*leading, *out.shape[2:])
@@ -69,6 +72,13 @@ def _alignment_of(bias: Any, query: Tensor, key: Tensor, is_causal: bool) -> _Al
             f"shapes {list(query.shape)} and {list(key.shape)}."
         )
     return "end" if bias.variant.name == "LOWER_RIGHT" else "start"
+
+
+def _aligned(q: torch.Size, k: torch.Size, v: torch.Size, grouped: bool) -> bool:
+    """Whether these shapes have heads, and kernels can take them with nothing expanded."""
+    if not len(q) == len(k) == len(v) >= 3 or k[-3] != v[-3] or not (grouped or k[-3] == q[-3] or k[-3] == 1):
+        return False
+    return q[0] == k[0] == v[0] if len(q) == 4 else len(q) == 3 or q[:-3] == k[:-3] == v[:-3]
 
 
 def _broadcast(tensors: dict[str, Tensor], grouped: bool) -> tuple[list[Tensor], tuple[int, ...]]:
