@@ -14,7 +14,7 @@ from attnkit.components.tile.matrix import MatrixTile
 from attnkit.layout import Axis
 from attnkit.traits import Pass, Request
 
-_FOR_TILES = 184
+_FOR_TILES = 180
 """Of a unit's 256 registers. Addresses, fragments and the running state take the rest."""
 
 

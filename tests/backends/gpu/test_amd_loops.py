@@ -36,6 +36,13 @@ def test_a_window_with_softcap_and_alibi_does_not_spill(target):
     assert (resources.spills, resources.scratch_bytes) == (0, 0)
 
 
+@pytest.mark.parametrize("target", ["gfx1100", "gfx1201"])
+def test_rdna_decodes_and_trains_without_spills(target):
+    attend, problem = ak.Attention(mask=c.Causal(), score=c.Softcap(30.0)), {"head_dim": 128, "dtype": torch.bfloat16}
+    programs = attend.emit(target, q_len=1, **problem), attend.emit(target, backward=True, **problem).backward
+    assert [kernel.name for each in programs for kernel in each.kernels if kernel.compile().resources.spills] == []
+
+
 def test_truncation_saves_two_instructions_a_score():
     rounding, truncating = (loop_mix(compiled("gfx942", stage=stage).assembly) for stage in (None, c.TruncatingStage()))
     assert truncating.vector <= rounding.vector - 2 * 32
