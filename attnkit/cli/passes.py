@@ -35,7 +35,9 @@ class Passes:
         if problem.backward:
             others = {f"input_{name}": x for name, x in problem.inputs.items()} | (traced.captures.tensors(roots) or {})
             wanted = {"query", "key", "value", *(name for name, x in others.items() if getattr(x, "requires_grad", 0))}
-            kernels["backward"] = traced.backward_kernels(roots, frozenset(wanted), is_reproducible(blueprint))
+            kernels["backward"] = traced.backward_kernels(
+                blueprint, roots, frozenset(wanted), is_reproducible(blueprint)
+            )
         if problem.sequences == "paged":
             parts = _appended("k", "key", call), _appended("v", "value", call)
             kernels["append"] = [append_kernel(target, parts, packed=True, paged=True)]

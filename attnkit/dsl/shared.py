@@ -74,7 +74,8 @@ class Shared:
 
         The engine checks bounds only against a tensor's sizes. For a load with an `end`, it is shown the tensor with
         one more dimension in front, indexed by that end, in which rows are shifted so that row `end` is the first
-        to lie outside: [e, ..., r, c] is the tensor's [..., e + r - rows, c].
+        to lie outside: [e, ..., r, c] is the tensor's [..., e + r - rows, c]. Such a box must not lie wholly outside,
+        for the engine then touches the base address, which the shift has moved out of the tensor.
 
         Several tiles, such as pages, fill equal runs of the buffer's rows. In the IR their starts follow one another.
         """

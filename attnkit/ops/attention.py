@@ -151,7 +151,7 @@ class Attention(torch.nn.Module):
         if not gradients:
             output, lse, _ = plan.run(operands, None, arrangement)
         elif arrangement.out is None and arrangement.workspace is None:
-            output, lse = differentiable_call(plan, seen.roots, operands)
+            output, lse = differentiable_call(plan, self._blueprint, seen.roots, operands)
         else:
             raise InvalidInput(
                 "out, workspace: these are for inference, and a gradient is required. Use torch.no_grad()."
@@ -189,7 +189,7 @@ class Attention(torch.nn.Module):
         specialised = specialise(self._blueprint, seen, signature, torch.empty(0, device=device).device)
         if problem.backward:
             wanted = _wanted(problem, specialised.captures.tensors(seen.roots) or {})
-            specialised.backward(seen.roots, wanted, is_reproducible(self._blueprint))
+            specialised.backward(self._blueprint, seen.roots, wanted, is_reproducible(self._blueprint))
 
     def emit(self, target: str | Target, problem: Problem | None = None, /, **fields: Any) -> Program:
         """The source of a problem's kernels, for any target. A persistent kernel's `grid` is for one processor."""
@@ -204,7 +204,9 @@ class Attention(torch.nn.Module):
         program = emit(traced.config, traced.kernels, views, call.scalars, 1)
         if not problem.backward:
             return program
-        kernels = traced.backward_kernels(roots, _wanted(problem, captured), is_reproducible(self._blueprint))
+        kernels = traced.backward_kernels(
+            self._blueprint, roots, _wanted(problem, captured), is_reproducible(self._blueprint)
+        )
         views |= {"output_gradient": views["output"], "lse_gradient": views["lse"]}
         views |= receiver_views(receivers(kernels), views, {name: view.shape for name, view in views.items()})
         return attrs.evolve(program, backward=emit(traced.config, kernels, views, call.scalars, 1))

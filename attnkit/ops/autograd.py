@@ -22,14 +22,14 @@ def is_reproducible(blueprint: Blueprint) -> bool:
 
 
 def differentiable_call(
-    plan: ForwardPlan, roots: Sequence[torch.Tensor], operands: Sequence[torch.Tensor]
+    plan: ForwardPlan, blueprint: Blueprint, roots: Sequence[torch.Tensor], operands: Sequence[torch.Tensor]
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Run a plan, recording it. The backward pass is traced now, while user code sees what the forward saw."""
     wanted = frozenset(name for name, tensor in zip(plan.operands, operands, strict=True) if tensor.requires_grad)
     if not wanted:
         return plan.run(operands)[:2]
-    reproducible = is_reproducible(plan.specialised.config.blueprint)
-    backward = plan.specialised.backward(roots, wanted, reproducible)
+    reproducible = is_reproducible(blueprint)
+    backward = plan.specialised.backward(blueprint, roots, wanted, reproducible)
     return _Attend.apply((plan, backward, reproducible), *operands)
 
 

@@ -194,7 +194,11 @@ class Recording:
         names = ["query", "key", "value", *(f"input_{name}" for name in self.tensor_inputs), *self.indices]
         names += [specialised.captures.varying()[recipe] for recipe in captures.varying()]
         wanted = frozenset(name for name, each in zip(names, self.wanted, strict=True) if each)
-        return specialised, specialised.backward(seen.roots, wanted, self.reproducible) if wanted else None, names
+        return (
+            specialised,
+            specialised.backward(blueprint, seen.roots, wanted, self.reproducible) if wanted else None,
+            names,
+        )
 
 
 SETTINGS: Numbered[Setting] = Numbered()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+import attrs
 import torch
 
 from attnkit.blueprint import Blueprint, Config
@@ -45,14 +46,18 @@ class Traced:
         """What the forward pass keeps for the backward."""
 
     def backward_kernels(
-        self, roots: Sequence[torch.Tensor], wanted: frozenset[str], deterministic: bool
+        self, blueprint: Blueprint, roots: Sequence[torch.Tensor], wanted: frozenset[str], deterministic: bool
     ) -> list[Kernel]:
-        """The kernels that find the gradients of these tensors."""
-        differentiable(self.config)
+        """The kernels that find the gradients of these tensors.
+
+        `blueprint` is the caller's. The one first traced was equal to it then, but may capture other things by now.
+        """
+        config = attrs.evolve(self.config, blueprint=blueprint, state=blueprint.state or self.config.state)
+        differentiable(config)
         saved = [name.removeprefix("saved_") for name in self.saved if name != "attended"]
-        passes = functools.partial(expand_backward, self.config, wanted, deterministic)
+        passes = functools.partial(expand_backward, config, wanted, deterministic)
         with self.captures.tracing(roots):
-            return backward_kernels(self.config, saved, wanted, deterministic, passes)
+            return backward_kernels(config, saved, wanted, deterministic, passes)
 
 
 class Specialised(Traced):
@@ -70,10 +75,12 @@ class Specialised(Traced):
         self.forward = Runnable(self.kernels, executor)
         self._backward: dict[tuple[frozenset[str], bool], Runnable] = {}
 
-    def backward(self, roots: Sequence[torch.Tensor], wanted: frozenset[str], deterministic: bool) -> Runnable:
+    def backward(
+        self, blueprint: Blueprint, roots: Sequence[torch.Tensor], wanted: frozenset[str], deterministic: bool
+    ) -> Runnable:
         """Find or build a backward pass."""
         if (wanted, deterministic) not in self._backward:
-            kernels = self.backward_kernels(roots, wanted, deterministic)
+            kernels = self.backward_kernels(blueprint, roots, wanted, deterministic)
             self._backward[wanted, deterministic] = Runnable(kernels, self.forward.executor)
         return self._backward[wanted, deterministic]
 

@@ -43,8 +43,14 @@ class Walk:
         return dsl.nonnegative(self._solved.may[0] + index * self._blocks.columns)
 
     def tokens(self, step: Tile, axis: Axis, ahead: int = 0) -> Tile:
-        """The tokens of a step's tile. An unused place in a query's selection gives one past the end."""
-        places, selected, site = self.first(step) + ahead + dsl.iota(axis), self._variant.selected, self._site
+        """The tokens of a step's tile, or of a piece `ahead` into it.
+
+        An unused place in a query's selection gives one past the end.
+        """
+        first, selected, site = self.first(step), self._variant.selected, self._site
+        if ahead:  # a piece wholly past the end repeats the last, which is as good: its keys are hidden
+            first = dsl.minimum(first + ahead, dsl.nonnegative(site.kv_len - 1) // axis.size * axis.size)
+        places = first + dsl.iota(axis)
         if selected is None:
             return places
         outer, row = self._variant.sequences.place("query", site.b, self.top)

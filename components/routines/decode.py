@@ -54,7 +54,7 @@ class _Decode:
             buffers = 3 if copied and planes == 1 else 2 if copied else 1
             resident = min(
                 max(target.shared_bytes // (buffers * columns * (row_bytes + 64)), 1),
-                8 // planes,
+                2 if copied else 8 // planes,  # two rings keep a processor's memory busy, with few splits to merge
             )
             for instruction in _instructions(request):
                 if instruction.shape[2] <= columns:

@@ -36,6 +36,8 @@ class BulkCopy:
                 )
             if request.signature.keys == "paged" and _piece(request, stream) % 8:
                 raise InvalidConfig("memory: BulkCopy needs pages of a multiple of 8 tokens. Use SignalledCopy.")
+            if request.signature.keys != "dense" and stream.columns[1] - panel.size >= _columns(request, stream):
+                raise InvalidConfig(f"tiling: the {stream.name} is padded by a whole panel. Use fewer tiles along it.")
             # A producer with nothing to copy could fall a whole lap behind, and then misread the signals.
             if not stream.held and stream.tokens[1] // _piece(request, stream) < self.producers:
                 raise InvalidConfig(f"memory: a tile has fewer pages than the {self.producers} producers. Use fewer.")
@@ -63,3 +65,8 @@ def _piece(request: Request, stream: Stream) -> int:
         return stream.tokens[1]
     common = math.gcd(request.signature.page_size, stream.tokens[1])
     return common & -common
+
+
+def _columns(request: Request, stream: Stream) -> int:
+    """The columns that the stream's tensor really has."""
+    return request.signature.value_dim if stream.name.startswith(("value", "gradient")) else request.signature.head_dim

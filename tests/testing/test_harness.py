@@ -21,14 +21,15 @@ def harness(request):
     )
 
 
-def test_a_score_sees_its_coordinates_inputs_and_captured_tensors(harness):
-    scores, table = torch.randn(2, 3, 5, 19), torch.randn(19)
+def test_a_score_sees_its_coordinates_inputs_and_captured_tensors(harness, request):
+    device = "cuda" if request.node.get_closest_marker("gpu") else "cpu"
+    scores, table = torch.randn(2, 3, 5, 19), torch.randn(19, device=device)
 
     def score(score, b, h, q_idx, kv_idx, *, q_pos, gain):
         return score * gain + table[kv_idx] + 100 * b + 10 * h + q_pos
 
     b, h, q_idx = torch.meshgrid(*map(torch.arange, (2, 3, 5)), indexing="ij")
-    expected = scores * 2 + table + (100 * b + 10 * h + q_idx + 14)[..., None]
+    expected = scores * 2 + table.cpu() + (100 * b + 10 * h + q_idx + 14)[..., None]
     torch.testing.assert_close(harness.score(score, scores, inputs={"gain": 2.0}), expected)
 
 

@@ -7,7 +7,7 @@ import torch
 
 import attnkit as ak
 from attnkit.components import Causal, Normaliser
-from attnkit.testing import assert_accurate, assert_accurate_gradients
+from attnkit.testing import assert_accurate, assert_accurate_gradients, reference
 
 from .dense import assert_same, leaves, problem, scores_of
 
@@ -129,3 +129,18 @@ def test_readers_and_writers_obey_the_accuracy_rule(family):
     out = attend(q, k, v, inputs=inputs)
     assert_accurate(out, attend, q, k, v, inputs=inputs)
     assert_accurate_gradients(out, attend, q, k, v, inputs=inputs)
+
+
+def test_the_backward_pass_is_traced_from_the_attention_that_needs_it():
+    def build(table):
+        gain = [3.0]
+        return ak.Attention(score=lambda score, b, h, q_idx, kv_idx: score * gain[0] + table[kv_idx]), gain
+
+    q, k, v = torch.randn(3, 1, 1, 9, 8, dtype=torch.float64)
+    (first, gain), (second, _) = (build(torch.randn(9, dtype=torch.float64)) for _ in range(2))
+    with ak.interpret():
+        first(q, k, v)
+        gain[0] = 5.0
+        (found,) = torch.autograd.grad(second(q.requires_grad_(), k, v).square().sum(), q)
+    (expected,) = torch.autograd.grad(reference(second, q, k, v)[0].square().sum(), q)
+    torch.testing.assert_close(found, expected)

@@ -144,6 +144,8 @@ def _bulk_load(node: Node) -> Step:
             inside &= indices[-2] < end
         for index, size in zip(indices, tensor.shape, strict=True):
             inside &= (index >= 0) & (index < size)
+        if len(corner) > len(tensor.shape) and not inside.any():
+            raise fault(node, "a bulk load with an `end` lies wholly outside its tensor, which faults on hardware.")
         return tensor.load(node, indices, inside)
 
     def run(frame: Frame) -> None:
