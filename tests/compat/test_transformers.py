@@ -163,6 +163,12 @@ def test_no_tensor_is_length_by_length(marks):
     assert 0 < sizes.largest < 256 * 256
 
 
+def test_checkpointed_layers_see_the_same_mask_again(interpreted):
+    models, batch = twins("mistral"), {**padded(), "use_cache": False}
+    models[0].train().activation_checkpointing_enable()
+    assert_train_alike(models, batch, batch["attention_mask"].bool())
+
+
 def test_dropout_applies_only_in_training(interpreted):
     (ours, eager), tokens = twins("llama", attention_dropout=0.5), torch.randint(50, (1, 9))
     with torch.no_grad():
