@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from attnkit.ops.merge import merge
     from attnkit.ops.modes import interpret, simulate
     from attnkit.ops.problem import Problem
+    from attnkit.ops.ring import Ring
     from attnkit.ops.sequences import Packed, Paged
 
 __version__ = "0.1.0"
@@ -35,6 +36,7 @@ __all__ = [
     "Packed",
     "Paged",
     "Problem",
+    "Ring",
     "TraceError",
     "Unavailable",
     "append_kv",
@@ -52,6 +54,7 @@ _HOMES = {
     "Packed": "ops.sequences",
     "Paged": "ops.sequences",
     "Problem": "ops.problem",
+    "Ring": "ops.ring",
     "append_kv": "ops.append",
     "attention": "ops.attention",
     "interpret": "ops.modes",

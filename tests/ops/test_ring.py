@@ -1,0 +1,183 @@
+"""A ring of ranks gives what one process gives. Each rank runs this file as its script."""
+
+import multiprocessing
+import os
+import runpy
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+import attnkit as ak
+from attnkit.components import Alibi, Bias, Causal, Rotary, Sigmoid, SlidingWindow, Softmax, Softpick, StickBreaking
+from attnkit.testing import assert_accurate, assert_accurate_gradients
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+LENGTH = 48
+
+
+class Forgetting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gates = torch.nn.Parameter(torch.randn(LENGTH, dtype=torch.float64))
+
+    def forward(self, score, b, h, q_idx, kv_idx):
+        sums = self.gates.sigmoid().log().cumsum(0)
+        return score + sums[q_idx] - sums[kv_idx]
+
+
+def documents(b, h, q_idx, kv_idx, *, document):
+    return (document[q_idx] == document[kv_idx]) & (q_idx != 7)
+
+
+def random(*shape, dtype=torch.float64):
+    return torch.randn(shape, dtype=dtype, requires_grad=True)
+
+
+def variant(name):
+    """A blueprint's fields, its inputs, and how many queries meet the `LENGTH` keys."""
+    if name == "sinks":
+        fields = {"score": Alibi(), "mask": SlidingWindow(20), "state": Softmax(sinks=True)}
+        return fields, {"slopes": random(2), "sinks": random(2)}, LENGTH
+    if name == "captured":
+        return {"score": Forgetting(), "mask": Causal() & documents}, {"document": torch.arange(LENGTH) // 19}, LENGTH
+    if name == "softpick":
+        return {"score": Bias(), "mask": Causal(), "state": Softpick()}, {"bias": random(2, 1, LENGTH)}, 16
+    fields = {"query_reader": Rotary(8), "key_reader": Rotary(8), "state": Sigmoid()}
+    return fields, {"cos": random(LENGTH, 4), "sin": random(LENGTH, 4)}, LENGTH
+
+
+VARIANTS = ("sinks", "captured", "softpick", "rotary")
+
+
+def assert_matches_one_process(ring, name, group=None):
+    torch.manual_seed(0)
+    fields, inputs, queries = variant(name)
+    attention, lse = ak.Attention(**fields), name == "sinks"
+    whole = [random(2, 2, queries, 8), random(2, 1, LENGTH, 8), random(2, 1, LENGTH, 5)]
+    shared = [each for each in (*inputs.values(), *attention.parameters()) if each.requires_grad]
+    own = [each[:, :, ring.positions(each.shape[2])] for each in whole]
+    expected = attention(*whole, inputs=inputs, return_lse=lse)
+    results = ring.attend(attention, *own, inputs=inputs, return_lse=lse)
+    expected, results = (list(each) if lse else [each] for each in (expected, results))
+    upstream, rows = [torch.randn_like(each) for each in expected], ring.positions(queries)
+    gradients = torch.autograd.grad(results, [*whole, *shared], [each[:, :, rows] for each in upstream])
+    gradients = [each.contiguous() for each in gradients]
+    for each in gradients:
+        dist.all_reduce(each, group=group)
+    references = [*(each[:, :, rows] for each in expected), *torch.autograd.grad(expected, [*whole, *shared], upstream)]
+    torch.testing.assert_close([*results, *gradients], references, rtol=1e-11, atol=1e-11)
+
+
+def assert_disagreements_raise(ring):
+    odd, plain, q = dist.get_rank() == 1, ak.Attention(), torch.randn(1, 1, 12, 8)
+    for subject, attention, tensor, options in [
+        ("shapes", plain, q[:, :, : 10 if odd else 12], {}),
+        ("blueprint", ak.Attention(mask=SlidingWindow(4 + odd)), q, {}),
+        ("scale", plain, q, {"scale": 1.0 + odd}),
+        ("gradient", plain, q.clone().requires_grad_(odd), {}),
+        ("even number" if odd else "rank 1", plain, q[:, :, : 12 - odd], {}),
+    ]:
+        with pytest.raises(ak.InvalidInput, match=subject):
+            ring.attend(attention, tensor, tensor, tensor, **options)
+
+
+def saved_bytes(ring):
+    fields, inputs, _ = variant("sinks")
+    own, sizes = [random(2, heads, len(ring.positions(LENGTH)), size) for heads, size in ((2, 8), (1, 8), (1, 5))], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes * (x.ndim > 2)), lambda x: x):
+        ring.attend(ak.Attention(**fields), *own, inputs=inputs)
+    return sum(sizes)
+
+
+def run_rank(store, rank, size):
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", timedelta(minutes=5), size, rank)
+    with ak.interpret():
+        if size == 2:
+            assert_disagreements_raise(ak.Ring())
+            for name in VARIANTS:
+                assert_matches_one_process(ak.Ring(balanced=name != "rotary"), name)
+        else:
+            assert_matches_one_process(ak.Ring(), "sinks")
+            mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("context", "data"))["context"]
+            assert_matches_one_process(ak.Ring(mesh, balanced=False), "sinks", mesh.get_group())
+            assert 2 * saved_bytes(ak.Ring()) == saved_bytes(ak.Ring(mesh))
+    dist.destroy_process_group()
+
+
+# Spawned ranks hash strings differently, as those of torchrun do; forked ones share one import of torch.
+@pytest.mark.parametrize(("size", "start"), [(2, "spawn"), (4, "forkserver")])
+def test_ranks_agree_with_one_process(size, start, tmp_path):
+    context = multiprocessing.get_context(start)
+    context.set_forkserver_preload(["pytest", "attnkit.ops.ring", "attnkit.testing"])
+    places = [{"PLACE": (tmp_path / "store", rank, size)} for rank in range(size)]
+    ranks = [context.Process(target=runpy.run_path, args=(__file__, place, "__main__")) for place in places]
+    for rank in ranks:
+        rank.start()
+    try:
+        for rank in ranks:
+            rank.join(timeout=600)
+            assert rank.exitcode == 0
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+@pytest.fixture
+def alone(tmp_path, monkeypatch):
+    """A ring of one rank, which still merges its two chunks."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+    dist.init_process_group("gloo", f"file://{tmp_path / 'store'}", world_size=1, rank=0)
+    yield ak.Ring()
+    dist.destroy_process_group()
+
+
+def test_chunks_merge_within_the_accuracy_rule(family, alone):
+    attention = ak.Attention(mask=Causal(), state=Softmax(sinks=True))
+    q, k, v = (each.requires_grad_() for each in family.tensors(80, kv_heads=1))
+    inputs = {"sinks": family.randn(2).requires_grad_()}
+    output, lse = alone.attend(attention, q, k, v, inputs=inputs, return_lse=True)
+    assert_accurate(output, attention, q, k, v, inputs=inputs, lse=lse)
+    assert_accurate_gradients(output, attention, q, k, v, inputs=inputs, lse=lse)
+
+
+@pytest.mark.parametrize(("queries", "scale"), [(4, 1e4), (0, 1.0)])
+def test_few_queries_and_huge_scores_merge(quick, alone, queries, scale):
+    attention, tensors = ak.Attention(mask=Causal()), quick.tensors(queries, 1200, heads=1)
+    assert_accurate(alone.attend(attention, *tensors, scale=scale), attention, *tensors, scale=scale)
+
+
+def test_dropout_drops_the_same_weights_in_both_passes(alone):
+    q, v = torch.zeros(1, 1, 16, 16), torch.eye(16)[None, None].requires_grad_()
+    with ak.interpret():
+        weights = alone.attend(ak.Attention(dropout=0.5), q, q, v)
+    assert weights.unique().tolist() == [0, 2 / 16]
+    assert not torch.equal(weights[..., :8, :8], weights[..., 8:, 8:])
+    torch.testing.assert_close(torch.autograd.grad(weights, v, v.detach())[0], weights.mT)
+
+
+@pytest.mark.parametrize(
+    ("subject", "fields"),
+    [
+        ("state", {"state": StickBreaking()}),
+        ("writer", {"writer": lambda value, b, h, token, column: value * value}),
+        ("reader", {"key_reader": lambda load, b, h, token, column: load(token - 1, column)}),
+    ],
+)
+def test_what_a_ring_cannot_compute_is_refused(alone, subject, fields):
+    with pytest.raises(ak.Unavailable, match=subject), ak.interpret():
+        alone.attend(ak.Attention(**fields), *torch.randn(3, 1, 1, 12, 8))
+
+
+def test_a_length_must_divide_into_chunks(alone):
+    with pytest.raises(ak.InvalidInput, match="multiple of 2"):
+        alone.positions(7)
+
+
+if __name__ == "__main__":
+    run_rank(*globals()["PLACE"])
