@@ -79,6 +79,14 @@ def test_unchecked_pages_never_leave_the_cache_or_harm_other_sequences(family, c
     assert out.isfinite().all() and (out[:queries] == 1).all()
 
 
+@on("interpret-sm_90", "interpret-cpu")
+def test_a_batch_of_no_sequences_writes_nothing_and_gives_zeros(family):
+    tokens, cache, none = torch.ones(3, 2, 16), torch.zeros(2, 4, 2, 16), indices([], "cpu")
+    paged = ak.Paged(none.view(0, 1), none, indices([0], "cpu"))
+    ak.append_kv(tokens, tokens, cache, cache, paged)
+    assert not cache.any() and not CAUSAL(tokens, cache + 1, cache + 1, sequences=paged).any()
+
+
 def test_a_full_table_is_not_read_past_its_end(family):
     batch = Batch(family, [1], [32])
     pages = batch.pages()

@@ -4,7 +4,10 @@ import pytest
 import torch
 
 import attnkit as ak
+from attnkit.blueprint.expansion import expand
 from attnkit.components import Alibi, Causal, TensorMask
+from attnkit.ops.call import describe_call
+from attnkit.targets import get_target
 
 from .batches import Batch, on
 
@@ -28,6 +31,14 @@ def test_latent_values_are_the_first_columns_of_paged_keys(family, splits):
 def test_latent_attention_prefills(family):
     batch, call = latent_call(family, [12, 1], [40, 9])
     batch.check(LATENT, call)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx950", "cpu"])
+def test_latent_decoding_reads_the_cache_once(target):
+    q, k = torch.zeros(1, 16, 1, 576, dtype=torch.bfloat16), torch.zeros(1, 1, 9, 576, dtype=torch.bfloat16)
+    signature = describe_call(LATENT.blueprint, q, k, k[..., :512], {}, None).signature
+    streams = expand(LATENT.blueprint, get_target(target), signature).stage_config.streams
+    assert sum(stream.columns[1] for stream in streams if not stream.held) == 576
 
 
 def top_keys(batch, count):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import attnkit as ak
-from attnkit.components import Causal, Normaliser, Sigmoid, SlidingWindow, Softmax, Softpick, StickBreaking
+from attnkit.components import Causal, Normaliser, Sigmoid, SlidingWindow, Softmax, Softpick, StickBreaking, TensorMask
 
 from .batches import Batch, on, same_bits
 
@@ -54,6 +54,15 @@ def test_an_ordered_state_is_merged_in_order(family):
 def test_other_states_merge_their_splits(family, state):
     batch = Batch(family, [1, 2, 1], [300, 90, 0])
     batch.check(ak.Attention(mask=Causal(), state=state), batch.paged(), num_splits=5)
+
+
+@on("interpret-sm_90", "interpret-cpu")
+def test_splits_follow_the_blocks_of_a_tensor_mask_over_packed_and_paged_keys(family):
+    batch, attend = Batch(family, [1, 2], [150, 70], heads=2, kv_heads=1), ak.Attention(mask=TensorMask())
+    mask = (family.randn(2, 1, 2, 150) > 0) & (torch.arange(150) >= 64)
+    own = [{"mask": mask[0, :, :1]}, {"mask": mask[1, ..., :70]}]
+    for call in (batch.packed(), batch.paged()):
+        batch.verify(attend, attend(**call, inputs={"mask": mask}, num_splits=3), inputs=own.__getitem__)
 
 
 def test_splits_merge_at_huge_logits(family):
