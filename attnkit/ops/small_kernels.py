@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
@@ -13,14 +12,11 @@ from attnkit._errors import InvalidInput, Unavailable
 from attnkit.dsl import Kernel
 from attnkit.ops.call import View
 from attnkit.ops.plan import Plan, Runnable
+from attnkit.ops.recent import Recent
 from attnkit.runtime.executor import Executor
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-@functools.lru_cache(maxsize=256)
-def _load(executor: Any, trace: Callable[..., Kernel], arguments: tuple[Hashable, ...]) -> Runnable:
-    return Runnable([trace(executor.target, *arguments)], executor)
+_LOADED: Recent[Runnable] = Recent(256)
 
 
 def plan_of(
@@ -32,7 +28,9 @@ def plan_of(
     device: torch.device,
 ) -> Plan:
     """The launch of `trace(target, *arguments)`, which is compiled once."""
-    return Plan(_load(executor, trace, arguments), views, scalars, device)
+    key = executor, trace, arguments
+    runnable = _LOADED.get(key) or _LOADED.keep(key, Runnable([trace(executor.target, *arguments)], executor))
+    return Plan(runnable, views, scalars, device)
 
 
 def layout(tensor: Tensor) -> tuple[Any, ...]:
