@@ -10,6 +10,7 @@ import torch
 from attnkit._errors import InvalidInput
 from attnkit.blueprint import Blueprint
 from attnkit.blueprint.selection import selection_key
+from attnkit.ops.alignment import warn_of_unequal_lengths
 from attnkit.ops.arrangement import DENSE, Arrangement
 from attnkit.ops.call import Call, View, check_tensors, describe_call
 from attnkit.ops.captures import Snapshot
@@ -62,6 +63,10 @@ class ForwardPlan:
         if wishes.lse and not config.state.has_lse:
             raise InvalidInput(f"return_lse: the state {config.state!r} has no LSE. Leave it out, or use Softmax.")
         self.specialised, self.call, self.device = specialised, call, specialised.captures.device
+        tokens = {call.views[name].shape[2] for name in ("query", "key")}
+        if specialised.unaligned is not None and (len(tokens) > 1 or call.signature.keys in ("paged", "cached")):
+            hook, specialised.unaligned = specialised.unaligned, None
+            warn_of_unequal_lengths(hook)
         self.captured_layout = layout_of(captured)
         self.views = forward_views(specialised, call, captured, wishes)
         self.saved_order = list(self.views)[:-1]

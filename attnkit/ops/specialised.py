@@ -15,6 +15,7 @@ from attnkit.blueprint.selection import selection_key
 from attnkit.components.kernels.backward import backward_kernels
 from attnkit.components.kernels.forward import forward_kernels
 from attnkit.dsl import Kernel
+from attnkit.ops.alignment import compares_indices
 from attnkit.ops.captures import Captures, Snapshot
 from attnkit.ops.modes import choose_executor
 from attnkit.ops.plan import Runnable
@@ -41,6 +42,8 @@ class Traced:
         self.captures = Captures(device)
         with self.captures.tracing(roots):
             self.kernels = forward_kernels(self.config)
+            self.unaligned = compares_indices(self.config)
+            """A hook to warn of, once, if lengths ever differ."""
         names = dict.fromkeys(name for kernel in self.kernels for name in kernel.tensors)
         self.saved = [name for name in names if name.startswith("saved_") or name == "attended"]
         """What the forward pass keeps for the backward."""
