@@ -32,6 +32,10 @@ class _Decode:
     def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
         if not _instructions(request):
             return f"{request.target} has no matrix instruction of 16 rows for {request.dtype('key')}"
+        signature = request.signature
+        least = 16 * (2 * signature.head_dim + signature.value_dim) * request.dtype("key").bytes
+        if least > request.target.shared_bytes:
+            return f"16 queries, keys and values need {least} bytes of shared memory"
         if forced.tile is not None and forced.tile not in [MatrixTile(each.name) for each in _instructions(request)]:
             return "the tile is not a matrix instruction of 16 rows"
         if forced.partitioner is not None and forced.partitioner.lanes(request.target) == 1:
