@@ -88,7 +88,7 @@ def _trait_of(component: Any) -> str:
     if isinstance(component, type):
         raise InvalidConfig(f"component: got the class {component.__name__}. Write {component.__name__}().")
     for trait, protocol in _PROTOCOLS.items():
-        if isinstance(component, protocol):
+        if isinstance(component, protocol) and (trait != "partitioner" or callable(component.lanes)):
             return trait
     parameters = inspect.signature(getattr(component, "forward", component)).parameters if callable(component) else {}
     first = next(iter(parameters), "")
