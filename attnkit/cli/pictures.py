@@ -12,8 +12,8 @@ from attnkit.blueprint import Config
 from attnkit.blueprint.expansion import expand
 from attnkit.cli.workload import Workload
 from attnkit.components.kernels.block_table import table_kernels
-from attnkit.components.kernels.variant import Variant
 from attnkit.components.kernels.blocks import Blocks
+from attnkit.components.kernels.variant import Variant
 from attnkit.components.kernels.walk import Walk
 from attnkit.layout import Axis, Owner, register
 from attnkit.ops.call import View
