@@ -50,7 +50,7 @@ class _Hopper:
         boxes = request.signature.page_size % 16 == 0 and isinstance(blueprint.mask, Causal | None)
         gathered = request.signature.keys == "paged" and not boxes
         memory: StageMemory = RegisterStaged(2) if not produced else SignalledCopy() if gathered else BulkCopy()
-        schedule: Schedule = ProducerConsumer(take_turns=head <= 128) if produced else Prefetch()
+        schedule: Schedule = ProducerConsumer(take_turns=head <= 64) if produced else Prefetch()
         planes = (
             4
             if request.signature.few_queries
