@@ -18,7 +18,8 @@ from attnkit.traits import PartitionConfig, Phase, Request, StageConfig, StageWo
 class LatentStage(PartitionedStage):
     """Read the shared columns once, for both products, and only the rest of each key beside them.
 
-    Where the tensors are separate, or the tile wants two layouts, it is a `PartitionedStage`.
+    They are laid out for the first product, so a chip with no transposing read gathers the second's operand by
+    elements. Where the tensors are separate, it is a `PartitionedStage`.
     """
 
     def expand_config(
@@ -26,9 +27,8 @@ class LatentStage(PartitionedStage):
     ) -> StageConfig:
         config, signature = super().expand_config(request, tile, partitions, tiling, verbatim), request.signature
         value, step = config.value_memory, tile.size.head_dim or 1
-        alike = value.layout == tile.project_memory(value.tokens, value.columns, request.dtype("key"))
         whole = value.columns[1] == signature.value_dim and signature.value_dim % step == 0
-        if not (signature.shared_values and alike and whole and value.dtype is request.dtype("key")):
+        if not (signature.shared_values and whole and value.dtype is request.dtype("key")):
             return config
         rest = tile.depth("head", -(-max(signature.head_dim - signature.value_dim, 1) // step) * step)
 
@@ -48,6 +48,7 @@ class LatentStage(PartitionedStage):
         return attrs.evolve(
             config,
             head=rest,
+            value_memory=attrs.evolve(value, layout=tile.project_memory(value.tokens, value.columns, value.dtype)),
             query_memory=stream("query", extent(config.queries), value.columns),
             key_memory=stream("key_rest", value.tokens, extent(rest)),
             further_memory=(stream("query_rest", extent(config.queries), extent(rest)),),

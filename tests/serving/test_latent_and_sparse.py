@@ -33,7 +33,7 @@ def test_latent_attention_prefills(family):
     batch.check(LATENT, call)
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx950", "cpu"])
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "cpu"])
 def test_latent_decoding_reads_the_cache_once(target):
     q, k = torch.zeros(1, 16, 1, 576, dtype=torch.bfloat16), torch.zeros(1, 1, 9, 576, dtype=torch.bfloat16)
     signature = describe_call(LATENT.blueprint, q, k, k[..., :512], {}, None).signature
