@@ -70,7 +70,9 @@ class _Cdna:
             for proposal in self._staged(request, forced):
                 if proposal.columns <= 32:
                     yield for_backward(proposal, stage, planes=planes)
-        if forced.tile is None:  # FMA takes fewer tokens at a time than any matrix instruction, so wide heads fit
+        # FMA takes fewer tokens at a time than any matrix instruction, so wide heads fit. A forced tiling counts
+        # matrix tiles, and is refused rather than read as one of FMA tiles.
+        if forced.tile is None and forced.tiling is None:
             components = attrs.evolve(proposal.components, tile=RegisterTile(), stage=stage)
             yield Proposal(components=components, rows=1, columns=4, planes=4)
 

@@ -9,7 +9,7 @@ from attnkit.blueprint import Implementation
 from attnkit.targets import get_target
 from attnkit.targets.catalog import amd_device
 from attnkit.testing import assert_accurate, assert_accurate_gradients, reference
-from attnkit.traits import Tiling
+from attnkit.traits import Sizes, Tiling
 
 pytestmark = pytest.mark.usefixtures("clang")
 
@@ -106,3 +106,9 @@ def test_truncation_shrinks_each_weight_by_less_than_a_unit_in_its_last_place():
 def test_what_a_chip_cannot_do_is_refused_with_the_way_out(target, fields, message):
     with pytest.raises((ak.InvalidConfig, ak.Unavailable), match=message):
         ak.Attention(**fields).emit(target, head_dim=64, dtype=torch.float16)
+
+
+def test_a_backward_tiling_that_no_matrix_tile_fits_is_refused():
+    attend = ak.Attention(backward=Implementation(tiling=Tiling(partition=Sizes(seq_kv=64))))
+    with pytest.raises(ak.Unavailable, match=r"backward\.tiling: .* shared memory"):
+        attend.emit("gfx942", head_dim=128, dtype=torch.bfloat16, backward=True)
