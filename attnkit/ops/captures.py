@@ -11,7 +11,6 @@ from __future__ import annotations
 import contextlib
 import enum
 import operator
-import sys
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -26,6 +25,7 @@ from attnkit.dsl.capture import capturing
 from attnkit.dsl.ir import Origin
 from attnkit.dsl.torch_dispatch import dispatch, involves_traced, torch_dtype
 from attnkit.dsl.torch_tensors import kernel_dtype
+from attnkit.ops import custom_functions
 from attnkit.ops.fingerprint import Walk
 from attnkit.ops.recipes import Recipe
 
@@ -96,7 +96,8 @@ class Captures:
         recorder = _Recorder(self, roots)
         try:
             with torch.inference_mode(False), torch.enable_grad(), _unsaved(), capturing(recorder), recorder:
-                yield
+                with custom_functions.refusing():
+                    yield
         except TypeError as error:
             if not str(error).startswith(("torch.finfo()", "torch.iinfo()", "finfo()", "iinfo()")):
                 raise
@@ -147,12 +148,6 @@ def _unsaved() -> contextlib.AbstractContextManager[None]:
     return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach)
 
 
-def _custom_functions() -> int:
-    """How many calls of `torch.autograd.Function.apply` are under way."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return sum(frame.f_code is torch.autograd.Function.apply.__func__.__code__ for frame in frames)  # type: ignore[attr-defined]
-
-
 class _Recorder(TorchFunctionMode):
     """Notes the recipe of each tensor that is computed during a trace, and each fact that Python reads from one."""
 
@@ -161,7 +156,7 @@ class _Recorder(TorchFunctionMode):
         self.device, self._captures = captures.device, captures
         self._known = {id(root): (root, Recipe(None, position=place)) for place, root in enumerate(roots)}
         self._declared: dict[str, torch.Tensor] = {}
-        self._enclosing_functions = _custom_functions()
+        self._enclosing_functions = custom_functions.calls_under_way()
 
     def resolve(self, tensor: torch.Tensor) -> Any:
         recipe, captures = self._recipe(tensor), self._captures
@@ -187,11 +182,8 @@ class _Recorder(TorchFunctionMode):
     def tracks_gradients(self) -> bool:
         if torch.is_grad_enabled():
             return True
-        if _custom_functions() > self._enclosing_functions:
-            raise fail(
-                "a torch.autograd.Function cannot be traced, because its backward would be ignored. Call plain torch "
-                "functions; for a straight-through gradient, write x + (f(x) - x).detach()."
-            )
+        if custom_functions.calls_under_way() > self._enclosing_functions:
+            raise custom_functions.refusal()
         return False
 
     def __torch_function__(

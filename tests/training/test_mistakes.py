@@ -21,6 +21,11 @@ class Rounded(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: gradient)
 
 
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
 TABLE = torch.randn(2, 30, dtype=torch.float64, requires_grad=True)
 ELSEWHERE = torch.empty(30, device="meta")
 SCORES = {
@@ -32,6 +37,7 @@ SCORES = {
     "sum": (lambda s, b, h, i, j: s / s.sum(), "Normaliser|state"),
     "softmax": (lambda s, b, h, i, j: torch.softmax(s, -1), "Normaliser|state"),
     "unsupported": (lambda s, b, h, i, j: torch.lgamma(s), "lgamma is not supported.*Compose"),
+    "reversed": (lambda s, b, h, i, j: Reversed.apply(s), "autograd.Function.*detach"),
     "item": (lambda s, b, h, i, j: s * TABLE[0, 0].item(), "Use the tensor itself"),
     "too few indices": (lambda s, b, h, i, j: s + TABLE[j], "[Ii]ndex"),
     "too many indices": (lambda s, b, h, i, j: s + TABLE[h, i, j], "2 dimensions"),
