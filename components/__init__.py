@@ -8,15 +8,7 @@ from attnkit.components.mask.tensor import TensorMask
 from attnkit.components.readers.dequantise import Dequantise
 from attnkit.components.readers.direct import DirectReader
 from attnkit.components.readers.rotary import Rotary
-from attnkit.components.routines import (  # noqa: F401  (self-registering)
-    ampere,
-    cdna,
-    cpu,
-    decode,
-    hopper,
-    portable,
-    rdna,
-)
+from attnkit.components.routines import register_all as _register_routines
 from attnkit.components.schedule.prefetch import Prefetch
 from attnkit.components.schedule.producer_consumer import ProducerConsumer
 from attnkit.components.schedule.sequential import Sequential
@@ -80,3 +72,5 @@ __all__ = [
     "UnitPartitioner",
     "Window",
 ]
+
+_register_routines()

@@ -73,7 +73,8 @@ def register_routine(routine: R) -> R:
     return routine
 
 
-def routines() -> list[Routine]:
-    """Every routine, in the order of preference."""
+def routines(operator: str | None = None) -> list[Routine]:
+    """Every routine, or those of one operator, in the order of preference."""
     load_plugins()
-    return sorted(ROUTINES.values(), key=lambda routine: -routine.priority)
+    serving = (routine for routine in ROUTINES.values() if operator in (None, routine.scope.operator))
+    return sorted(serving, key=lambda routine: -routine.priority)

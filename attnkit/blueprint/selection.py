@@ -21,7 +21,10 @@ _chosen: contextvars.ContextVar[str | None] = contextvars.ContextVar("attnkit_ro
 
 @contextlib.contextmanager
 def use_routine(name: str) -> Iterator[None]:
-    """Within the block, in this thread or task, blueprints that name no routine use this one, or raise."""
+    """Within the block, in this thread or task, its operator uses this routine, or raises.
+
+    A blueprint that names a routine keeps its own.
+    """
     _named(name, "use_routine")
     token = _chosen.set(name)
     try:
@@ -35,19 +38,26 @@ def selection_key() -> Hashable:
     return _chosen.get() or os.environ.get(VARIABLE), registered.revision
 
 
-def override(forced: Implementation) -> tuple[Routine, str] | None:
-    """The routine that is demanded, and by what. The most local demand wins."""
-    demands = (forced.routine, "the blueprint"), (_chosen.get(), "use_routine"), (os.environ.get(VARIABLE), VARIABLE)
-    return next(((_named(name, origin), origin) for name, origin in demands if name), None)
+def override(forced: Implementation, operator: str = "attention") -> tuple[Routine, str] | None:
+    """The routine that is demanded, and by what. The most local demand wins; an ambient one binds only its operator."""
+    if forced.routine:
+        return _named(forced.routine, "the blueprint"), "the blueprint"
+    for name, origin in (_chosen.get(), "use_routine"), (os.environ.get(VARIABLE), VARIABLE):
+        if name and (routine := _named(name, origin)).scope.operator == operator:
+            return routine, origin
+    return None
 
 
 def objection(
-    routine: Routine, request: Request, forced: Implementation, blueprint: Blueprint, protocol: type = object
+    routine: Routine,
+    request: Request,
+    forced: Implementation,
+    blueprint: Blueprint,
+    protocol: type = object,
+    operator: str = "attention",
 ) -> str | None:
     """Why a routine cannot serve, or None."""
-    outside = next(
-        routine.scope.objections(request, "attention", blueprint.deterministic or request.deterministic), None
-    )
+    outside = next(routine.scope.objections(request, operator, blueprint.deterministic or request.deterministic), None)
     if outside is None and not isinstance(routine, protocol):
         return f"it is not a {protocol.__name__}"
     try:
@@ -60,27 +70,34 @@ def objection(
         return reason
 
 
-def select(request: Request, forced: Implementation, blueprint: Blueprint, protocol: type = object) -> Routine:
+def select(
+    request: Request, forced: Implementation, blueprint: Blueprint, protocol: type = object, operator: str = "attention"
+) -> Routine:
     """The routine that is demanded, or else the preferred one among those that fit and satisfy `protocol`."""
-    demanded = override(forced)
+
+    def objects(routine: Routine) -> str | None:
+        return objection(routine, request, forced, blueprint, protocol, operator)
+
+    demanded = override(forced, operator)
     if demanded is not None:
         routine, origin = demanded
-        reason = objection(routine, request, forced, blueprint, protocol)
+        reason = objects(routine)
         if reason is None:
             return routine
-        able = [each.name for each in routines() if objection(each, request, forced, blueprint, protocol) is None]
+        able = [each.name for each in routines(operator) if objects(each) is None]
         way_out = f"Use {' or '.join(able)}, or leave it open." if able else "Nor can any other."
         raise Unavailable(
             f"routine: {origin} asks for {routine.name}, which cannot serve on {request.target}: "
             f"{reason.rstrip('.')}. {way_out}"
         )
     reasons = []
-    for routine in routines():
-        reason = objection(routine, request, forced, blueprint, protocol)
+    for routine in routines(operator):
+        reason = objects(routine)
         if reason is None:
             return routine
         reasons.append(f"\n  {routine.name}: {reason}")
-    raise Unavailable(f"no routine serves this blueprint on {request.target}:{''.join(reasons)}")
+    wanted = "this blueprint" if operator == "attention" else f"this {operator}"
+    raise Unavailable(f"no routine serves {wanted} on {request.target}:{''.join(reasons)}")
 
 
 def _named(name: str, origin: str) -> Routine:

@@ -22,7 +22,7 @@ def explain(blueprint: Blueprint, shape: Shape, target_name: str | None, determi
     workload = Workload.of(blueprint, shape, target)
     signature, forced = call_of(workload.problem, blueprint).signature, forced_for(blueprint, target.name)
     request, demanded = make_request(target, signature, forced.precision), override(forced)
-    reasons = [(each, objection(each, request, forced, blueprint)) for each in routines()]
+    reasons = [(each, objection(each, request, forced, blueprint)) for each in routines("attention")]
     able = [each for each, reason in reasons if reason is None]
     winner, origin = demanded or (able[0] if able else None, None)
 

@@ -53,7 +53,7 @@ class Space:
 
     def starts(self) -> Iterator[Proposal]:
         """The first proposal of each routine that fits."""
-        for routine in routines():
+        for routine in routines("attention"):
             if objection(routine, self.request, self._fixed, self.blueprint) is None:
                 yield from list(routine.propose(self.request, self._fixed, self.blueprint))[:1]
 
