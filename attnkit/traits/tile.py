@@ -49,8 +49,10 @@ class TileConfig(Protocol):
     def combine_memory(self, tokens: tuple[str, int], width: tuple[str, int], dtype: DType) -> MemoryLayout:
         """How the streamed operand of `combine` should lie in shared memory."""
 
-    def project(self, into: Variable, held: Tile | Shared, streamed: Shared, depth: Axis) -> Pending:
-        """Overwrite `into`."""
+    def project(
+        self, into: Variable, held: Tile | Shared, streamed: Shared, depth: Axis, *, accumulate: bool = False
+    ) -> Pending:
+        """Overwrite `into`, or add to it."""
 
     def combine(
         self, into: Variable, weights: Tile | Shared, streamed: Shared, columns: Axis, *, accumulate: bool = True

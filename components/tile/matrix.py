@@ -137,9 +137,11 @@ class MatrixTileConfig:
         """Bytes of bank between rows. Lanes that are served together read two chunks of a 16-row MFMA operand."""
         return 32 if self.first.family == "mfma" and self.first.shape[0] == 16 else 16
 
-    def project(self, into: Variable, held: Tile | Shared, streamed: Shared, depth: Axis) -> Pending:
+    def project(
+        self, into: Variable, held: Tile | Shared, streamed: Shared, depth: Axis, *, accumulate: bool = False
+    ) -> Pending:
         a, b = (streamed, held) if self._swapped else (held, streamed)
-        return dsl.product(into, a, b, over=depth, accumulate=False, instruction=self.first)
+        return dsl.product(into, a, b, over=depth, accumulate=accumulate, instruction=self.first)
 
     def combine(
         self, into: Variable, weights: Tile | Shared, streamed: Shared, columns: Axis, *, accumulate: bool = True
