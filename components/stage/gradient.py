@@ -47,7 +47,8 @@ class GradientStage:
     def passes(self, request: Request, gradients: frozenset[str], inputs: bool, ordered: bool) -> Sequence[Pass]:
         of_queries, of_keys = gradients & {"query"}, gradients - {"query"}
         if ordered:
-            last = Pass(keys_held=False, kept=of_queries, crossed=of_keys, inputs=inputs)
+            # Fields are carried by the scores' gradient, so it is traced even where dV alone is wanted.
+            last = Pass(keys_held=False, kept=of_queries, crossed=of_keys, inputs=inputs or gradients == {"value"})
             return [Pass(keys_held=False, survey=True), last]
         groups = [frozenset({name}) for name in sorted(of_keys)] if self.split else [of_keys] if of_keys else []
         passes = [Pass(keys_held=True, kept=group) for group in groups]

@@ -6,7 +6,18 @@ import pytest
 import torch
 
 import attnkit as ak
-from attnkit.components import Alibi, Bias, Causal, Sigmoid, SlidingWindow, Softcap, Softmax, Softpick, TensorMask
+from attnkit.components import (
+    Alibi,
+    Bias,
+    Causal,
+    Sigmoid,
+    SlidingWindow,
+    Softcap,
+    Softmax,
+    Softpick,
+    StickBreaking,
+    TensorMask,
+)
 from attnkit.testing import assert_accurate_gradients
 
 from .strategies import misaligned, same_document, tokens_first
@@ -117,6 +128,11 @@ def test_one_gradient_may_be_required_alone(quick, wanted):
     q, k, v, slopes = tensors.values()
     quick.check(q, k, v, score=Alibi(), inputs={"slopes": slopes})[0].sum().backward()
     assert [name for name, tensor in tensors.items() if tensor.grad is not None] == [wanted]
+
+
+def test_an_ordered_state_carries_its_fields_when_the_values_alone_train(quick):
+    q, k, v = quick.tensors(20, 300, heads=1)
+    quick.check(q, k, v.requires_grad_(), state=StickBreaking())
 
 
 def test_one_tensor_may_be_query_key_and_value(quick):
