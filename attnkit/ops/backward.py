@@ -9,7 +9,7 @@ import torch
 from attnkit.components.kernels.totals import BINS, LOWEST_EXPONENT
 from attnkit.dsl import Kernel
 from attnkit.ops.call import View, like_queries, row_facts
-from attnkit.ops.forward import ForwardPlan
+from attnkit.ops.forward import ForwardPlan, layout_of
 from attnkit.ops.plan import Plan, Runnable
 from attnkit.targets import DType
 
@@ -54,11 +54,7 @@ class BackwardPlan:
         self._plan = Plan(runnable, {**views, **upstream, **self._views}, forward.call.scalars, self._device)
 
     def run(
-        self,
-        operands: Sequence[torch.Tensor],
-        results: Sequence[torch.Tensor],
-        d_output: torch.Tensor,
-        d_lse: torch.Tensor | None,
+        self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor], *upstream: torch.Tensor | None
     ) -> list[torch.Tensor | None]:
         """The gradient of each operand, or None. `results` are the output, and what the forward pass kept."""
         by_name, written = dict(zip(self._names, operands, strict=True)), {}
@@ -69,7 +65,7 @@ class BackwardPlan:
                 written[name] = torch.zeros(shape, dtype=kind, device=self._device)
             else:
                 written[name] = torch.empty_strided(*self._views[name], dtype=kind, device=self._device)
-        tensors = (*operands, *results, d_output, d_lse, *written.values())
+        tensors = (*operands, *results, *upstream, *written.values())
         self._plan.run([0 if tensor is None else tensor.data_ptr() for tensor in tensors], operands)
         return [
             _summed(written[f"total_{name}"]).to(tensor.dtype)
@@ -93,8 +89,9 @@ def run_backward(
     results: Sequence[torch.Tensor],
     d_output: torch.Tensor | None,
     d_lse: torch.Tensor | None,
+    **further: torch.Tensor,
 ) -> list[torch.Tensor | None]:
-    """Find the plan for these upstream gradients, and run it."""
+    """Find the plan for these upstream gradients, and run it. `further` are tensors that the state declares."""
     output, signature = results[0], forward.call.signature
     if d_output is None:
         d_output = torch.zeros_like(output)
@@ -102,10 +99,16 @@ def run_backward(
         aligned, narrow = row_facts([View.of(d_output)], [d_output.data_ptr()], signature.dtype)
         if d_output.stride(3) != 1 or aligned < signature.aligned or narrow < signature.narrow:
             d_output = torch.empty_like(output).copy_(d_output)
-    key = (runnable, d_output.stride(), None if d_lse is None else d_lse.stride())
+    key = (
+        runnable,
+        d_output.stride(),
+        None if d_lse is None else d_lse.stride(),
+        layout_of(further) if further else (),
+    )
     plan = forward.backward_plans.get(key)
     if plan is None:
         nothing = View.contiguous(*output.shape[:2], 0)
         upstream = {"output_gradient": View.of(d_output), "lse_gradient": nothing if d_lse is None else View.of(d_lse)}
+        upstream |= {name: View.of(tensor) for name, tensor in further.items()}
         plan = forward.backward_plans.keep(key, BackwardPlan(forward, runnable, operands, upstream))
-    return plan.run(operands, results, d_output, d_lse)
+    return plan.run(operands, results, d_output, d_lse, *further.values())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,9 +20,12 @@ from attnkit.ops.autograd import refuse_tangents
 from attnkit.ops.block_tables import digest
 from attnkit.ops.call import autocast, check_tensors
 from attnkit.ops.captures import Hooks
-from attnkit.ops.forward import Wishes
-from attnkit.ops.ring_hooks import Spans, over_tokens, placed
-from attnkit.ops.ring_passes import RingCall, RingFunction, Route
+from attnkit.ops.forward import ForwardPlan, Wishes
+from attnkit.ops.ring_hooks import Spans, is_ordered, over_tokens, placed, placed_writer
+from attnkit.ops.ring_passes import RingCall, RingFunction, wide
+from attnkit.ops.ring_reach import reach
+from attnkit.ops.ring_tours import Circuit, Descent, Route
+from attnkit.ops.ring_writer import Writing
 from attnkit.ops.specialised import Specialised
 from attnkit.traits import DifferentiableState
 
@@ -56,11 +59,11 @@ class Ring:
 
     def positions(self, length: int) -> Tensor:
         """The positions of this rank's tokens in a sequence of this length, in the order in which it holds them."""
-        count = self._route.size * self._route.parts
+        route, count = self._route, self._route.count
         if length < 0 or length % count:
             raise InvalidInput(f"length: this ring needs a multiple of {count}; got {length}. Pad the sequence.")
         size = length // count
-        return torch.cat([torch.arange(chunk * size, (chunk + 1) * size) for chunk in self._route.chunks()])
+        return torch.cat([torch.arange(chunk * size, (chunk + 1) * size) for chunk in route.chunks(route.rank)])
 
     def attend(
         self,
@@ -83,18 +86,18 @@ class Ring:
             return eager(self, attention, q, k, v, inputs=inputs, scale=scale, return_lse=return_lse)
         device = q.device if isinstance(q, Tensor) else torch.device("cpu")
         try:
-            call, wanted, operands, facts = self._prepare(attention, (q, k, v), inputs, scale, bool(return_lse))
+            prepared = _Prepared(self._route, attention, (q, k, v), inputs, scale, bool(return_lse))
         except Exception:
             self._exchange([0] * len(_AGREED), device)  # the others would otherwise wait for this rank forever
             raise
-        ours = [int.from_bytes(hashlib.sha256(repr(fact).encode()).digest()[:7]) + 1 for fact in facts]
+        ours = [int.from_bytes(hashlib.sha256(repr(fact).encode()).digest()[:7]) + 1 for fact in prepared.facts]
         for rank, theirs in enumerate(self._exchange(ours, device)):
             if not any(theirs):
                 raise InvalidInput(f"rank {rank} of the ring could not make this call. Its own error says why.")
             for subject, own, other in zip(_AGREED, ours, theirs, strict=True):
                 if own != other:
                     raise InvalidInput(f"ranks {self._route.rank} and {rank} of the ring disagree on {subject}.")
-        output, lse = RingFunction.apply(call, wanted, *operands)
+        output, lse = prepared.run()
         return (output, lse) if return_lse else output
 
     def _exchange(self, numbers: list[int], device: torch.device) -> list[list[int]]:
@@ -103,41 +106,68 @@ class Ring:
         dist.all_gather(gathered, ours, self._route.group)
         return torch.stack(gathered).tolist()
 
-    def _prepare(
-        self, attention: Attention, tensors: tuple[Tensor, ...], inputs: Any, scale: float | None, lse: bool
-    ) -> tuple[RingCall, frozenset[str], list[Tensor], tuple[Any, ...]]:
-        """Check and compile everything before a token is sent. The last result has a fact for each of `_AGREED`."""
-        route = self._route
-        _check_variant(attention)
-        q, k, v = tensors
-        if torch._C._is_any_autocast_enabled():
-            q, k, v = autocast(q), autocast(k), autocast(v)
-        check_tensors(q, k, v, DENSE)
-        for name, tensor in {"q": q, "k": k}.items():
-            if tensor.shape[2] % route.parts:
-                raise InvalidInput(f"{name}: a balanced ring needs an even number of tokens; got {tensor.shape[2]}.")
-        if inputs is not None and not isinstance(inputs, Mapping):
-            raise InvalidInput(f"inputs: expected a mapping from names to tensors or numbers; got {inputs!r}.")
+
+class _Prepared:
+    """A call that is checked and compiled. No token has been sent yet, so a rank that fails here can tell the rest."""
+
+    def __init__(
+        self, route: Route, attention: Attention, tensors: tuple[Tensor, ...], inputs: Any, scale: Any, lse: bool
+    ) -> None:
+        q, k, v = _checked(route, attention, tensors, inputs)
         sizes = {"batch": len(q), "heads": q.shape[1], "queries": q.shape[2] * route.size}
         inputs, spans = _whole_inputs(attention, inputs or {}, sizes | {"keys": k.shape[2] * route.size})
-        blueprint = placed(attention.blueprint, spans)
-        seen = Hooks(blueprint).snapshot()
+        blueprint, writer = placed(attention.blueprint, spans), placed_writer(attention.blueprint, spans)
+        seen, taken = Hooks(blueprint).snapshot(), inputs_of(blueprint)
+        self._writing = None
+        if writer is not None:
+            written = {name: inputs[name] for name in inputs_of(writer) if name in inputs}
+            self._writing = Writing(writer, Hooks(writer).snapshot(), written)
+            refuse_tangents((*written.values(), *self._writing.seen.roots))
+            inputs = {name: each for name, each in inputs.items() if name in taken or name not in written}
         refuse_tangents((q, k, v, *inputs.values(), *seen.roots))
-        call = RingCall(route, blueprint, seen, inputs, scale, Wishes(lse, True, attention._drops()))
+        self._call = call = RingCall(route, blueprint, seen, inputs, scale, Wishes(lse, True, attention._drops()))
         chunks = [x.new_empty((*x.shape[:2], x.shape[2] // route.parts, x.shape[3])) for x in (q, k, v)]
         plan, given = call.plan(chunks[0], chunks[1], chunks[2], 0, 0, None)
-        operands = [q, k, v, *given[3:]]
-        named = zip(plan.operands, operands, strict=True)
-        wanted = frozenset(name for name, tensor in named if tensor.requires_grad and torch.is_grad_enabled())
-        if wanted:
+        self._operands = [q, k, v, *given[3:]]
+        self._wanted = _wanted(plan, self._operands)
+        if self._wanted:
             state = attention.blueprint.state
             if state is not None and not isinstance(state, DifferentiableState):
                 raise Unavailable(f"state: {state!r} has no gradient methods. Add them, or use torch.no_grad().")
-            call.backward(plan, wanted)
-        shapes = [(tuple(each.shape), each.dtype) for each in operands]
-        numbers = sorted(plan.call.scalars.items())
-        facts = shapes[:3], route.balanced, _digests(plan.specialised), (numbers, shapes[3:]), sorted(wanted)
-        return call, wanted, operands, facts
+            call.backward(plan, self._wanted)
+        tour = Descent if is_ordered(blueprint.state) else Circuit
+        self._tour = tour(route, reach(plan, blueprint, seen.roots, route.count))
+        plans = [(plan, self._operands)]
+        if self._writing is not None:
+            rows = q.new_empty(plan.views["output"].shape, dtype=wide(q), requires_grad=bool(self._wanted))
+            plans.append(self._writing.prepare(rows, self._place(0)))
+        self.facts = (
+            [(tuple(each.shape), each.dtype) for each in (q, k, v)],
+            route.balanced,
+            (tour.__name__, [_digests(each.specialised) for each, _ in plans]),
+            [(sorted(each.call.scalars.items()), [(x.shape, x.dtype) for x in given[3:]]) for each, given in plans],
+            [sorted(_wanted(*each)) for each in plans],
+        )
+        """One for each of `_AGREED`."""
+
+    def _place(self, chunk: int) -> dict[str, int]:
+        queries, keys = (each.shape[2] // self._call.route.parts for each in self._operands[:2])
+        return self._call.place(queries, keys, chunk, 0)
+
+    def run(self) -> tuple[Tensor, Tensor | None]:
+        """The output, and the LSE if it was asked for."""
+        q, route, writing = self._operands[0], self._call.route, self._writing
+        dtype = q.dtype if writing is None else wide(q)
+        output, lse = RingFunction.apply(self._call, self._tour, self._wanted, dtype, *self._operands)
+        if writing is None:
+            return output, lse
+        chunks = zip(output.tensor_split(route.parts, 2), route.chunks(route.rank), strict=True)
+        return torch.cat([writing(rows, self._place(chunk)).to(q.dtype) for rows, chunk in chunks], 2), lse
+
+
+def _wanted(plan: ForwardPlan, operands: Sequence[Tensor]) -> frozenset[str]:
+    named = zip(plan.operands, operands, strict=True)
+    return frozenset(name for name, tensor in named if tensor.requires_grad and torch.is_grad_enabled())
 
 
 @functools.lru_cache(maxsize=64)
@@ -146,17 +176,20 @@ def _digests(specialised: Specialised) -> list[bytes]:
     return [digest(kernel) for kernel in specialised.kernels]
 
 
-def _check_variant(attention: Attention) -> None:
+def _checked(route: Route, attention: Attention, tensors: tuple[Tensor, ...], inputs: Any) -> tuple[Tensor, ...]:
+    """q, k and v, as autocast would have them."""
     if not isinstance(attention, Attention):
         raise InvalidInput(f"attention: expected an ak.Attention; got {type(attention).__name__}.")
-    state, writer = attention.blueprint.state, attention.blueprint.writer
-    if state is not None and getattr(state, "ordered", True):
-        raise Unavailable(
-            f"state: a ring brings keys out of order, so it needs a state whose `ordered` is False; got {state!r}. "
-            "Shard the heads instead."
-        )
-    if writer is not None and not getattr(writer, "verbatim", False):
-        raise Unavailable(f"writer: a ring finishes its rows outside the kernel. Apply {writer!r} to the result.")
+    q, k, v = tensors
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = autocast(q), autocast(k), autocast(v)
+    check_tensors(q, k, v, DENSE)
+    for name, tensor in {"q": q, "k": k}.items():
+        if tensor.shape[2] % route.parts:
+            raise InvalidInput(f"{name}: a balanced ring needs an even number of tokens; got {tensor.shape[2]}.")
+    if inputs is not None and not isinstance(inputs, Mapping):
+        raise InvalidInput(f"inputs: expected a mapping from names to tensors or numbers; got {inputs!r}.")
+    return q, k, v
 
 
 def _whole_inputs(

@@ -13,6 +13,7 @@ from attnkit._errors import Unavailable
 from attnkit.blueprint import Blueprint
 from attnkit.blueprint.blueprint import READERS
 from attnkit.components import Softmax
+from attnkit.components.kernels.variant import Variant
 from attnkit.dsl import Tile
 from attnkit.traits import Fields, Gradient, Input, Observation, Pullback, Rows, Scores, Site, Summary, inputs_taken_by
 from attnkit.traits.hooks import leaves, stacked
@@ -30,7 +31,8 @@ def over_tokens(wanted: Input) -> bool:
 
 
 def placed(blueprint: Blueprint, spans: Spans) -> Blueprint:
-    """The blueprint of a pair of chunks."""
+    """The blueprint of a pair of chunks. It has no writer, since a pair does not finish its rows."""
+    state = blueprint.state or Softmax()
     readers: dict[str, Any] = {
         name: _PlacedReader(reader, spans, name == "query_reader")
         for name in READERS
@@ -40,9 +42,22 @@ def placed(blueprint: Blueprint, spans: Spans) -> Blueprint:
         blueprint,
         score=[_PlacedScore(each, spans) for each in blueprint.score],
         mask=None if blueprint.mask is None else _PlacedMask(blueprint.mask, spans),
-        state=_Carried(blueprint.state or Softmax(), spans),
+        state=(_CarriedInOrder if is_ordered(state) else _Carried)(state, spans),
+        writer=None,
         **readers,
     )
+
+
+def placed_writer(blueprint: Blueprint, spans: Spans) -> Blueprint | None:
+    """The blueprint that writes a chunk's finished rows, if there is anything to do."""
+    if blueprint.writer is None or getattr(blueprint.writer, "verbatim", False):
+        return None
+    return Blueprint(writer=_PlacedWriter(blueprint.writer, spans), deterministic=blueprint.deterministic)
+
+
+def is_ordered(state: Any) -> bool:
+    """Whether a state must meet its keys from the last to the first. One that does not say may need to."""
+    return state is not None and getattr(state, "ordered", True)
 
 
 @attrs.frozen
@@ -108,6 +123,13 @@ class _PlacedMask(_Placed):
 
     def __call__(self, b: Tile, h: Tile, q_idx: Tile, kv_idx: Tile, /, **inputs: Any) -> Tile:
         return _site(inputs, self.spans, b, h, q_idx, kv_idx).visible(self.hook)
+
+
+@attrs.frozen
+class _PlacedWriter(_Placed):
+    def __call__(self, value: Tile, b: Tile, h: Tile, token: Tile, column: Tile, /, **inputs: Any) -> Any:
+        site = _site(inputs, self.spans, b, h, token, None)
+        return site.call(self.hook, value, b, h, site.q_idx, column)
 
 
 @attrs.frozen
@@ -187,7 +209,7 @@ class _Carried:
             loaded = site.inputs["ring_fields"][plane, site.b, site.h, site.q_idx]
             earlier[name] = loaded.to(state[name].dtype).broadcast(*state[name].axes)
             start += 1 if axis is None else axis.size
-        both, of_own, of_earlier = self.merge(rows, state, earlier)
+        both, of_earlier, of_own = self.merge(rows, earlier, state)
         merged = {name: dsl.where(first, field, both[name]) for name, field in state.items()}
         planes = []
         for name, axis in units.items():
@@ -212,3 +234,35 @@ class _Carried:
 
     def recompute(self, rows: Rows, fields: Fields, scores: Scores) -> tuple[Tile, Callable[[Tile], Gradient]]:
         return self.state.recompute(self._whole(rows), fields, scores)
+
+
+@attrs.frozen
+class _CarriedInOrder(_Carried):
+    """The same, for a state whose backward pass carries fields from tile to tile. Here they go from chunk to chunk.
+
+    Its backward kernels take these tensors, which all start with the queries' three dimensions:
+
+    - `ring_before` and `ring_after`, the fields as the last chunk left them, and as this one does;
+    - `ring_share`, in which a survey leaves this chunk's share of delta;
+    - `ring_delta`, the sum of all the shares. It has no rows until that is known.
+    """
+
+    ordered: ClassVar[bool] = True
+
+    def prepare_gradient(self, rows: Rows, saved: Fields, delta: Tile, d_lse: Tile) -> tuple[Fields, Pullback]:
+        site, surveyed = rows.site, dsl.Tensor("ring_delta", rows.dtype, [None] * 3)
+        at, before = (site.b, site.h, site.q_idx), dsl.Tensor("ring_before", rows.dtype, [None] * 4)
+        delta = dsl.where(surveyed.size(2) > 0, surveyed.load(*at, bounded=(2,)), delta)
+        fields, pullback = super().prepare_gradient(rows, saved, delta, d_lse)
+        return {
+            name: dsl.where(site.inputs["ring_first"] != 0, field, before.load(*at, index, bounded=(2,)))
+            for index, (name, field) in enumerate(fields.items())
+        }, pullback
+
+    def suspend(self, variant: Variant, site: Site, fields: Fields, delta: Tile | None) -> None:
+        after = dsl.Tensor("ring_after", variant.dtype, [None, None, None, len(fields)], writable=True)
+        for index, field in enumerate(fields.values()):
+            variant.sequences.write(after, "query", field, site.b, site.h, site.q_idx, index)
+        if delta is not None:
+            share = dsl.Tensor("ring_share", variant.dtype, [None] * 3, writable=True)
+            variant.sequences.write(share, "query", delta, site.b, site.h, site.q_idx)

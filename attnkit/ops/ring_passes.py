@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from attnkit.blueprint import Blueprint
@@ -17,65 +15,25 @@ from attnkit.ops.backward import run_backward
 from attnkit.ops.captures import Snapshot
 from attnkit.ops.forward import ForwardPlan, Wishes, draw_seed, find_plan
 from attnkit.ops.plan import Runnable
-from attnkit.ops.ring_hooks import PLACE
+from attnkit.ops.recent import Recent
+from attnkit.ops.ring_hooks import PLACE, is_ordered
+from attnkit.ops.ring_tours import Meeting, Route, Tour
 
 _FIELDS = "input_ring_fields"
+_ROLES = ("query", "key", "value")
 
 
-@attrs.frozen(eq=False)
-class Route:
-    """A rank's neighbours, and the chunks of the sequence that each rank holds."""
+class _Backward(NamedTuple):
+    """A pair's backward kernels."""
 
-    group: Any
-    rank: int
-    size: int
-    balanced: bool
+    gradients: Runnable
+    survey: Runnable | None = None
+    """What measures an ordered state's delta. Every pair must run it before any finds its gradients."""
+    carried: int | None = None
+    """How many fields such a state carries from chunk to chunk."""
 
-    @property
-    def parts(self) -> int:
-        """How many chunks a rank holds."""
-        return 2 if self.balanced else 1
 
-    def chunks(self, step: int = 0) -> tuple[int, ...]:
-        """The chunks that are here after this many steps. An early one with a late one evens out causal work."""
-        owner = (self.rank - step) % self.size
-        return (owner, 2 * self.size - 1 - owner)[: self.parts]
-
-    def split(self, tensor: Tensor) -> Tensor:
-        """A contiguous copy with a first dimension of chunks, so that every pair of chunks runs the same kernels."""
-        parted = tensor.unflatten(2, (self.parts, tensor.shape[2] // self.parts)).movedim(2, 0)
-        return torch.empty(parted.shape, dtype=tensor.dtype, device=tensor.device).copy_(parted)
-
-    def pass_on(self, tensors: Sequence[Tensor], tag: int) -> Callable[[], Sequence[Tensor]]:
-        """Start sending to the next rank. The result waits for what the one before has sent."""
-        if self.size == 1 or not tensors:
-            return lambda: tensors
-        received = [torch.empty_like(each) for each in tensors]
-        after, before = (dist.get_global_rank(self.group, (self.rank + way) % self.size) for way in (1, -1))
-        operations = []
-        for number, (ours, theirs) in enumerate(zip(tensors, received, strict=True), tag):
-            operations += [
-                dist.P2POp(dist.isend, ours, after, self.group, number),
-                dist.P2POp(dist.irecv, theirs, before, self.group, number),
-            ]
-        requests = dist.batch_isend_irecv(operations)
-
-        def wait() -> Sequence[Tensor]:
-            while requests:
-                requests.pop().wait()
-            operations.clear()
-            return received
-
-        return wait
-
-    def visitors(self, k: Tensor, v: Tensor) -> Iterator[Sequence[Tensor]]:
-        """Each step's keys and values. The next are on their way while these are in use."""
-        held: Sequence[Tensor] = self.split(k), self.split(v)
-        for _ in range(self.size - 1):
-            arriving = self.pass_on(held, tag=0)
-            yield held
-            held = arriving()
-        yield held
+_IN_ORDER: Recent[_Backward] = Recent(64)
 
 
 @attrs.frozen(eq=False)
@@ -89,46 +47,64 @@ class RingCall:
     scale: float | None
     wishes: Wishes
 
+    def place(self, queries: int, keys: int, q_chunk: int, kv_chunk: int) -> dict[str, int]:
+        """The inputs that say where two chunks of these lengths lie."""
+        place = q_chunk * queries, kv_chunk * keys, self.route.count * queries, self.route.count * keys
+        return dict(zip(PLACE, place, strict=True))
+
     def plan(
         self, q: Tensor, k: Tensor, v: Tensor, q_chunk: int, kv_chunk: int, fields: Sequence[Tensor] | None
     ) -> tuple[ForwardPlan, list[Tensor]]:
         """The plan and the operands of one pair. `fields` are what the pair before left for these queries."""
-        count, queries, keys = self.route.size * self.route.parts, q.shape[2], k.shape[2]
-        place = q_chunk * queries, kv_chunk * keys, count * queries, count * keys
-        carried = torch.stack(list(fields)) if fields else q.new_zeros((1, *q.shape[:3]), dtype=_wide(q))
-        inputs = {**self.inputs, **dict(zip(PLACE, place, strict=True))}
+        carried = torch.stack(list(fields)) if fields else q.new_zeros((1, *q.shape[:3]), dtype=wide(q))
+        inputs = {**self.inputs, **self.place(q.shape[2], k.shape[2], q_chunk, kv_chunk)}
         inputs |= {"ring_first": int(fields is None), "ring_fields": carried}
         return find_plan(self.blueprint, self.seen, q, k, v, inputs, self.scale, self.wishes)
 
-    def backward(self, plan: ForwardPlan, wanted: frozenset[str]) -> Runnable:
-        return plan.specialised.backward(self.blueprint, self.seen.roots, wanted, is_reproducible(self.blueprint))
+    def backward(self, plan: ForwardPlan, wanted: frozenset[str]) -> _Backward:
+        specialised, options = plan.specialised, (wanted, is_reproducible(self.blueprint))
+        if not is_ordered(self.blueprint.state):
+            return _Backward(specialised.backward(self.blueprint, self.seen.roots, *options))
+        if (known := _IN_ORDER.get((specialised, options))) is not None:
+            return known
+        kernels = specialised.backward_kernels(self.blueprint, self.seen.roots, *options)
+        executor, survey = specialised.forward.executor, None
+        carried = next((each.tensors["ring_after"].shape[3] for each in kernels if "ring_after" in each.tensors), 0)
+        last = next((place for place, each in enumerate(kernels) if "ring_share" in each.tensors), None)
+        if last is not None:  # between the first kernel and the survey lie those of its block table, which both need
+            survey, kernels = Runnable(kernels[: last + 1], executor), [*kernels[1:last], *kernels[last + 1 :]]
+        return _IN_ORDER.keep((specialised, options), _Backward(Runnable(kernels, executor), survey, carried))
 
 
-def _wide(tensor: Tensor) -> torch.dtype:
+def wide(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a tensor's parts are added up."""
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
 class _Pair(NamedTuple):
     plan: ForwardPlan
-    backward: Runnable
+    backward: _Backward
     seed: list[Tensor]
     """Empty without dropout."""
 
 
 class RingFunction(torch.autograd.Function):
-    """`operands` are this rank's q, k and v, and then the rest of any pair's."""
+    """`operands` are this rank's q, k and v, and then the rest of any pair's. The output has the dtype `dtype`."""
 
     @staticmethod
-    def forward(ctx: Any, call: RingCall, wanted: frozenset[str], *operands: Tensor) -> tuple[Tensor, Tensor | None]:
+    def forward(
+        ctx: Any, call: RingCall, tour: Tour, wanted: frozenset[str], dtype: torch.dtype, *operands: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
         (q, k, v), route = operands[:3], call.route
-        queries, pairs = route.split(q), {}
+        queries, own, pairs = route.split(q), route.chunks(route.rank), {}
         sums: dict[int, Tensor] = {}
         lses: dict[int, Any] = {}
         rows: dict[int, dict[str, Tensor]] = {}
-        for step, (keys, values) in enumerate(route.visitors(k, v)):
-            for (i, q_chunk), (j, kv_chunk) in itertools.product(*map(enumerate, (route.chunks(), route.chunks(step)))):
+        for meetings, (keys, values) in tour.visits(k, v):
+            for meeting in meetings:
+                i, chunk, j = meeting
                 fields = [x for name, x in rows[i].items() if "_ring_field_" in name] if i in rows else None
-                plan, given = call.plan(queries[i], keys[j], values[j], q_chunk, kv_chunk, fields)
+                plan, given = call.plan(queries[i], keys[j], values[j], own[i], chunk, fields)
                 # Ranks are usually seeded alike, and their chunks must not drop alike.
                 seed = [draw_seed(q.device) ^ route.rank] if call.wishes.dropout else []
                 output, lses[i], kept = plan.run(given, seed[0] if seed else None)
@@ -136,66 +112,104 @@ class RingFunction(torch.autograd.Function):
                 keep, unit = row["saved_ring_keep"][..., None], row["saved_ring_unit"][..., None]
                 sums[i] = output / unit if fields is None else sums[i].mul_(keep).addcdiv_(output, unit)
                 if wanted:
-                    pairs[step, i, j] = _Pair(plan, call.backward(plan, wanted), seed)
-        output = torch.cat(
-            [sums[i].mul_(row["saved_ring_factor"][..., None]).to(q.dtype) for i, row in rows.items()], 2
-        )
-        ctx.route, ctx.pairs, ctx.wanted = route, pairs, wanted
-        ctx.save_for_backward(*operands, output, *(each for row in rows.values() for each in row.values()))
+                    pairs[meeting] = _Pair(plan, call.backward(plan, wanted), seed)
+        parts = range(route.parts)
+        output = torch.cat([sums[i].mul_(rows[i]["saved_ring_factor"][..., None]).to(dtype) for i in parts], 2)
+        ctx.route, ctx.tour, ctx.pairs, ctx.wanted = route, tour, pairs, wanted
+        ctx.save_for_backward(*operands, output, *(each for i in parts for each in rows[i].values()))
         ctx.set_materialize_grads(False)
-        return output, torch.cat(list(lses.values()), 2) if call.wishes.lse else None
+        return output, torch.cat([lses[i] for i in parts], 2) if call.wishes.lse else None
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, names = ctx.saved_tensors, ctx.pairs[0, 0, 0].plan.operands
+        saved = ctx.saved_tensors
         with torch.no_grad():
-            found = _gradients(ctx.route, ctx.pairs, ctx.wanted, saved, d_output, d_lse)
+            sweeps = _Sweeps(ctx.route, ctx.tour, ctx.pairs, saved, d_output, d_lse)
+            found, names = sweeps.gradients(ctx.wanted), sweeps.names
             gradients = [
                 found[name].to(x.dtype) if name in found else None for name, x in zip(names, saved, strict=False)
             ]
-        return None, None, *final(gradients, (*saved[: len(names)], d_output, d_lse))
+        return None, None, None, None, *final(gradients, (*saved[: len(names)], d_output, d_lse))
 
 
-def _gradients(
-    route: Route,
-    pairs: Mapping[tuple[int, int, int], _Pair],
-    wanted: frozenset[str],
-    saved: Sequence[Tensor],
-    d_output: Tensor | None,
-    d_lse: Tensor | None,
-) -> dict[str, Tensor]:
-    """Given the whole rows' output and state, a pair's backward pass finds exactly that pair's share."""
-    first = pairs[0, 0, 0].plan
-    names, each_row = first.operands, len(first.specialised.saved)
-    (q, k, v, *others), (output, *kept) = saved[: len(names)], saved[len(names) :]
-    others = [x if name == _FIELDS else first.restore(name, x) for name, x in zip(names[3:], others, strict=True)]
-    queries, outputs = route.split(q), route.split(output)
-    d_outputs, d_lses = ([None] * route.parts if x is None else route.split(x) for x in (d_output, d_lse))
-    kept = [each.contiguous() for each in kept]
-    travelling = [name for name in ("key", "value") if name in wanted]
-    totals: dict[str, Tensor] = {}
-    arriving = None
-    for step, (keys, values) in enumerate(route.visitors(k, v)):
-        for name, like in {"query": queries, "key": keys, "value": values}.items():
-            if name in wanted and name not in totals:
-                totals[name] = torch.zeros_like(like, dtype=_wide(like))
-        for i, j in itertools.product(range(route.parts), repeat=2):
-            plan, backward, seed = pairs[step, i, j]
-            given = [queries[i], keys[j], values[j], *others]
-            results = [outputs[i], *kept[i * each_row : (i + 1) * each_row], *seed]
-            shares = run_backward(plan, backward, given, results, d_outputs[i], d_lses[i])
-            for name, share in zip(names, shares, strict=True):
-                if share is None or name not in wanted:
-                    continue
-                if name in names[:3]:
-                    totals[name][i if name == "query" else j].add_(share)
-                else:
-                    totals[name] = totals[name].add_(share) if name in totals else share.to(_wide(share))
-        # The gradients of keys and values follow them a step behind, and the last step brings them home.
-        leaving = [totals.pop(name) for name in travelling]
-        if arriving is not None:
-            leaving = [ours.add_(theirs) for ours, theirs in zip(leaving, arriving(), strict=True)]
-        arriving = route.pass_on(leaving, tag=2)
-    assert arriving is not None
-    totals |= dict(zip(travelling, arriving(), strict=True))
-    return {name: x.movedim(0, 2).flatten(2, 3) if name in names[:3] else x for name, x in totals.items()}
+class _Sweeps:
+    """The backward pass. Given the whole rows' output and state, a pair's kernels find exactly that pair's share."""
+
+    def __init__(
+        self,
+        route: Route,
+        tour: Tour,
+        pairs: Mapping[Meeting, _Pair],
+        saved: Sequence[Tensor],
+        d_output: Tensor | None,
+        d_lse: Tensor | None,
+    ) -> None:
+        plan, self._kernels, _ = next(iter(pairs.values()))
+        self.names, self._tour, self._pairs = plan.operands, tour, pairs
+        (q, self._k, self._v, *others), (output, *kept) = saved[: len(self.names)], saved[len(self.names) :]
+        named, each_row = zip(self.names[3:], others, strict=True), len(plan.specialised.saved)
+        self._others = [x if name == _FIELDS else plan.restore(name, x) for name, x in named]
+        self._queries, outputs = route.split(q), route.split(output.to(q.dtype))
+        self._results = [
+            [outputs[i], *(x.contiguous() for x in kept[i * each_row : (i + 1) * each_row])] for i in range(route.parts)
+        ]
+        upstream = None if d_output is None else d_output.to(q.dtype), d_lse
+        self._upstream = [[None] * route.parts if x is None else route.split(x) for x in upstream]
+
+    def _rows(self, *columns: int) -> Tensor:
+        return self._queries.new_zeros((*self._queries.shape[:4], *columns), dtype=wide(self._queries))
+
+    def _sweep(self, deltas: Tensor, shares: Tensor | None) -> Iterator[tuple[Sequence[Tensor], Iterator[Any]]]:
+        """Each step's keys and values, and what its meetings find. Given `shares`, it is a survey, and fills those."""
+        carried = self._kernels.carried
+        before, after = ([], []) if carried is None else ([*self._rows(carried)], [*self._rows(carried)])
+
+        def meet(meeting: Meeting, keys: Tensor, values: Tensor) -> tuple[Meeting, list[Tensor | None]]:
+            (i, _, j), (plan, kernels, seed) = meeting, self._pairs[meeting]
+            further = {} if shares is None else {"ring_share": shares[i]}
+            if carried is not None:
+                before[i], after[i] = after[i], before[i]
+                further |= {"ring_before": before[i], "ring_after": after[i], "ring_delta": deltas[i]}
+            runnable = kernels.gradients if shares is None else kernels.survey
+            assert runnable is not None
+            given, (d_output, d_lse) = [self._queries[i], keys[j], values[j], *self._others], self._upstream
+            return meeting, run_backward(
+                plan, runnable, given, self._results[i] + seed, d_output[i], d_lse[i], **further
+            )
+
+        for meetings, held in self._tour.visits(self._k, self._v):
+            yield held, (meet(meeting, *held) for meeting in meetings)
+
+    def _deltas(self) -> Tensor:
+        """Each row's delta over all its keys; or no rows, if it is to be found from the output."""
+        totals = self._rows()
+        unknown = totals[..., :0]
+        if self._kernels.survey is None:
+            return unknown
+        shares = self._rows()
+        for _, found in self._sweep(unknown, shares):
+            for meeting, _ in found:
+                totals[meeting.part] += shares[meeting.part]
+        return totals
+
+    def gradients(self, wanted: frozenset[str]) -> dict[str, Tensor]:
+        """The gradients of these operands."""
+        travelling = [name for name in _ROLES[1:] if name in wanted]
+        totals: dict[str, Tensor] = {}
+        arriving = None
+        for step, (held, found) in enumerate(self._sweep(self._deltas(), None)):
+            for name, like in zip(_ROLES, (self._queries, *held), strict=True):
+                if name in wanted and name not in totals:
+                    totals[name] = torch.zeros_like(like, dtype=wide(like))
+            for meeting, shares in found:
+                for name, share in zip(self.names, shares, strict=True):
+                    if share is None or name not in wanted:
+                        continue
+                    if name in _ROLES:
+                        totals[name][meeting.part if name == "query" else meeting.slot].add_(share)
+                    else:
+                        totals[name] = totals[name].add_(share) if name in totals else share.to(wide(share))
+            arriving = self._tour.send_home(step, [totals.pop(name) for name in travelling], arriving)
+        assert arriving is not None
+        totals |= dict(zip(travelling, arriving(), strict=True))
+        return {name: x.movedim(0, 2).flatten(2, 3) if name in _ROLES else x for name, x in totals.items()}

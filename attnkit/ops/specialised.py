@@ -41,12 +41,15 @@ class Traced:
         self.config: Config = expand(blueprint, target, signature)
         self.captures = Captures(device)
         with self.captures.tracing(roots):
-            self.kernels = forward_kernels(self.config)
+            self.kernels = self._trace_forward()
             self.unaligned = compares_indices(self.config)
             """A hook to warn of, once, if lengths ever differ."""
         names = dict.fromkeys(name for kernel in self.kernels for name in kernel.tensors)
         self.saved = [name for name in names if name.startswith("saved_") or name == "attended"]
         """What the forward pass keeps for the backward."""
+
+    def _trace_forward(self) -> list[Kernel]:
+        return forward_kernels(self.config)
 
     def backward_kernels(
         self, blueprint: Blueprint, roots: Sequence[torch.Tensor], wanted: frozenset[str], deterministic: bool
@@ -91,12 +94,18 @@ class Specialised(Traced):
 _KNOWN: Recent[list[Specialised]] = Recent(512)
 
 
-def specialise(blueprint: Blueprint, seen: Snapshot, signature: Signature, device: torch.device) -> Specialised:
+def specialise(
+    blueprint: Blueprint,
+    seen: Snapshot,
+    signature: Signature,
+    device: torch.device,
+    kind: type[Specialised] = Specialised,
+) -> Specialised:
     """Find or build the kernels. User code that consulted a captured tensor's shape has some for each shape."""
     executor = choose_executor(device)
-    key = (seen.key, signature, executor, selection_key())
+    key = (seen.key, signature, executor, selection_key(), kind)
     known = _KNOWN.get(key, [])
     for each in known:
         if each.captures.suit(seen.roots):
             return each
-    return _KNOWN.keep(key, [Specialised(blueprint, seen.roots, signature, executor, device), *known[:_SHAPES_KEPT]])[0]
+    return _KNOWN.keep(key, [kind(blueprint, seen.roots, signature, executor, device), *known[:_SHAPES_KEPT]])[0]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import attrs
 
@@ -23,7 +23,15 @@ from attnkit.components.stage.layouts import pick, store_coalesced
 from attnkit.components.stage.ring import Position
 from attnkit.dsl import Pending, Tile, Variable
 from attnkit.layout import Axis, register
-from attnkit.traits import Gradient, GradientConfig, Phase, Pullback, Read, Scores, Site, Step, Work
+from attnkit.traits import Fields, Gradient, GradientConfig, Phase, Pullback, Read, Scores, Site, Step, Work
+
+
+@runtime_checkable
+class Resumable(Protocol):
+    """A state whose rows meet further keys in a later call."""
+
+    def suspend(self, variant: Variant, site: Site, fields: Fields, delta: Tile | None) -> None:
+        """Store the fields as the last tile left them, and these keys' share of delta if this pass is a survey."""
 
 
 class PassTrace:
@@ -262,8 +270,11 @@ class BackwardJob:
         total.add(value, at, (2, 3), via=self._trace.outlets.get(name))
 
     def finish(self) -> None:
-        if self._work.survey:
-            delta = dsl.reduce_sum(self._delta.get(), self._keys)
+        delta = dsl.reduce_sum(self._delta.get(), self._keys) if self._work.survey else None
+        if isinstance(self._trace.state, Resumable):
+            fields = {name: field.get() for name, field in self._fields.items()}
+            self._trace.state.suspend(self._variant, self._site.at(q_idx=self._tokens), fields, delta)
+        elif delta is not None:
             at = self._site.b, self._head, self._tokens
             self._variant.sequences.write(surveyed_delta(self._variant), "query", delta, *at)
         for name, variable in self._sums.items():

@@ -78,13 +78,46 @@ def surveyed_delta(variant: Variant) -> dsl.Tensor:
     return dsl.Tensor.workspace("delta", variant.dtype, variant.sequences.shape("query"))
 
 
+def _through_writer(strip: _Strip, attended: Tile, gradient: Tile, wanted: Collection[str]) -> Tile:
+    """The gradient of what the writer was given. The inputs that it reads are credited on the way."""
+    variant, (_, _, token, column) = strip.variant, strip.at
+    counted = (token < strip.length) & (column < variant.columns("output"))
+    written = variant.written(strip.site, attended, token, column).broadcast(*attended.axes)
+    scatter(Pullback([written], [gradient], [attended]), wanted, variant.request, lambda g: dsl.where(counted, g, 0))
+    (through,) = dsl.vjp([written], [gradient], [attended])
+    return dsl.where(counted, 0.0 if through is None else through, 0).to(variant.request.signature.dtype)
+
+
+def writer_kernel(config: Config) -> dsl.Kernel:
+    """The writer alone, for rows that were finished elsewhere and are given as the values."""
+    kernels: list[dsl.Kernel] = []
+    with _strips("write_rows", config, config.request, "output", kernels) as strip:
+        variant, sequences = strip.variant, strip.variant.sequences
+        attended = sequences.load("value", *strip.at).to(variant.dtype)
+        sequences.declare("output", variant.columns("output"), writable=True)
+        sequences.store("output", variant.written(strip.site, attended, *strip.at[2:]), *strip.at)
+    return kernels[0]
+
+
+def writer_gradient_kernel(config: Config, request: Request, wanted: Collection[str]) -> dsl.Kernel:
+    """Its backward pass."""
+    kernels: list[dsl.Kernel] = []
+    with _strips("write_rows_backward", config, request, "output", kernels) as strip:
+        variant, sequences = strip.variant, strip.variant.sequences
+        sequences.declare("output_gradient", variant.columns("output"))
+        attended, gradient = (sequences.load(x, *strip.at).to(variant.dtype) for x in ("value", "output_gradient"))
+        sequences.declare("value_gradient", variant.columns("value"), writable=True)
+        sequences.store("value_gradient", _through_writer(strip, dsl.watch(attended), gradient, wanted), *strip.at)
+    return kernels[0]
+
+
 def prepare_kernel(
     config: Config, request: Request, saved: Sequence[str], wanted: Collection[str], surveyed: bool
 ) -> tuple[dsl.Kernel, list[str]]:
     """The kernel that takes dO back through the writer and has the state prepare each row, and the fields' names."""
     kernels: list[dsl.Kernel] = []
     with _strips("prepare_rows", config, request, "output", kernels) as strip:
-        variant, state, (b, h, token, column) = strip.variant, config.state, strip.at
+        variant, state, (b, h, token, _) = strip.variant, config.state, strip.at
         assert isinstance(state, DifferentiableState)
         sequences, inside = variant.sequences, token < strip.length
 
@@ -97,11 +130,8 @@ def prepare_kernel(
 
         output, gradient = load("attended" if variant.has_writer else "output"), load("output_gradient")
         if variant.has_writer:
-            output, counted = dsl.watch(output), inside & (column < variant.columns("output"))
-            written = variant.written(strip.site, output, token, column).broadcast(*output.axes)
-            scatter(Pullback([written], [gradient], [output]), wanted, request, lambda g: dsl.where(counted, g, 0))
-            (through,) = dsl.vjp([written], [gradient], [output])
-            gradient = dsl.where(counted, 0.0 if through is None else through, 0).to(request.signature.dtype)
+            output = dsl.watch(output)
+            gradient = _through_writer(strip, output, gradient, wanted)
             sequences.declare_workspace("attended_gradient", variant.columns("output"))
             sequences.store("attended_gradient", gradient, *strip.at)
         delta = dsl.reduce_sum((output * gradient).broadcast(strip.tokens, strip.columns), strip.columns)

@@ -1,10 +1,12 @@
 """A ring of ranks gives what one process gives. Each rank runs this file as its script."""
 
+import collections
 import multiprocessing
 import os
 import runpy
 import sys
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import attnkit as ak
 from attnkit.components import Alibi, Bias, Causal, Rotary, Sigmoid, SlidingWindow, Softmax, Softpick, StickBreaking
+from attnkit.ops.forward import ForwardPlan
+from attnkit.ops.ring_tours import Descent, Route
 from attnkit.testing import assert_accurate, assert_accurate_gradients
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -33,6 +37,14 @@ def documents(b, h, q_idx, kv_idx, *, document):
     return (document[q_idx] == document[kv_idx]) & (q_idx != 7)
 
 
+def looking(b, h, q_idx, kv_idx, *, q_pos, ahead):
+    return kv_idx <= q_pos + ahead
+
+
+def gated(value, b, h, token, column, *, gate, kv_len):
+    return torch.tanh(value * gate[token, column]) + token / kv_len
+
+
 def random(*shape, dtype=torch.float64):
     return torch.randn(shape, dtype=dtype, requires_grad=True)
 
@@ -46,6 +58,10 @@ def variant(name):
         return {"score": Forgetting(), "mask": Causal() & documents}, {"document": torch.arange(LENGTH) // 19}, LENGTH
     if name == "softpick":
         return {"score": Bias(), "mask": Causal(), "state": Softpick()}, {"bias": random(2, 1, LENGTH)}, 16
+    if name.endswith("sticks"):  # the bias leaves something of the stick for the first keys
+        fields = {"score": Bias(), "mask": looking, "state": StickBreaking(), "writer": gated}
+        inputs = {"bias": (random(2, 1, LENGTH) - 3).detach().requires_grad_(), "gate": random(LENGTH, 5)}
+        return fields, inputs | {"ahead": 0 if name == "causal sticks" else LENGTH}, 32 if "open" in name else LENGTH
     fields = {"query_reader": Rotary(8), "key_reader": Rotary(8), "state": Sigmoid()}
     return fields, {"cos": random(LENGTH, 4), "sin": random(LENGTH, 4)}, LENGTH
 
@@ -58,7 +74,7 @@ def assert_matches_one_process(ring, name, group=None):
     fields, inputs, queries = variant(name)
     attention, lse = ak.Attention(**fields), name == "sinks"
     whole = [random(2, 2, queries, 8), random(2, 1, LENGTH, 8), random(2, 1, LENGTH, 5)]
-    shared = [each for each in (*inputs.values(), *attention.parameters()) if each.requires_grad]
+    shared = [each for each in (*inputs.values(), *attention.parameters()) if getattr(each, "requires_grad", False)]
     own = [each[:, :, ring.positions(each.shape[2])] for each in whole]
     expected = attention(*whole, inputs=inputs, return_lse=lse)
     results = ring.attend(attention, *own, inputs=inputs, return_lse=lse)
@@ -85,10 +101,14 @@ def assert_disagreements_raise(ring):
             ring.attend(attention, tensor, tensor, tensor, **options)
 
 
-def saved_bytes(ring):
-    fields, inputs, _ = variant("sinks")
+def is_sharded(tensor):
+    return tensor.ndim > 2 and LENGTH not in tensor.shape
+
+
+def saved_bytes(ring, name):
+    fields, inputs, _ = variant(name)
     own, sizes = [random(2, heads, len(ring.positions(LENGTH)), size) for heads, size in ((2, 8), (1, 8), (1, 5))], []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes * (x.ndim > 2)), lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes * is_sharded(x)), lambda x: x):
         ring.attend(ak.Attention(**fields), *own, inputs=inputs)
     return sum(sizes)
 
@@ -97,16 +117,22 @@ def run_rank(store, rank, size):
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", timedelta(minutes=5), size, rank)
-    with ak.interpret():
-        if size == 2:
+    if size == 2:
+        with ak.interpret():
             assert_disagreements_raise(ak.Ring())
             for name in VARIANTS:
                 assert_matches_one_process(ak.Ring(balanced=name != "rotary"), name)
-        else:
-            assert_matches_one_process(ak.Ring(), "sinks")
-            mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("context", "data"))["context"]
-            assert_matches_one_process(ak.Ring(mesh, balanced=False), "sinks", mesh.get_group())
-            assert 2 * saved_bytes(ak.Ring()) == saved_bytes(ak.Ring(mesh))
+    else:  # compiled, since there are many launches
+        first = dist.new_group([0])
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("context", "data"))["context"]
+        for name in ("sinks", "causal sticks", "open sticks"):
+            if rank == 0:  # it fills the cache for the others
+                assert_matches_one_process(ak.Ring(first), name, first)
+            dist.barrier()
+            for balanced in (True, False):
+                assert_matches_one_process(ak.Ring(balanced=balanced), name)
+                assert_matches_one_process(ak.Ring(mesh, balanced=balanced), name, mesh.get_group())
+            assert 2 * saved_bytes(ak.Ring(), name) == saved_bytes(ak.Ring(mesh), name)
     dist.destroy_process_group()
 
 
@@ -146,6 +172,15 @@ def test_chunks_merge_within_the_accuracy_rule(family, alone):
     assert_accurate_gradients(output, attention, q, k, v, inputs=inputs, lse=lse)
 
 
+def test_an_ordered_state_and_a_writer_keep_the_accuracy_rule(family, alone):
+    attention = ak.Attention(mask=Causal(), state=StickBreaking(), writer=gated)
+    q, k, v = (each.requires_grad_() for each in family.tensors(80, kv_heads=1))
+    inputs = {"gate": family.randn(80, 64).requires_grad_()}
+    output = alone.attend(attention, q, k, v, inputs=inputs)
+    assert_accurate(output, attention, q, k, v, inputs=inputs)
+    assert_accurate_gradients(output, attention, q, k, v, inputs=inputs)
+
+
 @pytest.mark.parametrize(("queries", "scale"), [(4, 1e4), (0, 1.0)])
 def test_few_queries_and_huge_scores_merge(quick, alone, queries, scale):
     attention, tensors = ak.Attention(mask=Causal()), quick.tensors(queries, 1200, heads=1)
@@ -161,17 +196,43 @@ def test_dropout_drops_the_same_weights_in_both_passes(alone):
     torch.testing.assert_close(torch.autograd.grad(weights, v, v.detach())[0], weights.mT)
 
 
+def test_a_reader_of_another_token_is_refused(alone):
+    attention = ak.Attention(key_reader=lambda load, b, h, token, column: load(token - 1, column))
+    with pytest.raises(ak.Unavailable, match="reader"), ak.interpret():
+        alone.attend(attention, *torch.randn(3, 1, 1, 12, 8))
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 8])
+def test_an_ordered_tour_descends_and_keeps_every_rank_busy(size):
+    route = Route(None, 0, size, balanced=True)
+    everything = Descent(route, [range(2 * size)] * 2 * size)
+    for meetings in zip(*everything.steps, strict=True):
+        for part in (0, 1):
+            assert [each.chunk for each in meetings if each.part == part] == list(reversed(range(2 * size)))
+    for step in everything.steps:
+        needs = collections.Counter(each.chunk for each in step)
+        assert sum(count > 1 for count in needs.values()) <= 1
+        assert len({route.home(chunk)[0] for chunk in needs}) >= len(needs) - 1
+    causal = Descent(route, [range(chunk + 1) for chunk in range(2 * size)])
+    assert len(causal.steps) == 2 * size + 1
+    assert all(all(step) for step in causal.steps)
+
+
 @pytest.mark.parametrize(
-    ("subject", "fields"),
+    ("mask", "pairs"),
     [
-        ("state", {"state": StickBreaking()}),
-        ("writer", {"writer": lambda value, b, h, token, column: value * value}),
-        ("reader", {"key_reader": lambda load, b, h, token, column: load(token - 1, column)}),
+        (Causal(), 3),
+        (lambda b, h, q_idx, kv_idx: q_idx == kv_idx, 2),
+        (lambda b, h, q_idx, kv_idx: kv_idx <= q_idx + h, 4),
+        (lambda b, h, q_idx, kv_idx, ahead=torch.tensor([1]): kv_idx <= q_idx + ahead[0], 4),  # noqa: B008
     ],
 )
-def test_what_a_ring_cannot_compute_is_refused(alone, subject, fields):
-    with pytest.raises(ak.Unavailable, match=subject), ak.interpret():
-        alone.attend(ak.Attention(**fields), *torch.randn(3, 1, 1, 12, 8))
+def test_only_chunks_that_a_band_surely_hides_are_skipped(alone, mask, pairs):
+    attention, tensors = ak.Attention(mask=mask), torch.randn(3, 1, 2, 12, 8)
+    with ak.interpret(), mock.patch.object(ForwardPlan, "run", autospec=True, side_effect=ForwardPlan.run) as run:
+        output = alone.attend(attention, *tensors)
+    assert run.call_count == pairs
+    assert_accurate(output, attention, *tensors)
 
 
 def test_a_length_must_divide_into_chunks(alone):
