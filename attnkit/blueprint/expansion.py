@@ -9,7 +9,7 @@ from typing import TypeVar
 import attrs
 
 from attnkit._errors import AttnkitError, InvalidConfig, Unavailable
-from attnkit.blueprint.blueprint import Blueprint, Implementation, forced_for, overlay
+from attnkit.blueprint.blueprint import READERS, Blueprint, Implementation, forced_for, overlay
 from attnkit.blueprint.config import Config
 from attnkit.blueprint.registry import kinds
 from attnkit.blueprint.routine import Proposal, Routine
@@ -26,6 +26,7 @@ from attnkit.traits import (
     TileConfig,
     Tiling,
 )
+from attnkit.traits.hooks import stacked
 
 T = TypeVar("T")
 LARGEST_HEAD = 576
@@ -37,6 +38,7 @@ def expand(blueprint: Blueprint, target: Target, signature: Signature) -> Config
     try:
         forced = forced_for(blueprint, target.name)
         request = make_request(target, signature, forced.precision)
+        _check_readers(blueprint, signature)
         routine = select(request, forced, blueprint)
         proposals = list(routine.propose(request, forced, blueprint))
         return first_valid(proposals, lambda proposal: _expand(blueprint, request, routine, forced, proposal))
@@ -45,6 +47,16 @@ def expand(blueprint: Blueprint, target: Target, signature: Signature) -> Config
         specific = getattr(dict(blueprint.target).get(target.name), field, None) is not None
         place = (f"{blueprint._source}: " if blueprint._source else "") + (f"target.{target}." if specific else "")
         raise type(error)(place + str(error)) from None
+
+
+def _check_readers(blueprint: Blueprint, signature: Signature) -> None:
+    """`load` gives zeros beside the head, so a reader that is too wide for it would go unnoticed."""
+    for name, size in zip(READERS, (signature.head_dim, signature.head_dim, signature.value_dim), strict=True):
+        for reader in stacked(getattr(blueprint, name)):
+            if (least := getattr(reader, "least_columns", 0)) > size:
+                raise InvalidConfig(
+                    f"{name}: {reader!r} needs {least} columns, but the head size is {size}. Make it that narrow."
+                )
 
 
 def first_valid(proposals: Sequence[Proposal], build: Callable[[Proposal], T]) -> T:

@@ -47,6 +47,12 @@ def _wide(value: Value) -> Tile:
     return Tile(node_of(value, DType.int64))
 
 
+def _gap(high: Tile, low: Tile) -> Tile:
+    """`high - low`, saturated far beyond any coordinate: a limit may well be the largest int64."""
+    half, far = high // 2 - low // 2, 2**60
+    return where(half > far, far, where(half < -far, -far, high - low))
+
+
 class _Line(NamedTuple):
     """`x_factor * x + y_factor * y + rest`."""
 
@@ -99,6 +105,8 @@ class _Solver:
         if not lows or len(highs) != 1:
             return self._unknown()
         gaps = [highs[0].plus(low, -1) for low in lows]
+        if a.dtype is DType.int64:
+            gaps = [gap._replace(rest=_gap(highs[0].rest, low.rest)) for gap, low in zip(gaps, lows, strict=True)]
         first, *others = (self._nonnegative(gap._replace(rest=gap.rest - margin)) for gap in gaps)
         return self._join(True, first, others[0]) if others else first
 

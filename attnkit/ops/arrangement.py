@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from attnkit._errors import InvalidInput
-from attnkit.ops.sequences import Packed, Paged, check_indices, check_offsets, check_pages
+from attnkit.ops.sequences import Packed, Paged, check_indices, check_offsets, check_pages, check_selected
+from attnkit.ops.storage import check_storage
 
 MOST_SPLITS = 1024
 
@@ -95,13 +96,29 @@ def arrange(
     return q, k, v, Arrangement("packed" if packed else "dense", keys, *options, indices, out, workspace)
 
 
-def check_values(sequences: Packed | Paged | None, q: torch.Tensor, k: torch.Tensor) -> None:
-    """Look at offsets, lengths and pages, where that is free or was asked for."""
-    if sequences is None or not (sequences.check or q.is_cpu):
+def check_destinations(arrangement: Arrangement, k: Any, v: Any) -> None:
+    """Refuse an output or a workspace that cannot be written, or that is plainly what other cubes still read."""
+    for name, tensor in (("out", arrangement.out), ("workspace", arrangement.workspace)):
+        if not isinstance(tensor, torch.Tensor) or not tensor.numel():
+            continue
+        if tensor.layout is not torch.strided:
+            raise InvalidInput(f"{name}: expected a dense tensor; got {tensor.layout}.")
+        check_storage([(name, tensor)])
+        if any(isinstance(each, torch.Tensor) and each.data_ptr() == tensor.data_ptr() for each in (k, v)):
+            raise InvalidInput(
+                f"{name}: it shares memory with k or v, which are read while it is written. Use another."
+            )
+
+
+def check_values(sequences: Packed | Paged | None, q: Any, k: Any, selected: torch.Tensor | None = None) -> None:
+    """Look at offsets, lengths, pages and selected keys, where that is free or was asked for."""
+    if not isinstance(q, torch.Tensor) or not (q.is_cpu or (sequences is not None and sequences.check)):
         return
-    if sequences.cu_seqlens_q is not None:
+    if sequences is not None and sequences.cu_seqlens_q is not None:
         check_offsets("cu_seqlens_q", sequences.cu_seqlens_q, q.shape[2])
     if isinstance(sequences, Packed):
         check_offsets("cu_seqlens_k", sequences.cu_seqlens_k, k.shape[2])
-    else:
+    elif sequences is not None:
         check_pages(sequences, sequences.kv_lens, k.shape[0], k.shape[2])
+    if selected is not None and isinstance(k, torch.Tensor) and k.ndim == 4:
+        check_selected(selected, sequences, k.shape[2])

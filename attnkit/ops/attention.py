@@ -13,7 +13,7 @@ from attnkit._errors import AttnkitError, InvalidConfig, InvalidInput, Unavailab
 from attnkit.blueprint import Blueprint
 from attnkit.blueprint.blueprint import hooks_of
 from attnkit.components import Causal
-from attnkit.ops.arrangement import DENSE, Arrangement, arrange, check_values, repacked
+from attnkit.ops.arrangement import DENSE, Arrangement, arrange, check_destinations, check_values, repacked
 from attnkit.ops.autograd import differentiable_call, is_reproducible, refuse_tangents
 from attnkit.ops.backward import receiver_views, receivers
 from attnkit.ops.call import autocast
@@ -24,6 +24,7 @@ from attnkit.ops.problem import Problem, call_of
 from attnkit.ops.program import Program, emit
 from attnkit.ops.sequences import Packed, Paged
 from attnkit.ops.specialised import Traced, specialise
+from attnkit.ops.storage import check_storage
 from attnkit.targets import Target, get_target
 
 _NO_INPUTS: Mapping[str, Any] = {}
@@ -113,7 +114,8 @@ class Attention(torch.nn.Module):
         self, tensors: tuple[Any, Any, Any], inputs: Any, scale: Any, lse: bool, options: tuple[Any, ...]
     ) -> Any:
         q, k, v, arrangement = arrange(tensors, *options)
-        check_values(options[0], q, k)
+        check_values(options[0], q, k, arrangement.indices.get("selected"))
+        check_destinations(arrangement, k, v)
         results = self._attend(q, k, v, inputs, scale, lse, arrangement)
         results = list(results) if lse else [results]
         if arrangement.queries == "packed":
@@ -140,6 +142,9 @@ class Attention(torch.nn.Module):
         seen = self._hooks.snapshot()
         if forward_ad._current_level >= 0:
             refuse_tangents((q, k, v, *inputs.values(), *seen.roots))
+        if torch._C._are_functorch_transforms_active():
+            captured = (("a captured tensor", each) for each in seen.roots)
+            check_storage([*zip("qkv", (q, k, v), strict=True), *inputs.items(), *captured])
         gradients = torch.is_grad_enabled() and (
             q.requires_grad
             or k.requires_grad

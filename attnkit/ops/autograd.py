@@ -14,6 +14,7 @@ from attnkit.ops.backward import run_backward
 from attnkit.ops.block_tables import keeping, kept_tables
 from attnkit.ops.forward import ForwardPlan
 from attnkit.ops.plan import Runnable
+from attnkit.ops.storage import materialised
 
 
 def is_reproducible(blueprint: Blueprint) -> bool:
@@ -83,7 +84,9 @@ class _Attend(torch.autograd.Function):
         with torch.no_grad(), keeping(ctx.tables):
             # Saved-tensor hooks, such as those that offload to the CPU, may hand back another layout.
             tensors = [plan.restore(name, tensor) for name, tensor in zip(plan.saved_order, saved, strict=True)]
-            gradients = run_backward(plan, runnable, tensors[:count], tensors[count:], d_output, d_lse)
+            gradients = run_backward(
+                plan, runnable, tensors[:count], tensors[count:], *map(materialised, (d_output, d_lse))
+            )
         gradients = final(gradients, (*saved[:count], d_output, d_lse))
         return None, *(
             each if needed else None for each, needed in zip(gradients, ctx.needs_input_grad[1:], strict=True)

@@ -59,7 +59,8 @@ def check_tensors(q: Any, k: Any, v: Any, arrangement: Arrangement = DENSE) -> N
     tensors = {"q": q, "k": k, "v": v}
     for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor) or tensor.is_nested or tensor.layout is not torch.strided:
-            raise InvalidInput(f"{name}: expected a dense torch.Tensor; got {type(tensor).__name__}.")
+            nested = ", which is nested. Give its values and offsets to ak.Packed" * getattr(tensor, "is_nested", False)
+            raise InvalidInput(f"{name}: expected a dense torch.Tensor; got {type(tensor).__name__}{nested}.")
         if tensor.ndim != 4:
             raise InvalidInput(
                 f"{name}: expected [batch, heads, seq, dim]; got the shape {list(tensor.shape)}. "
@@ -133,10 +134,12 @@ def describe_call(
     scale = blueprint.scale if scale is None else scale
     if scale is None:
         scale = 1 / math.sqrt(head_dim or 1)
-    elif not isinstance(scale, numbers.Real) or not math.isfinite(scale):
+    elif not isinstance(scale, numbers.Real) or scale != scale or scale in (math.inf, -math.inf):
         raise InvalidInput(
             f"scale: expected a finite Python number; got {scale!r}. For a tensor, use a score function."
         )
+    elif not scale <= (largest := torch.finfo(torch.promote_types(q.dtype, torch.float32)).max) or scale < -largest:
+        raise InvalidInput(f"scale: scores of {q.dtype} tensors hold up to {largest:.3g}; got {scale}. Reduce it.")
     views = {"query": View.of(q), "key": View.of(k), "value": View.of(v)}
     key, key_dim = _storage("k", k, q, blueprint.key_reader)
     value, value_dim = _storage("v", v, q, blueprint.value_reader)
@@ -212,7 +215,7 @@ def _output(q: torch.Tensor, usual: View, arrangement: Arrangement) -> tuple[Vie
     if (
         not fits
         or any(size > 1 and stride == 0 for size, stride in zip(*View.of(out), strict=True))
-        or out.stride(3) != 1
+        or (out.stride(3) != 1 and out.shape[3] > 1)
     ):
         raise InvalidInput(
             f"out: expected the output's shape and device, its dtype or an 8-bit float, and contiguous rows that do "
@@ -274,7 +277,9 @@ def _input_view(wanted: Input, tensor: torch.Tensor, device: torch.device, sizes
     place = f"inputs[{wanted.name!r}]"
     if tensor.device != device:
         raise InvalidInput(f"{place}: it is on {tensor.device}, but q is on {device}. Move it with .to().")
-    if tensor.layout is not torch.strided or _name(tensor.dtype) not in DType.__members__:
+    if tensor.layout is not torch.strided:
+        raise InvalidInput(f"{place}: kernels read dense tensors; got {tensor.layout}. Convert it with .to_dense().")
+    if _name(tensor.dtype) not in DType.__members__:
         raise InvalidInput(
             f"{place}: kernels read dense tensors of {', '.join(DType.__members__)}; got {tensor.dtype}."
         )
@@ -286,7 +291,7 @@ def _input_view(wanted: Input, tensor: torch.Tensor, device: torch.device, sizes
         return View.of(tensor)
     own = ([1] * len(wanted.dims) + list(tensor.shape))[-len(wanted.dims) :]
     shape = [
-        size if sizes[dim] < 0 and size > 1 else abs(sizes[dim]) for dim, size in zip(wanted.dims, own, strict=True)
+        size if sizes[dim] < 0 and size != 1 else abs(sizes[dim]) for dim, size in zip(wanted.dims, own, strict=True)
     ]
     try:
         return View.of(tensor.expand(shape))

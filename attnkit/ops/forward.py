@@ -18,6 +18,7 @@ from attnkit.ops.modes import override
 from attnkit.ops.plan import Plan
 from attnkit.ops.recent import Recent
 from attnkit.ops.specialised import Specialised, Traced, specialise
+from attnkit.ops.storage import check_storage
 
 _PLANS: Recent[ForwardPlan] = Recent(1024)
 _WITH_ROWS = frozenset({"query", "key", "value", "output", "attended"})
@@ -94,6 +95,8 @@ class ForwardPlan:
         if wishes.lse:
             lse = self._empty("lse", self._wide)
         addresses = [tensor.data_ptr() for tensor in operands]
+        if 0 in addresses or any(map(torch.Tensor.is_neg, operands)):
+            check_storage(zip(self.operands, operands, strict=True))
         addresses += (
             output.data_ptr(),
             *self._absent,

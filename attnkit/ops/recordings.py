@@ -150,11 +150,12 @@ class Recording:
         if not self.indices or not (self.check or operands[0].is_cpu):
             return
         found = self._arranged(operands).indices
+        sequences: Packed | Paged | None = None
         if "cu_seqlens_k" in found:
-            check_values(Packed(found["cu_seqlens_q"], found["cu_seqlens_k"], check=True), *operands[:2])
+            sequences = Packed(found["cu_seqlens_q"], found["cu_seqlens_k"], check=True)
         elif "kv_lens" in found:
-            paged = Paged(found.get("block_table"), found["kv_lens"], found.get("cu_seqlens_q"), check=True)
-            check_values(paged, *operands[:2])
+            sequences = Paged(found.get("block_table"), found["kv_lens"], found.get("cu_seqlens_q"), check=True)
+        check_values(sequences, operands[0], operands[1], found.get("selected"))
 
     def launch(
         self, operands: Sequence[torch.Tensor], numbers: Sequence[Any], scale: float | None

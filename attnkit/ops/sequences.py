@@ -91,3 +91,22 @@ def check_pages(paged: Paged, lengths: torch.Tensor, pages: int, page_size: int)
         used = torch.arange(table.shape[1], device=table.device) * page_size < lengths[:, None]
         for b, index in (used & ((table < 0) | (table >= pages))).nonzero()[:1].tolist():
             raise InvalidInput(f"block_table[{b}, {index}] is {table[b, index].item()}; the cache has {pages} pages.")
+
+
+def check_selected(selected: torch.Tensor, sequences: Packed | Paged | None, keys: int) -> None:
+    """Refuse a place of [outer, queries, places] that holds neither -1 nor a key of its query's sequence."""
+    packed = sequences is not None and sequences.cu_seqlens_q is not None
+    if sequences is None:
+        lengths = selected.new_full((len(selected),), keys)
+    else:
+        lengths = sequences.cu_seqlens_k.diff() if isinstance(sequences, Packed) else sequences.kv_lens
+    if sequences is not None and sequences.cu_seqlens_q is not None:
+        lengths = lengths.repeat_interleave(sequences.cu_seqlens_q.diff())
+        selected = selected[0, : len(lengths), None]
+    if len(selected) != len(lengths) or selected.device != lengths.device:  # `describe_call` says what is wrong
+        return
+    for row, query, place in ((selected < -1) | (selected >= lengths[:, None, None])).nonzero()[:1].tolist():
+        raise InvalidInput(
+            f"selected{[row, place] if packed else [row, query, place]} is {selected[row, query, place].item()}, but "
+            f"its sequence has {lengths[row].item()} keys. Indices count within the sequence; -1 marks an unused place."
+        )

@@ -13,6 +13,7 @@ from attnkit.dsl import Kernel
 from attnkit.ops.call import View
 from attnkit.ops.plan import Plan, Runnable
 from attnkit.ops.recent import Recent
+from attnkit.ops.storage import check_storage
 from attnkit.runtime.executor import Executor
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -63,6 +64,8 @@ def check_dense(tensors: Mapping[str, Any]) -> None:
             raise InvalidInput(
                 f"{name}: it is on {tensor.device}, but {leader} is on {tensors[leader].device}. Move it with .to()."
             )
+    if torch._C._are_functorch_transforms_active() or any(x.is_neg() or not x.data_ptr() for x in tensors.values()):
+        check_storage(tensors.items())
 
 
 def refuse_gradients(operator: str, tensors: Iterable[Tensor]) -> None:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -160,20 +158,34 @@ class Dense:
         return self._rounded(per_element(read, *self._indices(*(slice(0, size) for size in shape))))
 
     def _visible(self, site: Site) -> Tensor:
-        def evaluate(mask: Any) -> Tensor:
+        """A member of a combined mask sees only the positions that those before it leave in doubt."""
+        coordinates = site.b, site.h, site.q_idx, site.kv_idx
+
+        def evaluate(mask: Any, doubt: Tensor) -> Tensor:
             if isinstance(mask, Not):
-                return ~evaluate(mask.mask)
+                return ~evaluate(mask.mask, doubt)
             if isinstance(mask, All | AnyOf):
-                join = operator.and_ if isinstance(mask, All) else operator.or_
-                start = torch.full((1, 1, 1, 1), isinstance(mask, All), device=self.device)
-                return functools.reduce(join, map(evaluate, mask.masks), start)
+                either = isinstance(mask, AnyOf)
+                result = torch.full((1, 1, 1, 1), not either, device=self.device)
+                for member in mask.masks:
+                    answer = evaluate(member, doubt & (result != either))
+                    result = result | answer if either else result & answer
+                return result
 
             def at(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Any:
                 return site.at(b=b, h=h, q_idx=q_idx, kv_idx=kv_idx).call(mask, b, h, q_idx, kv_idx)
 
-            return per_element(at, site.b, site.h, site.q_idx, site.kv_idx)
+            if not doubt.any():
+                return doubt
+            if doubt.all():
+                return per_element(at, *coordinates)
+            doubt, *spread = torch.broadcast_tensors(doubt, *coordinates)
+            return doubt.masked_scatter(doubt, per_element(at, *(index[doubt] for index in spread)))
 
-        return evaluate(All(()) if self.blueprint.mask is None or not self._keys else self.blueprint.mask)
+        everywhere = torch.ones((1, 1, 1, 1), dtype=torch.bool, device=self.device)
+        return (
+            evaluate(self.blueprint.mask, everywhere) if self.blueprint.mask is not None and self._keys else everywhere
+        )
 
     def _modified(self, site: Site, scores: Tensor, visible: Tensor) -> Tensor:
         """Score functions see visible positions alone: elsewhere they may index out of range, or give NaN."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
@@ -233,9 +234,12 @@ class Site:
         if isinstance(mask, Not):
             return ~self.visible(mask.mask)
         if mask is None or isinstance(mask, All | AnyOf):
-            result = full(not isinstance(mask, AnyOf), DType.bool)
+            either = isinstance(mask, AnyOf)
+            result = full(not either, DType.bool)
             for member in () if mask is None else mask.masks:
-                result = result | self.visible(member) if isinstance(mask, AnyOf) else result & self.visible(member)
+                # As with Python's `and` and `or`, a member's indices matter only where those before it leave doubt.
+                with valid_where(functools.partial(operator.ne, result, either)):
+                    result = result | self.visible(member) if either else result & self.visible(member)
             return result
         assert callable(mask)
         answer = self.call(mask, self.b, self.h, self.q_idx, self.kv_idx)

@@ -16,6 +16,13 @@ ROW_ALIGNMENT = 8
 """Streamed queries start at a multiple of this, as a copy engine needs of their rows' fields."""
 
 
+def keys_before_windows(variant: Variant, site: Site) -> Tile:
+    """How many keys of a sequence lie before every query's window. They may hold NaN."""
+    q_idx, kv_idx = dsl.symbol("query"), dsl.symbol("key")
+    visible = variant.mask(site.at(h=dsl.symbol("head"), q_idx=q_idx, kv_idx=kv_idx))
+    return dsl.intervals(visible, kv_idx, site.kv_len, q_idx, (0, site.q_len - 1)).may[0]
+
+
 @attrs.frozen
 class Blocks:
     """Tiles of `rows` held rows by `columns` streamed tokens."""
@@ -92,12 +99,8 @@ class Blocks:
         return site.at(h=site.h + dsl.minimum(member, group - 1), q_idx=token)
 
     def _unseen(self, variant: Variant, site: Site) -> Tile:
-        """How many held tokens lie before every query's window. They may hold NaN."""
-        if not self.keys_held:
-            return dsl.full(0, DType.int32)
-        q_idx, kv_idx = dsl.symbol("query"), dsl.symbol("key")
-        visible = variant.mask(site.at(h=dsl.symbol("head"), q_idx=q_idx, kv_idx=kv_idx))
-        return dsl.intervals(visible, kv_idx, site.kv_len, q_idx, (0, site.q_len - 1)).may[0]
+        """How many held tokens lie before every query's window."""
+        return keys_before_windows(variant, site) if self.keys_held else dsl.full(0, DType.int32)
 
     def span(self, variant: Variant, site: Site, tile: Tile) -> tuple[Tile, Tile, Tile]:
         """A held tile's first token and its end, and whether any query may see it. No tile mixes seen and unseen."""

@@ -11,7 +11,7 @@ from attnkit.traits import Fields, Rows, RunningState, Site
 def close_rows(variant: Variant, state: RunningState, rows: Rows, fields: Fields) -> Tile | None:
     """Finish the state and store what it leaves. The result is what the output must be multiplied by, if anything."""
     site = rows.site
-    with dsl.valid_where(lambda: site.q_idx < site.q_len):
+    with dsl.valid_where(lambda: (site.q_idx < site.q_len) & variant.sequences.exists(site.b)):
         summary = state.finish(rows, fields)
     # A caller that does not want one of these, or the output before its writer, passes a tensor with no rows.
     for name, value in {"lse": summary.lse, **{f"saved_{name}": x for name, x in summary.saved.items()}}.items():

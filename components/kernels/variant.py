@@ -133,7 +133,7 @@ class Variant:
 
         inside = (token < length) & (column < self.columns(role))
         here = site.at(q_idx=token, kv_idx=None) if role == "query" else site.at(q_idx=None, kv_idx=token)
-        with dsl.valid_where(lambda: inside):
+        with dsl.valid_where(lambda: inside & self.sequences.exists(site.b)):
             tile = here.call(reader, load, site.b, h, token, column)
         if verbatim:
             return tile, 1
@@ -147,9 +147,10 @@ class Variant:
     def written(self, site: Site, value: Tile, token: Tile, column: Tile) -> Tile:
         """The output, through its writer."""
         writer = self.blueprint.writer or DirectWriter()
-        with dsl.valid_where(lambda: (token < site.q_len) & (column < self.columns("value"))):
+        exists = self.sequences.exists(site.b) if self.has_writer else True
+        with dsl.valid_where(lambda: (token < site.q_len) & (column < self.columns("value")) & exists):
             result = site.at(q_idx=token, kv_idx=None).call(writer, value, site.b, site.h, token, column)
-        return result if result is value else self._result(writer, result)
+        return result if result is value else dsl.where(exists, self._result(writer, result), 0)
 
     def columns(self, role: str) -> int:
         """The head size of queries, keys, values or the output."""

@@ -6,7 +6,7 @@ A mask that is a band is solved in closed form. Any other is first classified bl
 from __future__ import annotations
 
 from attnkit import dsl
-from attnkit.components.kernels.blocks import Blocks
+from attnkit.components.kernels.blocks import Blocks, keys_before_windows
 from attnkit.components.kernels.variant import Variant
 from attnkit.dsl import Tile
 from attnkit.layout import Axis, Owner
@@ -45,7 +45,7 @@ class Walk:
     def tokens(self, step: Tile, axis: Axis, ahead: int = 0) -> Tile:
         """The tokens of a step's tile, or of a piece `ahead` into it.
 
-        An unused place in a query's selection gives one past the end.
+        An unused place in a query's selection gives one past the end, and so does a key before every window.
         """
         first, selected, site = self.first(step), self._variant.selected, self._site
         if ahead:  # a piece wholly past the end repeats the last, which is as good: its keys are hidden
@@ -55,7 +55,9 @@ class Walk:
             return places
         outer, row = self._variant.sequences.place("query", site.b, self.top)
         chosen = selected.load(outer, row, places, bounded=(1, 2))
-        used = (places < selected.size(2)) & (chosen >= 0) & (chosen < site.kv_len)
+        used = (
+            (places < selected.size(2)) & (chosen >= keys_before_windows(self._variant, site)) & (chosen < site.kv_len)
+        )
         return dsl.nonnegative(dsl.where(used, chosen, site.kv_len))
 
     def _partial(self, step: Tile) -> Tile:

@@ -34,6 +34,10 @@ class Rotary:
             raise InvalidConfig(f"Rotary: columns are rotated in pairs, so their number is even; got {self.columns}.")
 
     @property
+    def least_columns(self) -> int:
+        return self.columns
+
+    @property
     def inputs(self) -> dict[str, Input]:
         return {"cos": Input(self.cos, kind="float"), "sin": Input(self.sin, kind="float")}
 

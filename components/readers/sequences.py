@@ -91,6 +91,10 @@ class Sequences:
             return self.shape(side)[2]
         return _clamp(dsl.Tensor("kv_lens", DType.int32, [None]).load(b, bounded=(0,)), 0, self.longest_key)
 
+    def exists(self, b: Tile) -> dsl.Value:
+        """Whether a sequence is the caller's, and not the tokens past the last offset."""
+        return not self.packed("query") or b < self.batches
+
     def lengths(self, b: Tile) -> tuple[Tile, Tile]:
         """A sequence's queries and keys."""
         return self._length("query", b), self._length("key", b)

@@ -1,0 +1,41 @@
+"""Rows that see nothing, or nothing but extreme scores, in the backward pass too."""
+
+import math
+
+import pytest
+import torch
+
+from attnkit.components import Bias, Causal, Softcap, TensorMask
+
+
+def gradients_of(out, *tensors):
+    return torch.autograd.grad(out, tensors, torch.ones_like(out))
+
+
+@pytest.mark.parametrize("padded", [False, True], ids=["rows hidden", "causal with padded keys"])
+def test_a_fully_masked_row_has_no_output_and_no_gradient(family, padded):
+    (q, k, v), index = family.tensors(8), torch.arange(8, device=family.device)
+    mask = (index <= index[:, None]) & (index >= 3) if padded else (index[:, None] < 4).expand(8, 8)
+    out, lse = family.train(q, k, v, mask=TensorMask(), inputs={"mask": mask})
+    gradients, empty = gradients_of(out, q, k, v), ~mask.any(1)
+    assert empty.sum() == (3 if padded else 4) and lse[:, :, empty].isneginf().all()
+    assert not out[:, :, empty].any() and not gradients[0][:, :, empty].any()
+    assert all(each.isfinite().all() for each in gradients)
+
+
+def test_scores_that_a_bias_swallows_or_a_cap_saturates_still_train(family):
+    q, k, v = family.tensors(65)
+    q[:, :, :3], k[:, :, ::2], k[:, :, 1::2] = 32, 32, -32
+    bias = q.new_zeros(65, 65)
+    bias[3], bias[7] = torch.finfo(q.dtype).min, -math.inf
+    out, _ = family.train(q, k, v, score=[Softcap(50.0), Bias()], inputs={"bias": bias})
+    torch.testing.assert_close(out[:, :, 3], v.double().mean(2).to(v.dtype))
+    assert all(each.isfinite().all() for each in gradients_of(out, q, k, v, bias))
+
+
+@pytest.mark.parametrize("sizes", [{"batch": 0}, {"heads": 0}, {"keys": 0}], ids=str)
+def test_a_dimension_of_size_zero_gives_zero_gradients(family, sizes):
+    tensors = family.tensors(9, **sizes)
+    out, _ = family.train(*tensors, mask=Causal())
+    for tensor, gradient in zip(tensors, gradients_of(out, *tensors), strict=True):
+        assert gradient.shape == tensor.shape and not gradient.any()
