@@ -1,6 +1,7 @@
 """A ring of ranks gives what one process gives. Each rank runs this file as its script."""
 
 import collections
+import contextlib
 import multiprocessing
 import os
 import runpy
@@ -67,13 +68,18 @@ def variant(name):
 
 
 VARIANTS = ("sinks", "captured", "softpick", "rotary")
+COMPILED_VARIANTS = ("sinks", "causal sticks", "open sticks")
+
+
+def problem(queries):
+    return [random(2, 2, queries, 8), random(2, 1, LENGTH, 8), random(2, 1, LENGTH, 5)]
 
 
 def assert_matches_one_process(ring, name, group=None):
     torch.manual_seed(0)
     fields, inputs, queries = variant(name)
     attention, lse = ak.Attention(**fields), name == "sinks"
-    whole = [random(2, 2, queries, 8), random(2, 1, LENGTH, 8), random(2, 1, LENGTH, 5)]
+    whole = problem(queries)
     shared = [each for each in (*inputs.values(), *attention.parameters()) if getattr(each, "requires_grad", False)]
     own = [each[:, :, ring.positions(each.shape[2])] for each in whole]
     expected = attention(*whole, inputs=inputs, return_lse=lse)
@@ -113,45 +119,68 @@ def saved_bytes(ring, name):
     return sum(sizes)
 
 
-def run_rank(store, rank, size):
+@contextlib.contextmanager
+def joined(store, rank, size):
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", timedelta(minutes=5), size, rank)
-    if size == 2:
-        with ak.interpret():
-            assert_disagreements_raise(ak.Ring())
-            for name in VARIANTS:
-                assert_matches_one_process(ak.Ring(balanced=name != "rotary"), name)
-    else:  # compiled, since there are many launches
-        first = dist.new_group([0])
+    yield
+    dist.destroy_process_group()
+
+
+def one_of_two(store, rank):
+    with joined(store, rank, 2), ak.interpret():
+        assert_disagreements_raise(ak.Ring())
+        for name in VARIANTS:
+            assert_matches_one_process(ak.Ring(balanced=name != "rotary"), name)
+
+
+def one_of_four(store, rank):
+    with joined(store, rank, 4):
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("context", "data"))["context"]
-        for name in ("sinks", "causal sticks", "open sticks"):
-            if rank == 0:  # it fills the cache for the others
-                assert_matches_one_process(ak.Ring(first), name, first)
-            dist.barrier()
+        for name in COMPILED_VARIANTS:
             for balanced in (True, False):
                 assert_matches_one_process(ak.Ring(balanced=balanced), name)
                 assert_matches_one_process(ak.Ring(mesh, balanced=balanced), name, mesh.get_group())
             assert 2 * saved_bytes(ak.Ring(), name) == saved_bytes(ak.Ring(mesh), name)
-    dist.destroy_process_group()
 
 
-# Spawned ranks hash strings differently, as those of torchrun do; forked ones share one import of torch.
-@pytest.mark.parametrize(("size", "start"), [(2, "spawn"), (4, "forkserver")])
-def test_ranks_agree_with_one_process(size, start, tmp_path):
-    context = multiprocessing.get_context(start)
-    context.set_forkserver_preload(["pytest", "attnkit.ops.ring", "attnkit.testing"])
-    places = [{"PLACE": (tmp_path / "store", rank, size)} for rank in range(size)]
-    ranks = [context.Process(target=runpy.run_path, args=(__file__, place, "__main__")) for place in places]
-    for rank in ranks:
-        rank.start()
+def all_four(store):
+    """The kernels are compiled once, and the ranks inherit them."""
+    with joined(f"{store}-alone", 0, 1):
+        for name in COMPILED_VARIANTS:
+            fields, inputs, _ = variant(name)
+            ak.Ring().attend(ak.Attention(**fields), *problem(LENGTH), inputs=inputs)
+            ak.Attention(**fields)(*problem(LENGTH), inputs=inputs)
+    fork = multiprocessing.get_context("fork")
+    assert_all_succeed([fork.Process(target=one_of_four, args=(store, rank)) for rank in range(4)])
+
+
+def assert_all_succeed(processes):
+    for process in processes:
+        process.start()
     try:
-        for rank in ranks:
-            rank.join(timeout=600)
-            assert rank.exitcode == 0
+        for process in processes:
+            process.join(timeout=600)
+            assert process.exitcode == 0
     finally:
-        for rank in ranks:
-            rank.kill()
+        for process in processes:
+            process.kill()
+
+
+def spawned(*job):
+    """Spawned ranks hash strings differently, as those of torchrun do."""
+    return multiprocessing.get_context("spawn").Process(
+        target=runpy.run_path, args=(__file__, {"JOB": job}, "__main__")
+    )
+
+
+def test_two_ranks_agree_with_one_process(tmp_path):
+    assert_all_succeed([spawned("one_of_two", tmp_path / "store", rank) for rank in range(2)])
+
+
+def test_four_ranks_agree_with_one_process(tmp_path):
+    assert_all_succeed([spawned("all_four", tmp_path / "store")])
 
 
 @pytest.fixture
@@ -241,4 +270,5 @@ def test_a_length_must_divide_into_chunks(alone):
 
 
 if __name__ == "__main__":
-    run_rank(*globals()["PLACE"])
+    name, *arguments = globals()["JOB"]
+    globals()[name](*arguments)
