@@ -17,11 +17,13 @@ def contiguous_run(node: ir.Node, axis: Axis, *, aligned: bool) -> int:
     access = ir.Access.of(node)
     if not tensor.unit_stride or any(axis in offset.axes for offset in access.offsets[:-1]):
         return 1
-    varying = [access.offsets[-1], *(mask for mask in access.masks if axis in mask.axes)]
+    along = [mask for mask in access.masks if axis in mask.axes]
+    limited = [mask for mask in along if _is_limit(mask, axis)]
+    varying = [access.offsets[-1], *(mask for mask in along if mask not in limited)]
     if not all(each.static and each.axes == (axis,) for each in varying):
         return 1
     columns, *masks = (static_value(each, [axis]) for each in varying)
-    run = axis.size & -axis.size
+    run = min([axis.size & -axis.size, *(power_of_two_dividing(mask.args[1]) for mask in limited)])
     if aligned:
         run = min(run, tensor.alignment & -tensor.alignment, power_of_two_dividing(access.starts[-1]))
     while run > 1:
@@ -31,3 +33,11 @@ def contiguous_run(node: ir.Node, axis: Axis, *, aligned: bool) -> int:
             break
         run //= 2
     return run
+
+
+def _is_limit(mask: ir.Node, axis: Axis) -> bool:
+    """Whether it holds below a run-time coordinate of the axis, and so throughout or nowhere in a run dividing that."""
+    if mask.op != "lt" or mask.static:
+        return False
+    coordinate, limit = mask.args
+    return coordinate.op == "iota" and coordinate.axes == (axis,) and not limit.axes

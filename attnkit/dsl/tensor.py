@@ -24,26 +24,35 @@ class Tensor:
         *,
         unit_stride: bool = False,
         alignment: int = 1,
+        multiple: int = 1,
         narrow: bool = False,
         writable: bool = False,
     ) -> None:
         """Declare it. `shape` has None for sizes that arrive at launch; the keywords are promises.
 
         `unit_stride`: the last dimension is contiguous. `alignment`: that many elements divide the address and
-        the other strides. `narrow`: byte offsets within a tile fit in 31 bits.
+        the other strides. `multiple`: that many divide the last size. `narrow`: byte offsets within a tile fit in
+        31 bits.
         """
         self._spec = ir.TensorSpec(name, dtype, tuple(shape), unit_stride, alignment, narrow, writable)
         if current().kernel.tensors.setdefault(name, self._spec) != self._spec:
             raise fail(f"the tensor {name!r} is declared twice, differently.")
-        self.name, self.dtype, self.ndim = name, dtype, len(shape)
+        self.name, self.dtype, self.ndim, self._multiple = name, dtype, len(shape), multiple
 
     @classmethod
     def workspace(
-        cls, name: str, dtype: DType, shape: Sequence[Value], *, zeroed: bool = False, alignment: int = 1
+        cls,
+        name: str,
+        dtype: DType,
+        shape: Sequence[Value],
+        *,
+        zeroed: bool = False,
+        alignment: int = 1,
+        multiple: int = 1,
     ) -> Tensor:
         """A contiguous tensor that the launcher allocates. Kernels of one program that name it share it."""
         sizes = [size if isinstance(size, int) else None for size in shape]
-        tensor = cls(name, dtype, sizes, unit_stride=True, alignment=alignment, writable=True)
+        tensor = cls(name, dtype, sizes, unit_stride=True, alignment=alignment, multiple=multiple, writable=True)
         current().kernel.workspaces.setdefault(name, ir.Workspace(tensor._spec, tuple(map(node_of, shape)), zeroed))
         return tensor
 
@@ -52,7 +61,9 @@ class Tensor:
         size = self._spec.shape[dim]
         if size is not None:
             return full(size, DType.int32)
-        return Tile(current().emit("size", (), DType.int32, tensor=self._spec, dim=dim % self.ndim))
+        given = Tile(current().emit("size", (), DType.int32, tensor=self._spec, dim=dim % self.ndim))
+        promised = self._multiple > 1 and dim % self.ndim == self.ndim - 1
+        return given // self._multiple * self._multiple if promised else given  # the product shows the promise
 
     def load(self, *indices: Value, where: Value = True, bounded: Sequence[int] = (), end: Value | None = None) -> Tile:
         """Read where `where` holds and the `bounded` dimensions' indices are below their sizes; zero elsewhere.
