@@ -43,7 +43,7 @@ class _Job:
 
 
 def run_tile(launcher: Launcher, tile: TileAttention, *operands: Tensor) -> tuple[Tensor, Tensor]:
-    """q·kᵀ and weights·v, in the tiling that a routine gives this tile."""
+    """q·kᵀ and weights·v, in the tiling that a routine gives this tile. The first is written, added, and halved."""
     tensors = {
         name: each.detach().to(launcher.device).contiguous()
         for name, each in zip(("query", "key", "weights", "value"), operands, strict=True)
@@ -71,11 +71,11 @@ def run_tile(launcher: Launcher, tile: TileAttention, *operands: Tensor) -> tupl
 
         def project(step: Step) -> None:
             into = dsl.Variable("scores", request.dtype("scores"), queries, keys)
-            pending = config.tile.project(
-                into, load("query", row, dsl.iota(config.head)), step.tiles["key"], config.head
-            )
+            operands = into, load("query", row, dsl.iota(config.head)), step.tiles["key"], config.head
+            config.tile.project(*operands).wait()
+            doubled = config.tile.project(*operands, accumulate=True).wait()
             column = step.index * keys.size + dsl.iota(keys)
-            declared("scores", scores, writable=True).store(pending.wait(), row, column, bounded=(0, 1))
+            declared("scores", scores, writable=True).store(doubled * 0.5, row, column, bounded=(0, 1))
 
         def combine(step: Step) -> Pending:
             given = load("weights", row, step.index * keys.size + dsl.iota(keys))

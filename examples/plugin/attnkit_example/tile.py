@@ -64,8 +64,10 @@ class TeamTileConfig:
     def combine_memory(self, tokens: tuple[str, int], width: tuple[str, int], dtype: DType) -> MemoryLayout:
         return MemoryLayout.rows(tokens, width)
 
-    def project(self, into: Variable, held: Tile | Shared, streamed: Shared, depth: Axis) -> Pending:
-        return dsl.product(into, held, streamed, over=depth, accumulate=False)
+    def project(
+        self, into: Variable, held: Tile | Shared, streamed: Shared, depth: Axis, *, accumulate: bool = False
+    ) -> Pending:
+        return dsl.product(into, held, streamed, over=depth, accumulate=accumulate)
 
     def combine(
         self, into: Variable, weights: Tile | Shared, streamed: Shared, columns: Axis, *, accumulate: bool = True
