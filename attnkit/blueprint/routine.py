@@ -22,8 +22,14 @@ class Proposal:
     rows: int
     """Held rows in one partition."""
     columns: int
-    """Streamed tokens in one step."""
+    """Streamed tokens in one step. For a GEMM, the columns of one partition."""
     planes: int
+    column_planes: int = 1
+    """For a GEMM: how many times the `planes` are repeated, side by side."""
+    depth: int = 64
+    """For a GEMM: the terms that one step adds to each sum."""
+    holds_b: bool = False
+    """For a GEMM: whether the tile's rows are B's and its columns A's, instead of the reverse."""
 
 
 @runtime_checkable

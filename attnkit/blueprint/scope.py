@@ -10,7 +10,7 @@ import attrs
 
 from attnkit._errors import InvalidConfig
 from attnkit.targets import DType, Feature
-from attnkit.traits import Precision, Request, Signature
+from attnkit.traits import GemmSignature, Precision, Request, Signature
 
 _VENDORS = ("amd", "nvidia", "cpu")
 
@@ -59,7 +59,7 @@ class Scope:
         for field, given, known in (
             ("vendors", self.vendors, _VENDORS),
             ("dtypes", self.dtypes, attrs.fields_dict(Precision)),
-            ("traits", self.traits, attrs.fields_dict(Signature)),
+            ("traits", self.traits, attrs.fields_dict(GemmSignature if self.operator == "gemm" else Signature)),
         ):
             for name in given:
                 if name not in known:
@@ -73,6 +73,7 @@ class Scope:
         target = request.target
         if operator != self.operator:
             yield f"it serves {self.operator}, not {operator}"
+            return
         if self.vendors and target.vendor not in self.vendors:
             yield f"it serves {_listed(self.vendors)} targets, not {target.vendor}"
         own = _generation(target.name)

@@ -108,8 +108,13 @@ class Objective(enum.StrEnum):
 @app.command()
 @with_shape
 def explain(
-    source: Source,
     shape: Shape,
+    source: Annotated[
+        str | None, typer.Argument(metavar="[BLUEPRINT]", help="A TOML or JSON file, or a preset's name.")
+    ] = None,
+    gemm: Annotated[
+        tuple[int, int, int] | None, typer.Option(metavar="M N K", help="Explain a GEMM instead of a blueprint.")
+    ] = None,
     target: LocalTarget = None,
     objective: Annotated[
         Objective | None, typer.Option(help="By default, determinism if the blueprint sets deterministic.")
@@ -117,6 +122,13 @@ def explain(
     imports: Imports = None,
 ) -> None:
     """Say which routine is chosen, and why each other is not."""
+    if (source is None) == (gemm is None):
+        raise typer.BadParameter("give either a BLUEPRINT or --gemm M N K.")
+    if gemm is not None:
+        from attnkit.cli.explain import explain_gemm
+
+        return explain_gemm(gemm, shape, target)
+    assert source is not None
     blueprint = attnkit.Blueprint.load(source)
     from attnkit.cli.explain import explain
 

@@ -1,9 +1,12 @@
 """PyTorch operators. Those beside attention itself are named here."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-__all__: list[str] = []
+if TYPE_CHECKING:
+    from attnkit.ops.matmul import gemm
+
+__all__ = ["gemm"]
 
 # Each is imported when it is first used.
 _HOMES = {"MultiTokenAttention": "multi_token", "gemm": "matmul", "multi_token_attention": "multi_token"}

@@ -1,6 +1,6 @@
-"""Counts the instructions in the steady-state loop of an AMD attention forward kernel.
+"""Counts the instructions in the steady-state loop of an AMD kernel.
 
-The steady state is the cycle of basic blocks with the fewest vector instructions, among those that hold both matrix
+Attention's steady state is the cycle of basic blocks with the fewest vector instructions, among those that hold both
 products and one exponential for each score. Rare branches, such as a lazy rescale, therefore do not count.
 """
 
@@ -21,11 +21,13 @@ _KIND = re.compile(
     r"(?P<matrix>v_mfma|v_wmma)|(?P<exponential>v_exp)|(?P<vector>v_)|(?P<shared>ds_)|(?P<scratch>scratch_)"
     r"|(?P<global_memory>buffer_|global_|flat_)|(?P<barrier>s_barrier)"
 )
+_BLOCK = re.compile(r"^(?:\.L(BB\w+)|; %bb\.\d+):(.*(?:\n +;.*)*)((?:\n(?!\.LBB|; %bb\.).*)*)", re.MULTILINE)
+"""A basic block's label, the comment in which clang places it in a loop, and its code."""
 
 
 @attrs.frozen
 class LoopMix:
-    """Instructions that one wave issues for 32 queries by 64 keys at head size 128."""
+    """Instructions that one wave issues: in attention, for 32 queries by 64 keys at head size 128."""
 
     matrix: float
     vector: float
@@ -57,6 +59,20 @@ def loop_mix(assembly: str) -> LoopMix:
     best = min(whole, key=lambda mix: mix["vector"])
     best["vector"] += best.pop("exponential")
     return LoopMix(**best)
+
+
+def innermost_mix(assembly: str) -> LoopMix:
+    """Every instruction of the innermost loop that multiplies, on whichever branch it lies, for one iteration."""
+    loops: dict[str, Counter[str]] = {}
+    for label, comment, code in re.findall(_BLOCK, assembly):
+        member = re.search(r"in Loop: Header=(\w+)", comment)
+        if header := label if "Inner Loop Header" in comment else member[1] if member else None:
+            loops[header] = sum(_control_flow(code)[0], loops.get(header, Counter()))
+    counts = max(loops.values(), key=lambda each: each["matrix"], default=Counter())
+    if not counts["matrix"]:
+        raise InvalidInput("no loop holds a matrix instruction.")
+    counts["vector"] += counts["exponential"]
+    return LoopMix(**{name: counts[name] for name in attrs.fields_dict(LoopMix)})
 
 
 def _control_flow(assembly: str) -> tuple[list[Counter[str]], list[list[int]]]:

@@ -13,7 +13,7 @@ from attnkit.traits.gradient import (
 )
 from attnkit.traits.hooks import Input, Mask, MaskFunction, Reader, Score, Site, Writer, inputs_taken_by
 from attnkit.traits.pipeline import Job, Phase, Read, Ring, Schedule, ScheduleConfig, StageMemory, Step, Stream
-from attnkit.traits.request import InputSpec, Request, Signature, Stored
+from attnkit.traits.request import GemmSignature, InputSpec, Request, Signature, Stored
 from attnkit.traits.stage import StageAttention, StageConfig, StageWork
 from attnkit.traits.state import Fields, Observation, Rows, RunningState, Scores, Summary
 from attnkit.traits.tile import PartitionConfig, Partitioner, TileAttention, TileConfig
@@ -26,6 +26,7 @@ __all__ = [
     "DifferentiableState",
     "Extent",
     "Fields",
+    "GemmSignature",
     "Gradient",
     "GradientAttention",
     "GradientConfig",

@@ -74,6 +74,29 @@ class Signature:
         return 16 // self.dtype.bytes if self.aligned else 1
 
 
+@attrs.frozen(kw_only=True, cache_hash=True)
+class GemmSignature(Signature):
+    """All that a kernel knows of alpha · A · Bᵀ. To a tile, A's rows are queries, B's are keys, and a step is a head.
+
+    `aligned` and `narrow` speak of A and B. Sizes are only classed, so new ones choose among a few kernels.
+    """
+
+    head_dim: int = 64
+    value_dim: int = 64
+    out_dtype: DType
+    rows: Literal[1, 4, 16, 64] | None = None
+    """The least of these that A's rows do not exceed, if any."""
+    share: Literal[4096, 16384, 32768] | None = None
+    """Likewise for the result's elements to a processor: tiles that large take one round. The least, with few rows."""
+    split: bool = False
+    """Whether the sums are so few and so long that several cubes should be able to share each."""
+    transposed: tuple[bool, bool] = (False, False)
+    """Whether the columns of A, and of B, are contiguous instead of the rows."""
+    out_rows: Literal["aligned", "contiguous", "strided"] = "aligned"
+    tensor_alpha: bool = False
+    """Whether alpha is read from memory."""
+
+
 @attrs.frozen(kw_only=True)
 class Request:
     """The target, the call and the dtypes for which a kernel is wanted."""

@@ -52,7 +52,7 @@ class TileConfig(Protocol):
     def project(
         self, into: Variable, held: Tile | Shared, streamed: Shared, depth: Axis, *, accumulate: bool = False
     ) -> Pending:
-        """Overwrite `into`, or add to it."""
+        """Overwrite `into`, or add to it. A shared operand may also lie as `combine_memory(depth, tokens)` says."""
 
     def combine(
         self, into: Variable, weights: Tile | Shared, streamed: Shared, columns: Axis, *, accumulate: bool = True

@@ -1,5 +1,7 @@
 """What several routines ask."""
 
+from typing import Any
+
 import attrs
 
 from attnkit.blueprint import Blueprint, Implementation, Proposal
@@ -36,6 +38,6 @@ def widest_head(request: Request) -> int:
     return max(request.signature.head_dim, request.signature.value_dim)
 
 
-def for_backward(proposal: Proposal, stage: GradientStage, **sizes: int) -> Proposal:
+def for_backward(proposal: Proposal, stage: GradientStage, **sizes: Any) -> Proposal:
     """A forward proposal's components, with a backward stage and other sizes."""
     return attrs.evolve(proposal, components=attrs.evolve(proposal.components, stage=stage), **sizes)

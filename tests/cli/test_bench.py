@@ -60,6 +60,14 @@ def test_bad_arguments_are_refused_before_anything_runs(run, arguments):
     assert arguments[-1] in result.output
 
 
+def test_a_gemm_is_checked_before_it_is_timed(run, monkeypatch):
+    result, rows = run("gemm")
+    assert result.exit_code == 0 and [set(row["ratios"]) for row in rows] == [{"torch", "torch float32"}] * 3
+    monkeypatch.setattr("attnkit.ops.gemm", lambda a, b: a[:, 1:] @ b[:, 1:].T)
+    result, rows = run("gemm")
+    assert result.exit_code == 1 and "WRONG" in result.output and not any(row["ratios"] for row in rows)
+
+
 def test_a_wrong_result_fails_the_command(run, monkeypatch):
     monkeypatch.setattr(throughput, "ours", lambda _: Contender(OURS, causal_sdpa, Formula(mask=causal, weights=abs)))
     result, rows = run("forward")
@@ -154,7 +162,7 @@ def test_memory_counts_a_temporary_but_not_the_output():
 def test_amd_counts_are_labelled_as_not_run(run):
     result, rows = run("amd")
     assert "compiled, not run" in result.output
-    cases = [[chip, name] for name in ("forward", "backward") for chip in ("gfx942", "gfx950")]
+    cases = [[chip, name] for name in ("forward", "backward", "gemm") for chip in ("gfx942", "gfx950")]
     assert [row["case"].split()[:2] for row in rows] == cases
     assert all(row["figures"]["vector"] > row["figures"]["matrix"] > 0 for row in rows[:2])
     assert all(row["figures"]["registers"] > 0 and "spills" in row["figures"] for row in rows)

@@ -20,6 +20,7 @@ class Suite(enum.StrEnum):
     VARIANTS = "variants"
     DECODE = "decode"
     PREFILL = "prefill"
+    GEMM = "gemm"
     MODEL = "model"
     AMD = "amd"
     LATENCY = "latency"
