@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from attnkit.ops.modes import choose_executor, override, running_on
 from attnkit.ops.plan import Plan
 from attnkit.ops.recent import Recent
 from attnkit.ops.small_kernels import check_dense, layout
+from attnkit.ops.storage import materialised
 
 _HALVES = (torch.float16, torch.bfloat16)
 _LARGEST_ALPHA = torch.finfo(torch.float32).max
@@ -32,7 +33,9 @@ def gemm(a: Tensor, b: Tensor, alpha: float | Tensor | None = None, out_dtype: t
     Sums are taken and scaled in float32, and rounded once to `out_dtype`: float16, bfloat16 or float32, and by default
     that of `a`. `alpha` is a number, or a tensor of one element on the same device, which the host never reads.
     """
-    check_dense({"a": a, "b": b, **({"alpha": alpha} if isinstance(alpha, Tensor) else {})})
+    traced = torch.compiler.is_compiling() or isinstance(a, FakeTensor)
+    if not (traced and isinstance(a, Tensor) and isinstance(b, Tensor)):
+        _check_memory(a, b, alpha)
     a, b = autocast(a), autocast(b)
     out_dtype = a.dtype if out_dtype is None else out_dtype
     _check(a, b, alpha, out_dtype)
@@ -40,12 +43,16 @@ def gemm(a: Tensor, b: Tensor, alpha: float | Tensor | None = None, out_dtype: t
         factor, number = alpha.to(torch.float32).reshape(()), 1.0
     else:
         factor, number = None, 1.0 if alpha is None else float(alpha)
-    tensors = (a, b) if factor is None else (a, b, factor)
-    if torch.compiler.is_compiling() or any(isinstance(each, FakeTensor) for each in tensors):
+    if traced:
         return _operator(a, b, factor, number, out_dtype)
-    if (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)) or forward_ad._current_level >= 0:
+    tracked = a.requires_grad or b.requires_grad or (factor is not None and factor.requires_grad)
+    if (tracked and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
         return _Multiply.apply(a, b, factor, number, out_dtype)
     return _multiply(a, b, factor, number, out_dtype)
+
+
+def _check_memory(a: Any, b: Any, alpha: Any) -> None:
+    check_dense({"a": a, "b": b, "alpha": alpha} if isinstance(alpha, Tensor) else {"a": a, "b": b})
 
 
 def _check(a: Tensor, b: Tensor, alpha: Any, out_dtype: Any) -> None:
@@ -121,18 +128,23 @@ class _Multiply(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         with running_on(ctx.executor):
-            return _differentiate(_Multiply.apply, ctx, upstream)
+            return _differentiate(_Multiply.apply, ctx, cast(Tensor, materialised(upstream)))
 
     @staticmethod
-    def jvp(ctx: Any, d_a: Tensor, d_b: Tensor, d_factor: Tensor | None, *_: None) -> Tensor:
-        a, b, factor = ctx.saved_tensors
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
+        (a, b, factor), (d_a, d_b, d_factor) = ctx.saved_tensors, map(materialised, tangents[:3])
         terms = [(d_a, b, factor), (a, d_b, factor), *([] if d_factor is None else [(a, b, d_factor)])]
         products = [_Multiply.apply(*term, ctx.number, torch.float32) for term in terms]
         return torch.stack(products).sum(0).to(ctx.out_dtype)
 
 
-# What stands for a call in a compiled graph. Eager calls do not pay for it.
-_operator = torch.library.custom_op("attnkit::gemm", _multiply, mutates_args=())
+@torch.library.custom_op("attnkit::gemm", mutates_args=())
+def _operator(a: Tensor, b: Tensor, factor: Tensor | None, number: float, out_dtype: torch.dtype) -> Tensor:
+    """What stands for a call in a compiled graph. Eager calls do not pay for it."""
+    _check_memory(a, b, factor)
+    return _multiply(a, b, factor, number, out_dtype)
+
+
 _operator.register_autograd(functools.partial(_differentiate, _operator), setup_context=_save)
 
 

@@ -129,3 +129,8 @@ def test_bad_input_is_named(arguments, message):
 def test_a_size_past_the_limit_is_refused():
     with pytest.raises(ak.Unavailable, match="sizes run up to"):
         gemm(A[:1].expand(2**30, 8), A)
+
+
+def test_vmap_is_refused():
+    with pytest.raises(ak.Unavailable, match="vmap"):
+        torch.vmap(lambda a: gemm(a, A))(A[None])
