@@ -25,6 +25,7 @@ which is bool, int32, uint32, int64, float32 or float64: narrower types are only
 | when | condition | | runs `body`; the scalar condition is the same throughout a plane |
 | role | | first, planes, registers | these planes, renumbered from 0, run `body` while the others run their roles |
 | shared_load | slot | buffer | axes match the buffer's in name and size |
+| shared_gather | slot, coordinates | buffer | a static coordinate along each axis; axes match the buffer's in name |
 | shared_store | slot, value | buffer | |
 | copy_async | `Access`, slot | tensor, buffer | load and shared_store in one, landing by a `copy_wait` |
 | copy_commit | | | closes a group of asynchronous copies |
@@ -69,7 +70,7 @@ ELEMENTWISE = (
     | {"and", "or", "xor", "not", "shl", "shr", "select", "cast", "bitcast", "identity", "detach"}
 )
 LEAVES = frozenset({"const", "scalar", "size", "processors", "cube_index", "cube_count", "iota"})
-VALUES = ELEMENTWISE | LEAVES | {"reduce", "scan", "any", "load", "read", "shared_load"}
+VALUES = ELEMENTWISE | LEAVES | {"reduce", "scan", "any", "load", "read", "shared_load", "shared_gather"}
 """The operations that have no effect but their result."""
 
 

@@ -9,6 +9,7 @@ import attrs
 from attnkit.dsl import elementwise, ir
 from attnkit.dsl.builder import current, fail
 from attnkit.dsl.control import since_last
+from attnkit.dsl.evaluate import static_value
 from attnkit.dsl.functions import Value
 from attnkit.dsl.tile import Tile, node_of
 from attnkit.layout import Axis, MemoryLayout, register
@@ -47,6 +48,27 @@ class Shared:
         """Read the tile into registers, laid out over these axes."""
         self._require_shape(axes)
         return Tile(current().emit("shared_load", [self._slot], self.dtype, axes, buffer=self._buffer))
+
+    def gather(self, *coordinates: Tile) -> Tile:
+        """Read the elements at these coordinates, such as a shifted or strided window of the tile.
+
+        There is one for each of the buffer's axes: integers computed from constants and the `iota` of an axis of that
+        name, which may have any size.
+        """
+        nodes, shape = [node_of(each) for each in coordinates], self.layout.shape
+        axes = tuple(axis for node in nodes for axis in node.axes)
+        known = all(node.static and node.dtype is DType.int32 and len(node.axes) == 1 for node in nodes)
+        if not known or sorted(axis.name for axis in axes) != sorted(shape):
+            raise fail(f"gather takes compile-time int32 coordinates along each of {list(shape)}; got {coordinates}.")
+        if self.dtype.bytes < 4:
+            raise fail(f"gather reads types of 32 or 64 bits; {self._buffer.name!r} holds {self.dtype}.")
+        elementwise.check_disjoint(axes)
+        for node, axis in zip(nodes, axes, strict=True):
+            places = static_value(node, [axis])
+            if places.min() < 0 or places.max() >= shape[axis.name]:
+                span = f"from {places.min()} to {places.max()}"
+                raise fail(f"the buffer {self._buffer.name!r} holds {shape}, but {axis.name} is read {span}.")
+        return Tile(current().emit("shared_gather", [self._slot, *nodes], self.dtype, axes, buffer=self._buffer))
 
     def store(self, tile: Tile) -> None:
         """Write the tile, converting it."""

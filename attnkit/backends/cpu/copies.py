@@ -52,7 +52,7 @@ def needless_buffers(body: Sequence[Node]) -> set[ir.Buffer]:
         for buffer, ((first, *written), *rest) in uses.items()
         if buffer.slots == 1
         and first.op == "shared_store"
-        and all(node.op != "shared_store" and read == written for node, *read in rest)
+        and all(node.op in ("shared_load", "product") and read == written for node, *read in rest)
     }
 
 

@@ -88,6 +88,9 @@ class _Rewriter:
         if node.op in ("shared_load", "shared_store"):
             place = _shared_place(node, node.attrs["buffer"], node.args[0], block)
             return _access(node, node.op.removeprefix("shared_"), place, node.args[1:])
+        if node.op == "shared_gather":
+            place = _shared_place(node, node.attrs["buffer"], node.args[0], block, node.args[1:])
+            return _access(node, "load", place, ())
         if node.op == "product":
             product, operands = node.attrs["product"], []
             for operand, buffer, axis in zip(node.args[1:], product.buffers, (product.m, product.n), strict=True):
@@ -110,9 +113,10 @@ def _access(node: Node, op: str, place: Place, value: tuple[Node, ...]) -> Node:
     return Node(op, (*place.nodes, *value), {"place": place}, node.dtype, node.axes, node.origin, [])
 
 
-def _shared_place(node: Node, buffer: ir.Buffer, slot: Node, block: list[Node]) -> Place:
+def _shared_place(node: Node, buffer: ir.Buffer, slot: Node, block: list[Node], at: Sequence[Node] = ()) -> Place:
     layout = buffer.layout
-    coordinates = {axis.name: _append(block, node, "iota", (), DType.int32, (axis,)) for axis in node.axes}
+    at = at or [_append(block, node, "iota", (), DType.int32, (axis,)) for axis in node.axes]
+    coordinates = {axis.name: each for axis, each in zip(node.axes, at, strict=True)}
     terms = [(slot, buffer.slot_bytes // buffer.dtype.bytes)]
     if layout.swizzle is None and len(layout.digits) == len(coordinates):
         terms += [(coordinates[digit.axis], digit.stride) for digit in layout.digits]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from attnkit.backends.gpu import copy_engine, global_memory, lanes, products, shared_memory, signals, wgmma
 from attnkit.backends.gpu.code import comment
 from attnkit.backends.gpu.dialect import C_TYPES
+from attnkit.backends.gpu.gathers import Gathers
 from attnkit.backends.gpu.indices import each_register
 from attnkit.backends.gpu.load_counts import LoadCounts
 from attnkit.backends.gpu.shared_access import SharedMemory
@@ -47,7 +48,7 @@ class Statements:
         self._current_role: Node | None = None
         self._function = ""
         self._on_amd, self._loads = values.kernel.target.vendor == "amd", LoadCounts(values)
-        self._stagger = Stagger(values, self._loads)
+        self._stagger, self._gathers = Stagger(values, self._loads), Gathers(self.memory)
         specs = [node.attrs["product"] for node in values.placement.order if node.op == "product"]
         asynchronous = {b for spec in specs if spec.instruction and spec.instruction.asynchronous for b in spec.buffers}
         self._needs_proxy_fence = any(
@@ -165,6 +166,9 @@ class Statements:
             order = self.values.placement.order
             declared = self._on_amd and (self._stagger.in_turn or any(each.op == "copy_async" for each in order))
             products.with_instruction(self.memory, node, interleaved=declared)
+
+    def _shared_gather(self, node: Node) -> None:
+        self._gathers.write(node)
 
     def _copy_commit(self, node: Node) -> None:
         if not self._on_amd:

@@ -82,6 +82,14 @@ def _shared_load(node: Node) -> Step:
     return lambda frame: frame.slot(node, node.attrs["buffer"], node.args[0]).read(node, frame.role, node.axes)
 
 
+def _shared_gather(node: Node) -> Step:
+    def run(frame: Frame) -> np.ndarray:
+        whole = frame.slot(node, node.attrs["buffer"], node.args[0]).read(node, frame.role, node.axes, anywhere=True)
+        return whole[np.ix_(*(frame.values[each] for each in node.args[1:]))]
+
+    return run
+
+
 def _shared_store(node: Node) -> Step:
     names = [axis.name for axis in node.axes]
 
@@ -217,6 +225,7 @@ EFFECTS: dict[str, Callable[[Node], Step]] = {
     "variable": _variable,
     "assign": _assign,
     "shared_load": _shared_load,
+    "shared_gather": _shared_gather,
     "shared_store": _shared_store,
     "copy_async": _copy_async,
     "copy_commit": lambda node: lambda frame: frame.copies.append([]),

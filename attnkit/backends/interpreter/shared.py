@@ -22,13 +22,14 @@ class SharedSlot:
         self.in_flight: Node | None = None
         self._reads: dict[tuple[Node, Role], Event] = {}
 
-    def read(self, node: Node, role: Role, axes: tuple[Axis, ...]) -> np.ndarray:
-        """The contents, over these axes."""
+    def read(self, node: Node, role: Role, axes: tuple[Axis, ...], anywhere: bool = False) -> np.ndarray:
+        """The contents, over these axes. With `anywhere`, the axes do not say which unit reads which element."""
+        owners = None if anywhere else axes
         if self.in_flight:
             raise self._race(node, "reads", "a copy that has not been waited for", self.in_flight)
-        if self.written and not role.follows(self.written, axes):
+        if self.written and not role.follows(self.written, owners):
             raise self._race(node, "reads", "a write, with no barrier or signal between them", self.written.node)
-        self._reads[node, role] = role.event(node, axes)
+        self._reads[node, role] = role.event(node, owners)
         return self.contents.transpose([self.names.index(axis.name) for axis in axes])
 
     def start_write(self, node: Node, role: Role, axes: tuple[Axis, ...] | None) -> None:
