@@ -19,7 +19,7 @@ def contiguous_run(node: ir.Node, axis: Axis, *, aligned: bool) -> int:
         return 1
     along = [mask for mask in access.masks if axis in mask.axes]
     limited = [mask for mask in along if _is_limit(mask, axis)]
-    varying = [access.offsets[-1], *(mask for mask in along if mask not in limited)]
+    varying = [access.offsets[-1], *_sources([mask for mask in along if mask not in limited], axis)]
     if not all(each.static and each.axes == (axis,) for each in varying):
         return 1
     columns, *masks = (static_value(each, [axis]) for each in varying)
@@ -41,3 +41,13 @@ def _is_limit(mask: ir.Node, axis: Axis) -> bool:
         return False
     coordinate, limit = mask.args
     return coordinate.op == "iota" and coordinate.axes == (axis,) and not limit.axes
+
+
+def _sources(masks: list[ir.Node], axis: Axis) -> set[ir.Node]:
+    """All that makes masks vary along an axis: where these are the same throughout a run, so are the masks."""
+    reached = set(masks)
+    for node in reversed(ir.ancestors(masks)):
+        if node in reached and node.op in ir.ELEMENTWISE and not (node.static and node.axes == (axis,)):
+            reached.remove(node)
+            reached.update(arg for arg in node.args if axis in arg.axes)
+    return reached
