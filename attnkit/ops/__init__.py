@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from attnkit.ops.matmul import gemm
+    from attnkit.ops.multi_token import MultiTokenAttention, multi_token_attention
 
-__all__ = ["gemm"]
+__all__ = ["MultiTokenAttention", "gemm", "multi_token_attention"]
 
 # Each is imported when it is first used.
 _HOMES = {"MultiTokenAttention": "multi_token", "gemm": "matmul", "multi_token_attention": "multi_token"}

@@ -64,6 +64,8 @@ def check_dense(tensors: Mapping[str, Any]) -> None:
             raise InvalidInput(
                 f"{name}: it is on {tensor.device}, but {leader} is on {tensors[leader].device}. Move it with .to()."
             )
+    if torch.compiler.is_compiling():
+        return  # a traced tensor has no storage to check
     if torch._C._are_functorch_transforms_active() or any(x.is_neg() or not x.data_ptr() for x in tensors.values()):
         check_storage(tensors.items())
 

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from typer.testing import CliRunner
 
 import attnkit as ak
-from attnkit.cli.bench import throughput, timing, variants
+from attnkit.cli.bench import multi_token, throughput, timing, variants
 from attnkit.cli.bench.command import bench
 from attnkit.cli.bench.contest import Contender, contest
 from attnkit.cli.bench.memory import extra_bytes
@@ -65,6 +65,14 @@ def test_a_gemm_is_checked_before_it_is_timed(run, monkeypatch):
     assert result.exit_code == 0 and [set(row["ratios"]) for row in rows] == [{"torch", "torch float32"}] * 3
     monkeypatch.setattr("attnkit.ops.gemm", lambda a, b: a[:, 1:] @ b[:, 1:].T)
     result, rows = run("gemm")
+    assert result.exit_code == 1 and "WRONG" in result.output and not any(row["ratios"] for row in rows)
+
+
+def test_multi_token_attention_is_checked_before_it_is_timed(run, monkeypatch):
+    result, rows = run("multi-token")
+    assert result.exit_code == 0 and [set(row["ratios"]) for row in rows] == [{"eager"}] * 2
+    monkeypatch.setattr(multi_token, "multi_token_attention", lambda *a, **k: multi_token.eager(*a, **k) * 1.01)
+    result, rows = run("multi-token")
     assert result.exit_code == 1 and "WRONG" in result.output and not any(row["ratios"] for row in rows)
 
 

@@ -21,6 +21,7 @@ class Suite(enum.StrEnum):
     DECODE = "decode"
     PREFILL = "prefill"
     GEMM = "gemm"
+    MULTI_TOKEN = "multi-token"
     MODEL = "model"
     AMD = "amd"
     LATENCY = "latency"

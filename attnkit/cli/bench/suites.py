@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from attnkit.cli.bench import amd, gemm, latency, memory, model, serving, throughput, variants
+from attnkit.cli.bench import amd, gemm, latency, memory, model, multi_token, serving, throughput, variants
 from attnkit.cli.bench.command import Suite
 from attnkit.cli.bench.report import Report, Row
 from attnkit.cli.bench.settings import Settings
@@ -18,6 +18,7 @@ _SUITES: dict[Suite, tuple[Callable[[Settings], Iterator[Row]], str]] = {
     Suite.DECODE: (serving.decode, "GB/s of keys and values; an fp8 cache counts as its unquantised size"),
     Suite.PREFILL: (serving.prefill, "{rate}, causal"),
     Suite.GEMM: (gemm.gemm, "{rate}, M x N x K, beside torch.matmul"),
+    Suite.MULTI_TOKEN: (multi_token.multi_token, "millions of visible scores a second, of 16 channels"),
     Suite.MODEL: (model.model, "tokens/s by the wall clock, in Transformers, with random weights"),
     Suite.AMD: (amd.counts, "compiled, not run; bf16; loops count 32 queries by 64 keys, or one step of a GEMM"),
     Suite.LATENCY: (latency.latency, "after the process's first kernel; lower is better"),

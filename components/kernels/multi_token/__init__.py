@@ -1,0 +1,1 @@
+"""Multi-token attention: causal rows are normalised, and the map of weights is convolved."""
