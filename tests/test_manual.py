@@ -12,6 +12,7 @@ import torch
     [
         ("README.md", "program"),
         ("docs/components.md", "stage"),
+        ("docs/gemm.md", "y"),
         ("docs/tutorial.md", "program"),
         ("docs/variants.md", "Retention"),
     ],

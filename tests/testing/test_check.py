@@ -68,6 +68,16 @@ class _Overwriting:
         return self.inner.combine(into, weights, streamed, columns, accumulate=False)
 
 
+class _NeverAdding(_Overwriting):
+    def project(self, into, held, streamed, depth, *, accumulate=False):
+        return self.inner.project(into, held, streamed, depth)
+
+
+class NeverAddsItsProjection(c.RegisterTile):
+    def expand_config(self, request, size, lanes):
+        return _NeverAdding(super().expand_config(request, size, lanes))
+
+
 class OverwritesItsSum(c.RegisterTile):
     def expand_config(self, request, size, lanes):
         return _Overwriting(super().expand_config(request, size, lanes))
@@ -121,6 +131,7 @@ class ForgetsTheQueries(c.GradientStage):
         (SwapsItsFactors(), "cpu", r'"merges associatively".* runs of \(\(4, 4\), 4\) keys'),
         (ForgetsDelta(), "cpu", '"gradients match finite differences".* of q'),
         (OverwritesItsSum(), "cpu", '"multiplies".* combine\'s result'),
+        (NeverAddsItsProjection(), "cpu", '"multiplies".* project\'s result'),
         (LeavesAPartitionOut(), "gfx942", '"covers each element once".* partition 2 of 3 has 0 units'),
         (SkipsRescaling(), "cpu", '"attends accurately".* break the rule'),
         (NeverAcquires(), "gfx942", '"delivers tiles without racing".* overwrites slot 0 .* no barrier'),
