@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import importlib
 import re
-import threading
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from attnkit._errors import InvalidConfig
+from attnkit.runtime.process import fork_waits_for
 from attnkit.traits.hooks import All, AnyOf, Not
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ PLUGIN_GROUP = "attnkit.plugins"
 ROUTINES: dict[str, Any] = {}
 _KINDS: dict[str, dict[str, Any]] = {trait: {} for trait in TRAITS}
 _KINDS["mask"] |= {"all": All, "any": AnyOf, "not": Not}
-_plugins_lock = threading.RLock()
+_plugins_lock = fork_waits_for()
 _plugins_sought = False
 
 
@@ -70,8 +70,12 @@ def load_plugins() -> None:
         _plugins_sought = True
         from importlib.metadata import entry_points
 
-        for entry in sorted(entry_points(group=PLUGIN_GROUP), key=lambda entry: entry.name):
-            _load_plugin(entry.name, entry.load)
+        try:
+            for entry in sorted(entry_points(group=PLUGIN_GROUP), key=lambda entry: entry.name):
+                _load_plugin(entry.name, entry.load)
+        except KeyboardInterrupt:
+            _plugins_sought = False
+            raise
 
 
 def _load_plugin(name: str, load: Callable[[], object]) -> None:

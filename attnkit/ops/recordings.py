@@ -6,7 +6,6 @@ graph, while layers that are alike share one. A `Recording` is one call in a set
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
@@ -28,6 +27,7 @@ from attnkit.ops.recent import Recent
 from attnkit.ops.sequences import Packed, Paged
 from attnkit.ops.specialised import Specialised, Traced, specialise
 from attnkit.runtime.executor import Executor
+from attnkit.runtime.process import fork_waits_for
 from attnkit.traits import Signature
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Numbered(Generic[T]):
     def __init__(self) -> None:
         self._numbers: dict[T, int] = {}
         self._values: list[T] = []
-        self._lock = threading.Lock()
+        self._lock = fork_waits_for()
 
     def name(self, value: T) -> str:
         """A value's number, as a string, which Dynamo never makes symbolic."""

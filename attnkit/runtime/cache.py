@@ -15,15 +15,30 @@ from pathlib import Path
 
 import platformdirs
 
+import attnkit
+from attnkit._errors import Unavailable
+
 LIMIT_BYTES = 1 << 30
 _ABANDONED_SECONDS = 3600
+_SOURCES = (".py", ".h", ".cpp")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def directory() -> Path:
     """Where entries lie. It is a folder of our own, so that `ATTNKIT_CACHE_DIR` may name one that is shared."""
     root = os.environ.get("ATTNKIT_CACHE_DIR") or platformdirs.user_cache_dir("attnkit")
-    return Path(root).absolute() / (f"kernels-{os.geteuid()}" if hasattr(os, "geteuid") else "kernels")
+    return Path(root).expanduser().absolute() / (f"kernels-{os.geteuid()}" if hasattr(os, "geteuid") else "kernels")
+
+
+def source_digest(*paths: str | Path) -> str:
+    """Text that changes with these files, or with any source under these folders: the key's part for our own code."""
+    parts: list[str | bytes] = []
+    for path in map(Path, paths):
+        files = sorted(each for each in path.rglob("*") if each.suffix in _SOURCES) if path.is_dir() else [path]
+        for file in files:
+            with contextlib.suppress(OSError):  # without source, the version has to do
+                parts += [file.name, file.read_bytes()]
+    return _digest([attnkit.__version__, *parts])
 
 
 def cached(key_parts: Sequence[str | bytes], build: Callable[[], bytes]) -> bytes:
@@ -50,10 +65,14 @@ def cached_file(key_parts: Sequence[str | bytes], build: Callable[[], bytes], su
     """
     content = cached(key_parts, build)
     try:
-        # The system's temporary directory is second choice because it may be mounted noexec.
-        path = _temporary(_private_directory(), content, suffix)
+        # The system's temporary directory is second choice because it is more often mounted noexec.
+        folder = _private_directory()
+        path = _temporary(folder if folder and _can_load_from(folder) else None, content, suffix)
     except OSError:
-        path = _temporary(None, content, suffix)
+        try:
+            path = _temporary(None, content, suffix)
+        except OSError as error:
+            raise no_room(error) from error
     try:
         yield path
     finally:
@@ -61,21 +80,42 @@ def cached_file(key_parts: Sequence[str | bytes], build: Callable[[], bytes], su
             path.unlink()
 
 
+def no_room(error: OSError) -> Unavailable:
+    """The exception for a build that has nowhere to put its files."""
+    return Unavailable(f"a build cannot write its temporary files: {error}. Set TMPDIR to a directory with room.")
+
+
+def is_abandoned(status: os.stat_result) -> bool:
+    """Whether a temporary file or folder is ours, and so old that whoever made it must have been killed."""
+    return _is_private(status) and time.time() - status.st_mtime > _ABANDONED_SECONDS
+
+
+def _is_private(status: os.stat_result) -> bool:
+    if not hasattr(os, "geteuid"):
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _can_load_from(folder: Path) -> bool:
+    """A library is opened by its path, so nobody else may be able to put another folder in this one's place."""
+    if not hasattr(os, "statvfs"):
+        return True
+    parent = folder.parent.stat()
+    others = stat.S_IWOTH | (stat.S_IWGRP if parent.st_gid != os.geteuid() else 0)  # many users have a group alone
+    replaceable = parent.st_mode & others and not parent.st_mode & stat.S_ISVTX
+    return not replaceable and not os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0)
+
+
 def _private_directory() -> Path | None:
-    folder = directory()
     try:
+        folder = directory()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = folder.stat()
-    except OSError as error:
-        problem = f"cannot be created ({error.strerror})"
-    else:
-        writable_by_others = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-        if not hasattr(os, "geteuid") or (status.st_uid == os.geteuid() and not writable_by_others):
+        if _is_private(folder.stat()):
             return folder
-        problem = "can be written by other users, and entries are run as code"
-    warnings.warn(
-        f"kernels are not cached: {folder} {problem}. Set ATTNKIT_CACHE_DIR to a directory of your own.", stacklevel=1
-    )
+        problem = f"{folder} can be written by other users, and entries are run as code"
+    except (OSError, RuntimeError) as error:  # the latter, if there is no home directory
+        problem = f"their directory cannot be created ({error})"
+    warnings.warn(f"kernels are not cached: {problem}. Set ATTNKIT_CACHE_DIR to a directory of your own.", stacklevel=1)
     return None
 
 
@@ -93,7 +133,9 @@ def _checksum(entry: Path, content: bytes) -> bytes:
 
 def _read(entry: Path) -> bytes | None:
     try:
-        stored = entry.read_bytes()
+        with entry.open("rb") as file:
+            # The folder was checked by its name, and may have been swapped since.
+            stored = file.read() if _is_private(os.fstat(file.fileno())) else b""
     except OSError:
         return None
     content = stored[_CHECKSUM_BYTES:]
@@ -127,14 +169,15 @@ def _evict(folder: Path) -> None:
     """Remove what killed processes left, and the least recently used entries beyond the limit."""
     entries = []
     for file in list(os.scandir(folder)):
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):
             status = file.stat()
             if file.name.endswith(".entry"):
                 entries.append((status.st_mtime_ns, status.st_size, file.path))
-            elif file.name.startswith("attnkit-") and time.time() - status.st_mtime > _ABANDONED_SECONDS:
+            elif file.name.startswith("attnkit-") and is_abandoned(status):
                 os.unlink(file.path)
     total = 0
     for _, size, path in sorted(entries, reverse=True):
         total += size
         if total > LIMIT_BYTES:
-            Path(path).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                os.unlink(path)

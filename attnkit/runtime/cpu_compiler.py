@@ -2,30 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import importlib.metadata
 import os
 import re
-import threading
+from pathlib import Path
 
 import llvmlite
 from llvmlite import binding
 
 from attnkit._errors import CompileError
 from attnkit.backends.source import KernelSource
-from attnkit.runtime.cache import cached
+from attnkit.runtime.cache import cached, source_digest
+from attnkit.runtime.devices import without_numba
+from attnkit.runtime.process import fork_waits_for, undisturbed
 
 _COMMENT = re.compile(r"^ *;.*\n", re.MULTILINE)
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    # A child forked in the middle of a compilation would inherit LLVM's and numba's locks, held for ever.
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_RECIPE = source_digest(__file__)
+# A child forked in the middle of a compilation would inherit LLVM's and numba's locks, held for ever.
+_lock = fork_waits_for()
 
 
 class EntryPoint:
     """A kernel's machine code, which stays loaded while this object lives."""
 
     def __init__(self, source: KernelSource) -> None:
+        # Ctrl-C would leave numba half imported for good, or be swallowed by one of LLVM's callbacks.
+        self.address = undisturbed(lambda: self._load(source))
+        self.call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
+        """Takes a job, and releases the GIL."""
+
+    def _load(self, source: KernelSource) -> int:
         with _lock:
             machine_code = compile_source(source)
             binding.initialize_native_target()
@@ -34,18 +42,29 @@ class EntryPoint:
             self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
             self._engine.add_object_file(binding.ObjectFileRef.from_data(machine_code))
             self._engine.finalize_object()
-            self.address: int = self._engine.get_function_address(source.name)
-        self.call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
-        """Takes a job, and releases the GIL."""
+            return self._engine.get_function_address(source.name)
 
 
 def compile_source(source: KernelSource) -> bytes:
     """The object file of a kernel, from the cache if it is there. The text names the processor and its features."""
     # Comments hold line numbers, which move without changing the code.
     text = _COMMENT.sub("", source.text)
-    versions = (importlib.metadata.version("numba"), llvmlite.__version__, str(binding.llvm_version_info))
-    settings = sorted(f"{name}={value}" for name, value in os.environ.items() if name.startswith("NUMBA_"))
-    return cached(["cpu", text, *versions, *settings], lambda: _build(source.name, text))
+    try:
+        versions = (importlib.metadata.version("numba"), llvmlite.__version__, str(binding.llvm_version_info))
+        return cached(["cpu", _RECIPE, text, *versions, *_numba_settings()], lambda: _build(source.name, text))
+    except ImportError as error:
+        raise without_numba(error) from error
+
+
+def _numba_settings() -> list[str | bytes]:
+    settings: list[str | bytes] = [
+        f"{name}={value}"
+        for name, value in sorted(os.environ.items())
+        if name.startswith("NUMBA_") and "THREAD" not in name  # kernels do not run on numba's threads
+    ]
+    with contextlib.suppress(OSError):
+        settings.append(Path(".numba_config.yaml").read_bytes())
+    return settings
 
 
 def _build(name: str, text: str) -> bytes:

@@ -6,10 +6,12 @@ cores. So kernels run on those workers wherever that is possible.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -28,14 +30,36 @@ def run_on_threads(entry: EntryPoint, job: Any, threads: int) -> None:
     if parallel := _openmp():
         parallel(entry.address, job, threads, 0)
         return
-    helpers = [_pool().submit(entry.call, job) for _ in range(threads - 1)]
+    turns, over = [threading.Lock() for _ in range(threads - 1)], threading.Event()
+
+    def assist(turn: threading.Lock) -> None:
+        with turn:
+            if not over.is_set():
+                entry.call(job)
+
     try:
+        with contextlib.suppress(RuntimeError):  # if no helper can start, this thread takes every cube
+            for turn in turns:
+                _pool().submit(assist, turn)
         entry.call(job)
     finally:
-        # No cube is left by now, so a helper that has not started has nothing to do.
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+        _wait_out(turns, over)
+
+
+def _wait_out(turns: Sequence[threading.Lock], over: threading.Event) -> None:
+    """Return once no helper runs, or ever will. Ctrl-C has to wait too, or it would free tensors that are in use."""
+    interruption = None
+    while True:
+        try:
+            over.set()
+            for turn in turns:
+                with turn:
+                    pass
+            break
+        except BaseException as error:
+            interruption = error
+    if interruption is not None:
+        raise interruption
 
 
 @functools.cache

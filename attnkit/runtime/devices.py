@@ -15,11 +15,18 @@ def executor_for(device: torch.device) -> Executor:
     return _executor_for(device)
 
 
+def without_numba(error: ImportError) -> Unavailable:
+    """The exception for a CPU kernel whose compiler is missing, or does not suit the installed NumPy."""
+    return Unavailable(f"CPU kernels are compiled by numba, which did not load: {error}. Run: pip install -U numba")
+
+
 @functools.cache
 def _executor_for(device: torch.device) -> Executor:
     if device.type == "cpu":
-        from attnkit.runtime import cpu
-
+        try:
+            from attnkit.runtime import cpu
+        except ImportError as error:
+            raise without_numba(error) from error
         return cpu.executor()
     if device.type != "cuda":
         raise Unavailable(f"attnkit has no kernels for the device {device}. Use the CPU, or an AMD or NVIDIA GPU.")

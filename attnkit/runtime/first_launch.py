@@ -3,13 +3,14 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 
 import attnkit
 from attnkit._errors import Unavailable
 from attnkit.dsl import Kernel
-from attnkit.runtime.cache import cached
+from attnkit.runtime.cache import cached, source_digest
 from attnkit.runtime.compilers import toolchain
 from attnkit.runtime.executor import Loaded
 from attnkit.runtime.probes import probes_for
@@ -17,6 +18,7 @@ from attnkit.targets import Target
 
 SWITCH = "ATTNKIT_SKIP_PROBES"
 _MISMATCHES_SHOWN = 5
+_PACKAGE = Path(attnkit.__file__).parent
 
 
 def require_sound(
@@ -50,4 +52,5 @@ def require_sound(
 
     compilers = map(toolchain.identity, (toolchain.device_clang()[0], toolchain.zig()))
     used = sorted([*(each.mnemonic for each in target.instructions), *(each.value for each in target.features)])
-    cached(["probes", attnkit.__version__, *machine, *compilers, *used], probe)
+    # A verdict is on the probes as the tracer, the printer and the launcher make them, so any of their source counts.
+    cached(["probes", source_digest(_PACKAGE), *machine, *compilers, *used], probe)

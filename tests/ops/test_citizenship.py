@@ -1,6 +1,9 @@
 """Threads, forks, streams, graphs and memory."""
 
 import contextvars
+import gc
+import itertools
+import math
 import os
 import subprocess
 import sys
@@ -10,8 +13,11 @@ import pytest
 import torch
 
 import attnkit as ak
-from attnkit.components import Causal, TensorMask
-from attnkit.testing import assert_accurate
+from attnkit.components import Causal, Softcap, TensorMask
+from attnkit.ops import forward
+from attnkit.ops.recent import Recent
+from attnkit.runtime.cpu import CpuExecutor
+from attnkit.testing import assert_accurate, assert_accurate_gradients
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
@@ -72,6 +78,68 @@ for _ in range(2):
         os._exit(0 if attends() else 1)
     assert os.waitpid(child, 0)[1] == 0 and attends()
 """)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_importing_asks_nothing_of_a_gpu_and_starts_no_thread():
+    run_script("""
+import pathlib, sys, threading, torch
+
+def libraries():
+    return {line.split()[-1] for line in pathlib.Path("/proc/self/maps").read_text().splitlines()}
+
+before = libraries()
+for name in ("_lazy_init", "init", "is_available", "device_count", "current_device"):
+    setattr(torch.cuda, name, lambda *_, name=name: sys.exit(f"torch.cuda.{name} was called"))
+import attnkit, attnkit.compat.flash_attn, attnkit.compat.sdpa, attnkit.runtime.cuda, attnkit.runtime.hip
+for name in attnkit.__all__:
+    getattr(attnkit, name)
+assert not [path for path in libraries() - before if any(word in path for word in ("libcuda", "nvrtc", "amdhip"))]
+assert threading.active_count() == 1 and "numba" not in sys.modules
+""")
+
+
+def test_a_first_call_may_be_interrupted_anywhere():
+    q, k, v = (torch.randn(1, 1, 9, 8, requires_grad=True) for _ in range(3))
+
+    def train(attend, interrupted_after=None):
+        calls = itertools.count()
+
+        def watch(frame, event, argument):
+            # Python drops an exception in a finaliser, and one in `__exit__` defeats any `with`.
+            if next(calls) >= (interrupted_after or math.inf) and frame.f_code.co_name in ("apply", "run", "build"):
+                raise KeyboardInterrupt
+
+        tracer = sys.gettrace()
+        sys.settrace(watch)
+        try:
+            attend(q, k, v).sum().backward()
+        finally:
+            sys.settrace(tracer)
+        return next(calls)
+
+    with ak.interpret():
+        total = train(ak.Attention(score=Softcap(0.25)))
+        for tenth in range(1, 9):
+            attend = ak.Attention(score=Softcap(tenth + 0.25))
+            with pytest.raises(KeyboardInterrupt):
+                train(attend, total * tenth // 12)
+            assert_accurate_gradients(attend(q, k, v), attend, q, k, v)
+
+
+def test_new_lengths_and_equal_functions_compile_nothing_and_hold_no_more(monkeypatch):
+    monkeypatch.setattr(forward, "_PLANS", Recent(8))
+
+    def train(lengths):
+        for length in lengths:
+            q = torch.ones(1, 1, length, 8, requires_grad=True)
+            ak.Attention(score=lambda score, b, h, q_idx, kv_idx: score * 2)(q, q, q).sum().backward()
+        gc.collect()
+        return len(gc.get_objects())
+
+    before = train(range(5, 25))
+    monkeypatch.delattr(CpuExecutor, "load")
+    assert train(range(25, 225)) - before < 100
 
 
 @pytest.mark.gpu

@@ -5,8 +5,10 @@ import subprocess
 import sys
 import tempfile
 
+import platformdirs
 import pytest
 
+from attnkit._errors import Unavailable
 from attnkit.runtime import cache
 
 
@@ -108,3 +110,51 @@ def test_a_cached_file_lasts_for_its_block():
     with cache.cached_file(["key"], lambda: b"library", ".so") as path:
         assert (path.suffix, path.read_bytes()) == (".so", b"library")
     assert not path.exists()
+
+
+def test_a_digest_follows_every_source_file_under_a_folder(tmp_path):
+    (tmp_path / "inner").mkdir()
+    digests = [cache.source_digest(tmp_path)]
+    for name, text in [("inner/a.py", "1"), ("inner/a.py", "2"), ("b.h", ""), ("inner/a.pyc", "ignored")]:
+        (tmp_path / name).write_text(text)
+        digests.append(cache.source_digest(tmp_path))
+    assert len(set(digests)) == 4 and digests[-1] == digests[-2]
+
+
+def test_an_entry_that_others_can_write_is_not_trusted():
+    cache.cached(["key"], lambda: b"planted")
+    next(cache.directory().iterdir()).chmod(0o666)
+    assert cache.cached(["key"], lambda: b"fresh") == b"fresh"
+
+
+def test_a_library_is_not_loaded_from_a_folder_that_others_could_replace():
+    cache.cached(["key"], lambda: b"library")
+    for mode, inside in [(0o777, False), (0o1777, True)]:
+        cache.directory().parent.chmod(mode)
+        with cache.cached_file(["key"], must_not_build) as path:
+            assert (path.parent == cache.directory()) == inside
+
+
+def test_a_user_with_no_home_directory_can_build(monkeypatch):
+    def homeless(name):
+        raise RuntimeError("could not determine the home directory")
+
+    monkeypatch.delenv("ATTNKIT_CACHE_DIR")
+    monkeypatch.setattr(platformdirs, "user_cache_dir", homeless)
+    with pytest.warns(UserWarning, match="ATTNKIT_CACHE_DIR"):
+        assert cache.cached(["key"], lambda: b"fresh") == b"fresh"
+
+
+def test_a_disk_that_fills_during_a_write_keeps_no_part_of_it():
+    limit = "import resource as r, signal as s\ns.signal(s.SIGXFSZ, s.SIG_IGN)\nr.setrlimit(r.RLIMIT_FSIZE, (99, 99))\n"
+    assert python(limit + "assert cached(['key'], lambda: bytes(5000)) == bytes(5000)").wait() == 0
+    assert not list(cache.directory().iterdir())
+
+
+def test_a_library_with_nowhere_to_lie_says_so(monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(tempfile, "mkstemp", refuse)
+    with pytest.raises(Unavailable, match="TMPDIR"), cache.cached_file(["key"], lambda: b"library"):
+        pass

@@ -1,7 +1,10 @@
 import importlib.util
+import os
 import shlex
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import attrs
 import pytest
@@ -9,7 +12,10 @@ import torch
 
 from attnkit._errors import CompileError, Unavailable
 from attnkit.backends.source import KernelSource
+from attnkit.runtime import cache
 from attnkit.runtime.compilers import compile_source, nvidia, toolchain
+from attnkit.runtime.compilers import compiled as compiled_module
+from attnkit.runtime.simulator import build as simulator_build
 from attnkit.targets import get_target
 from tests.runtime.handwritten import hip_source, pointers
 
@@ -58,6 +64,50 @@ def test_another_clang_can_be_named_and_a_changed_one_recompiles(tmp_path, monke
         clang.write_text(f'#!/bin/sh\necho {release}\nexec {shlex.quote(toolchain.zig())} clang "$@"\n')
         clang.chmod(0o700)
         assert release in compile_source(HIP).log
+
+
+def test_a_wrapper_is_asked_which_clang_it_starts(tmp_path):
+    wrapper, release = tmp_path / "hipcc", tmp_path / "release"
+    wrapper.write_text(f"#!/bin/sh\ncat {shlex.quote(str(release))}\n")
+    wrapper.chmod(0o700)
+    identities = set()
+    for version in ("19", "20"):
+        release.write_text(version)
+        toolchain._version.cache_clear()
+        identities.add(toolchain.identity(str(wrapper)))
+    assert len(identities) == 2
+
+
+def test_our_own_source_and_the_compilers_settings_are_in_the_keys(monkeypatch):
+    source = cuda_source("")
+
+    def entries():
+        compile_source(HIP), compile_source(source), simulator_build.kernel_library(HIP)
+        return len(list(cache.directory().iterdir()))
+
+    first = entries()
+    for module in (compiled_module, simulator_build):
+        monkeypatch.setattr(module, "_RECIPE", "edited")
+    assert entries() == first + 3
+    monkeypatch.setenv("CPATH", "headers")
+    assert entries() == first + 5
+    assert nvidia._library_files() or sys.platform != "linux"
+    monkeypatch.setattr(nvidia, "_library_files", lambda: ["a patch release"])
+    assert entries() == first + 6
+
+
+def test_a_build_leaves_no_folder_and_sweeps_those_of_killed_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    killed, running = (Path(tempfile.mkdtemp(prefix="attnkit-build-")) for _ in range(2))
+    os.utime(killed, (0, 0))
+    compile_source(HIP)
+    assert list(tmp_path.glob("attnkit-*")) == [running]
+
+
+def test_a_build_with_nowhere_to_write_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    with pytest.raises(Unavailable, match="TMPDIR"):
+        compile_source(HIP)
 
 
 def test_rejected_hip_raises_with_the_compiler_s_words():
@@ -109,4 +159,14 @@ def test_missing_bindings_say_what_to_install(monkeypatch):
     source = cuda_source("")
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     with pytest.raises(Unavailable, match=r"attnkit\[nvidia\]"):
+        compile_source(source)
+
+
+def test_a_missing_nvrtc_says_what_to_install(monkeypatch):
+    def not_found():
+        raise RuntimeError("failure finding libnvrtc.so")
+
+    source = cuda_source("")
+    monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcVersion", not_found)
+    with pytest.raises(Unavailable, match="pip install nvidia-cuda-nvrtc"):
         compile_source(source)

@@ -1,7 +1,12 @@
+import importlib.metadata
 import os
+import signal
 import subprocess
 import sys
 import textwrap
+import threading
+import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +14,7 @@ import torch
 
 from attnkit import dsl
 from attnkit._errors import InvalidInput, Unavailable
+from attnkit.backends.source import KernelSource
 from attnkit.layout import Axis, lane, register
 from attnkit.runtime import cpu_compiler, cpu_threads
 from attnkit.runtime.cpu import executor
@@ -94,6 +100,85 @@ def test_a_second_load_comes_from_the_disk_cache(tmp_path, monkeypatch):
     assert torch.equal(column_sums()(x), x.sum(0))
 
 
+@pytest.mark.parametrize("change", ["source", "numba", "setting", "file of settings"])
+def test_whatever_shapes_the_code_is_in_the_key(change, tmp_path, monkeypatch):
+    monkeypatch.setenv("ATTNKIT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cpu_compiler, "_build", lambda *_: os.urandom(8))
+    source = KernelSource("example", executor().target, "text", (), 1, 0)
+    first = cpu_compiler.compile_source(source)
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "1")
+    monkeypatch.chdir(tmp_path)
+    assert cpu_compiler.compile_source(source) == first
+    match change:
+        case "source":
+            monkeypatch.setattr(cpu_compiler, "_RECIPE", "edited")
+        case "numba":
+            monkeypatch.setattr(importlib.metadata, "version", lambda name: "99")
+        case "setting":
+            monkeypatch.setenv("NUMBA_OPT", "1")
+        case _:
+            (tmp_path / ".numba_config.yaml").write_text("opt: 1")
+    assert cpu_compiler.compile_source(source) != first
+
+
+def test_a_numba_that_does_not_load_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setenv("ATTNKIT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "numba.core.codegen", None)
+    with pytest.raises(Unavailable, match="pip install -U numba"):
+        column_sums()
+
+
+def press_control_c():
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+
+@pytest.fixture
+def interruptible():
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("signals reach only the main thread")
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_control_c_ends_the_wait_for_a_compiler_and_lets_it_finish(interruptible, tmp_path, monkeypatch):
+    monkeypatch.setenv("ATTNKIT_CACHE_DIR", str(tmp_path))
+    build, noticed, builds = cpu_compiler._build, threading.Event(), []
+
+    def interrupted_build(*arguments):
+        press_control_c()
+        builds.append(noticed.wait(60))
+        return build(*arguments)
+
+    monkeypatch.setattr(cpu_compiler, "_build", interrupted_build)
+    with pytest.raises(KeyboardInterrupt):
+        column_sums()
+    noticed.set()
+    x = matrix()
+    assert torch.equal(column_sums()(x), x.sum(0))
+    assert builds == [True]
+
+
+def test_control_c_waits_for_helpers_that_still_use_the_tensors(interruptible, monkeypatch):
+    monkeypatch.setattr(cpu_threads, "_openmp", lambda: None)
+    started, finished = threading.Event(), threading.Event()
+
+    def call(job):
+        if threading.current_thread() is threading.main_thread():
+            started.wait(60)
+            return
+        started.set()
+        for _ in range(2):
+            time.sleep(0.05)
+            press_control_c()
+        time.sleep(0.05)
+        finished.set()
+
+    with pytest.raises(KeyboardInterrupt):
+        cpu_threads.run_on_threads(types.SimpleNamespace(call=call), None, 2)
+    assert finished.is_set()
+
+
 def test_what_only_a_gpu_can_do_is_unavailable():
     with dsl.kernel("asynchronous", executor().target, 1) as kernel:
         dsl.commit_copies()
@@ -106,9 +191,9 @@ def test_what_only_a_gpu_can_do_is_unavailable():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_forked_child_gives_the_right_result():
+def test_forked_children_give_the_right_result(tmp_path):
     script = """
-        import os, runpy, signal, sys, torch
+        import os, runpy, signal, sys, threading, time, torch
 
         def sums_are_right():
             tests = runpy.run_path(sys.argv[1])
@@ -126,6 +211,49 @@ def test_a_forked_child_gives_the_right_result():
         assert in_a_child(), "forked before attnkit was imported"
         assert sums_are_right()
         assert in_a_child(), "forked after a launch"
+
+        from attnkit.runtime import cpu_compiler
+        compiling = threading.Event()
+
+        def compile_slowly():
+            with cpu_compiler._lock:
+                compiling.set()
+                time.sleep(0.2)
+
+        threading.Thread(target=compile_slowly).start()
+        compiling.wait()
+        assert in_a_child(), "forked while another thread compiled"
+
+        import numba
+
+        def use_numba(layer):
+            numba.config.THREADING_LAYER = layer
+            try:
+                numba.set_num_threads(numba.config.NUMBA_NUM_THREADS)
+            except ValueError:  # this layer is not installed
+                return layer != "workqueue"
+            return numba.threading_layer() == layer and sums_are_right() and in_a_child()
+
+        for layer in ("workqueue", "omp", "tbb"):
+            if os.fork() == 0:
+                os._exit(not use_numba(layer))
+            assert os.wait()[1] == 0, f"forked under numba's {layer}"
+
+        from attnkit.runtime import cache
+        os.environ["ATTNKIT_CACHE_DIR"] = sys.argv[2]
+        children = []
+        for number in range(8):
+            if (child := os.fork()) == 0:
+                if number == 0:
+                    cpu_compiler._build = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+                    cache._read = lambda entry: None
+                os._exit(not sums_are_right())
+            children.append(child)
+        assert [os.waitpid(child, 0)[1] for child in children] == [signal.SIGKILL] + [0] * 7, "eight filled one cache"
+        (entry,) = cache.directory().iterdir()
+        os.truncate(entry, 100)
+        assert in_a_child() and entry.stat().st_size > 100, "a truncated entry"
     """
-    result = subprocess.run([sys.executable, "-c", textwrap.dedent(script), __file__], capture_output=True, text=True)
+    command = [sys.executable, "-c", textwrap.dedent(script), __file__, tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

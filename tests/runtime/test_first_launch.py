@@ -48,6 +48,12 @@ def test_another_driver_or_compiler_is_probed_afresh(runtime, monkeypatch):
     assert attend(runtime)[1]
 
 
+def test_another_attnkit_is_probed_afresh(runtime, monkeypatch, tmp_path):
+    attend(runtime)
+    monkeypatch.setattr(first_launch, "_PACKAGE", tmp_path)
+    assert attend(runtime)[1]
+
+
 def test_a_wrong_matrix_product_is_refused_every_time(runtime):
     runtime.damage = exchange_operands
     for _ in range(2):

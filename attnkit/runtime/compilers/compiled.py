@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import attrs
 
-from attnkit.runtime.cache import cached
+from attnkit.runtime.cache import cached, source_digest
+
+_RECIPE = source_digest(Path(__file__).parent)
 
 
 @attrs.frozen
@@ -53,5 +56,5 @@ def cached_products(key_parts: Sequence[str], build: Callable[[], Products]) -> 
         binary, *texts = build()
         return json.dumps(texts).encode() + b"\n" + binary
 
-    texts, _, binary = cached(["products", *key_parts], serialise).partition(b"\n")
+    texts, _, binary = cached(["products", _RECIPE, *key_parts], serialise).partition(b"\n")
     return Products(binary, *json.loads(texts))

@@ -1,7 +1,11 @@
 """CUDA source to a cubin, through NVRTC."""
 
+import contextlib
+import functools
+import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from attnkit._errors import CompileError, Unavailable
@@ -18,7 +22,8 @@ def compile_cuda(source: KernelSource) -> Compiled:
     flags = [f"-arch={_ARCHITECTURES.get(source.target.name, source.target.name)}", *_FLAGS]
     if version >= (12, 9):
         flags.append("--no-cache")  # NVRTC's own cache initialises the driver, after which a process cannot fork.
-    products = cached_products([source.text, repr(flags), f"nvrtc {version}"], lambda: _build(nvrtc, source, flags))
+    key = [source.text, repr(flags), f"nvrtc {version}", *_library_files()]
+    products = cached_products(key, lambda: _build(nvrtc, source, flags))
     if f".entry {source.name}(" not in products.assembly:
         raise CompileError(f'the source defines no extern "C" kernel called {source.name!r}.')
 
@@ -47,6 +52,18 @@ def _nvrtc() -> tuple[Any, tuple[int, ...]]:
         raise Unavailable(
             "NVRTC was not found. It comes with PyTorch's CUDA builds; otherwise run: pip install nvidia-cuda-nvrtc"
         ) from error
+
+
+@functools.cache
+def _library_files() -> list[str]:
+    """What tells apart NVRTC's patch releases, which all report one version. It must be loaded already."""
+    found = set()
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            path = Path(os.fsdecode(line.split(maxsplit=5)[-1]))
+            if path.name.startswith("libnvrtc.") and path.exists():
+                found.add(f"{path} {path.stat().st_size} {path.stat().st_mtime_ns}")
+    return sorted(found)
 
 
 def _build(nvrtc: Any, source: KernelSource, flags: Sequence[str]) -> Products:

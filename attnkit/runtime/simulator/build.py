@@ -5,16 +5,16 @@ import ctypes
 import functools
 import platform
 import sys
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from importlib import resources
 
 from attnkit._errors import CompileError
 from attnkit.backends.source import KernelSource
-from attnkit.runtime.cache import cached_file
+from attnkit.runtime.cache import cached_file, source_digest
 from attnkit.runtime.compilers import toolchain
 from attnkit.runtime.compilers.amd import LANGUAGE_FLAGS
+from attnkit.runtime.process import fork_waits_for
 
 _MACHINE_FILES = ("scheduler.cpp", "shared_memory.cpp", "global_memory.cpp", "wave.cpp", "arithmetic.cpp")
 # With the baseline processor, a cached library runs on every machine that shares the home directory.
@@ -28,7 +28,8 @@ _KERNEL_FLAGS = (
 )
 # Symbols come from the process, so zig has no C library or support library to build first.
 _LINK_FLAGS = ("-shared", "-nostdlib", *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()))
-_LOADING = threading.Lock()
+_LOADING = fork_waits_for()
+_RECIPE = source_digest(__file__, toolchain.__file__)
 
 
 def machine() -> ctypes.PyDLL:
@@ -85,7 +86,7 @@ def _load(subject: str, files: Mapping[str, str], flags: Sequence[str], mode: in
                 toolchain.run(step, folder, subject)
             return (folder / "main.so").read_bytes()
 
-    key = [toolchain.identity(zig), sys.platform, platform.machine(), repr(steps), *files.values()]
+    key = [_RECIPE, toolchain.identity(zig), sys.platform, platform.machine(), repr(steps), *files.values()]
     with cached_file(key, build, ".so") as path:
         try:
             return ctypes.PyDLL(str(path), mode)

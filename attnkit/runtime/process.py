@@ -1,0 +1,39 @@
+"""What forks and Ctrl-C ask of code that holds a lock, or that must not be left half done."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def fork_waits_for() -> threading.RLock:
+    """A lock that a fork first acquires, so that no child inherits it held, or what it guards half changed."""
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
+
+
+def undisturbed(function: Callable[[], T]) -> T:
+    """Call a function on a thread that signals do not reach. Ctrl-C ends the wait, and lets the function finish."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, name="attnkit")
+    try:
+        thread.start()
+    except RuntimeError:  # the interpreter is closing, or the system has no thread to spare
+        return function()
+    outcome.exception()
+    thread.join()
+    return outcome.result()
