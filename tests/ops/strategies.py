@@ -4,12 +4,10 @@ import math
 from typing import NamedTuple
 
 import torch
-from hypothesis import Phase, seed, settings
 from hypothesis import strategies as st
 
-import attnkit as ak
 from attnkit import components as c
-from attnkit.blueprint.blueprint import inputs_of
+from attnkit.blueprint import Implementation
 from attnkit.targets import DType, Feature
 from attnkit.traits import Mask, Precision, Tiling
 
@@ -76,11 +74,11 @@ def lengths(least, most):
     return st.sampled_from(edges) | st.integers(least, most)
 
 
-def shapes(*, decoding=False, layouts=ALIGNED, longest=300):
+def shapes(*, decoding=False, longest=300):
     """Those of equal `decoding` share a kernel."""
     queries = st.integers(1, 4) if decoding else lengths(5, longest)
     counts = st.integers(1, 2), st.integers(1, 2), st.integers(1, 3)
-    return st.builds(Shape, *counts, queries, lengths(1, longest), st.tuples(*[st.sampled_from(layouts)] * 3))
+    return st.builds(Shape, *counts, queries, lengths(1, longest), st.tuples(*[st.sampled_from(ALIGNED)] * 3))
 
 
 def same_document(b, h, q_idx, kv_idx, *, q_pos, documents):
@@ -99,19 +97,12 @@ def decay(score, b, h, q_idx, kv_idx, *, q_pos, rate):
     return score - torch.abs(rate[h]) * torch.log1p((q_pos - kv_idx).abs().to(score.dtype))
 
 
-def inputs_for(attend, backend, q, k):
-    """A random value for each run-time input of the variants here."""
-    (batch, heads, queries, _), keys = q.shape, k.shape[2]
-    makers = {
-        "slopes": lambda: backend.randn(heads).abs() / 8,
-        "sinks": lambda: backend.randn(heads) * 3,
-        "rate": lambda: backend.randn(heads),
-        "bias": lambda: backend.randn(heads, queries, keys, dtype=q.dtype),
-        "mask": lambda: backend.randn(batch, 1, queries, keys) > 0,
-        "documents": lambda: (backend.randn(batch, keys) > 2).cumsum(1),
-        "prefix": lambda: keys // 3,
-    }
-    return {name: makers[name]() for name in inputs_of(attend.blueprint)}
+def gated(value, b, h, token, column, *, gate):
+    return torch.tanh(value) * gate[b, h, token] + 0.25
+
+
+def smeared(load, b, h, token, column, *, gains):
+    return load(token, column) * gains[b, column] + load(token, column + 1) / 2
 
 
 _aligns, _reaches = st.sampled_from(["end", "start"]), st.none() | st.integers(0, 150)
@@ -126,14 +117,15 @@ _softmaxes = st.builds(c.Softmax, sinks=st.booleans(), slack=st.sampled_from([8.
 variants = st.fixed_dictionaries(
     {
         "mask": st.none() | _masks | _combined,
-        "score": st.lists(st.sampled_from([c.Softcap(5.0), c.Alibi(), c.Bias(), decay]), max_size=2),
-        "state": _softmaxes | st.sampled_from([c.Softmax(), c.Sigmoid(bias=-3.0), c.Softpick()]),
+        "score": st.lists(st.sampled_from([c.Softcap(5.0), c.Alibi(), c.Bias(), c.NewTokenBias(), decay]), max_size=2),
+        "state": _softmaxes | st.sampled_from([c.Softmax(), c.Sigmoid(bias=-3.0), c.Softpick(), c.StickBreaking()]),
+        "writer": st.sampled_from([None, None, gated]),
     }
 )
 
 
-def _sometimes(strategy):
-    return st.booleans().flatmap(lambda forced: strategy if forced else st.none())
+def sometimes(strategy, one_in=2):
+    return st.sampled_from(range(one_in)).flatmap(lambda face: strategy if face == 1 else st.none())
 
 
 def uses_matrices(tile, partitioner, instructions):
@@ -149,55 +141,35 @@ def implementations(draw, target, dtype, backward=False):
     tile = draw(st.sampled_from([*map(c.MatrixTile, instructions * 2), c.RegisterTile(), None]))
     planes = st.sampled_from([None] if on_cpu else [None, 4, 8] if target.name == "sm_90" else [None, 1, 2, 3, 4])
     kinds = [c.PlanePartitioner] + [c.UnitPartitioner] * (not isinstance(tile, c.MatrixTile))
-    partitioner = draw(_sometimes(st.builds(lambda kind, count: kind(count), st.sampled_from(kinds), planes)))
+    partitioner = draw(sometimes(st.builds(lambda kind, count: kind(count), st.sampled_from(kinds), planes)))
     if isinstance(tile, c.RegisterTile) and isinstance(partitioner, c.PlanePartitioner):
         tile = c.RegisterTile(draw(st.sampled_from([None, 2, 4])))
 
     memories = [c.RegisterStaged] + [c.AsyncCopy] * (Feature.ASYNC_COPY in target.features)
     memories += [c.BulkCopy] * (Feature.BULK_COPY in target.features)
-    memory = draw(_sometimes(st.builds(lambda kind, n: kind(n), st.sampled_from(memories), st.integers(1, 3))))
+    memories += [c.SignalledCopy] * (Feature.ROLES in target.features)
+    memory = draw(sometimes(st.builds(lambda kind, n: kind(n), st.sampled_from(memories), st.integers(1, 3))))
     schedules = st.builds(c.Prefetch) | st.builds(c.Sequential, resident_cubes=st.integers(1, 2))
-    if isinstance(memory, c.BulkCopy):
+    if isinstance(memory, c.BulkCopy | c.SignalledCopy):
         schedules |= st.builds(c.ProducerConsumer, overlap=st.booleans(), take_turns=st.booleans())
+    if target.vendor == "amd":
+        schedules |= st.builds(c.Staggered)
 
     places = st.sampled_from(["registers", "shared"])
     counts = st.sampled_from([None, 1, 2, 3] if uses_matrices(tile, partitioner, instructions) else [None, 5, 8, 16])
     partition = st.fixed_dictionaries({"seq_q": st.sampled_from([None, 1, 2]), "seq_kv": counts})
     widened = isinstance(tile, c.RegisterTile) and dtype.itemsize == 2 and not backward
-    stages = st.builds(c.PartitionedStage, query=places, output=places)
+    stages = st.one_of(st.builds(kind, query=places, output=places) for kind in (c.PartitionedStage, c.LatentStage))
     if backward:
         stages = st.builds(c.GradientStage, held=places, output=places, fused=st.booleans(), split=st.booleans())
-    return {
-        "tile": tile,
-        "partitioner": partitioner,
-        "memory": memory,
-        "schedule": draw(_sometimes(schedules)),
-        "stage": draw(_sometimes(stages)),
-        "batch": draw(_sometimes(st.builds(c.Grid) | st.builds(c.Persistent, paired=st.booleans()))),
-        "tiling": draw(_sometimes(st.builds(Tiling, partition=partition))),
-        "precision": draw(_sometimes(st.just(Precision(value="float32")))) if widened else None,
-    }
-
-
-HEADS = st.sampled_from([64, 16, 32, 40, 128, 24, 5, 96])
-
-
-def for_new_kernels(examples, shard):
-    """Each example compiles kernels, which makes shrinking too slow. Shards let workers compile side by side."""
-    return lambda test: seed(shard)(settings(max_examples=examples, phases=[Phase.generate])(test))
-
-
-def shapes_for(backend, forced):
-    """Register tiles are small, so a long problem would take the interpreter thousands of steps."""
-    return shapes(longest=40 if backend.interpreted and not isinstance(forced["tile"], c.MatrixTile) else 300)
-
-
-def is_accepted(run, fields):
-    """False if it is refused, which it must be by the name of one of these fields."""
-    try:
-        run()
-    except (ak.InvalidConfig, ak.Unavailable) as error:
-        assert not isinstance(error, ak.TraceError)
-        assert str(error).removeprefix("backward.").partition(":")[0].partition(".")[0] in fields
-        return False
-    return True
+    batches = st.builds(c.Grid) | st.builds(c.Persistent, paired=st.booleans()) | st.builds(c.Chiplets)
+    return Implementation(
+        tile=tile,
+        partitioner=partitioner,
+        memory=memory,
+        schedule=draw(sometimes(schedules)),
+        stage=draw(sometimes(stages)),
+        batch=draw(sometimes(batches)),
+        tiling=draw(sometimes(st.builds(Tiling, partition=partition))),
+        precision=draw(sometimes(st.just(Precision(value="float32")))) if widened else None,
+    )

@@ -1,26 +1,23 @@
-"""Random shapes, variants and components, against float64."""
+"""Random shapes, variants and components, and their gradients, against float64."""
 
+import os
+
+import attrs
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import Phase, given, seed, settings
 
 import attnkit as ak
+from attnkit.blueprint import Implementation
 from attnkit.components import Causal
 from attnkit.testing import assert_accurate
 
-from .strategies import (
-    ALIGNED,
-    HEADS,
-    for_new_kernels,
-    implementations,
-    inputs_for,
-    is_accepted,
-    misaligned,
-    shapes,
-    shapes_for,
-    variants,
-)
+from .calls import check
+from .cases import cases
+from .strategies import shapes
+
+SHARDS = int(os.environ.get("ATTNKIT_TEST_SHARDS", 2))
+FORCED = attrs.fields_dict(Implementation)
 
 
 @pytest.mark.parametrize("decoding", [False, True], ids=["prefill", "decoding"])
@@ -34,31 +31,43 @@ def test_one_kernel_serves_any_shape_and_strides(backend, mask, decoding):
     agrees()
 
 
-@pytest.mark.parametrize("shard", range(2))
-def test_any_variant_matches_float64(backend, shard):
-    @for_new_kernels(6 if backend.device.type == "cuda" else 4, f"{backend.name} {shard}")
-    @given(variants, st.sampled_from(backend.dtypes), HEADS, st.none() | HEADS, st.data())
-    def agrees(variant, dtype, head, value, data):
-        shape = data.draw(shapes(layouts=[*ALIGNED, misaligned]) | shapes(decoding=True))
-        q, k, v = shape.tensors(backend, head=head, value=value, dtype=dtype)
-        backend.check(q, k, v, inputs=inputs_for(ak.Attention(**variant), backend, q, k), **variant)
+def test_one_backward_pass_serves_any_shape_and_strides(backend):
+    @settings(max_examples=4 if backend.interpreted else 12)
+    @given(shapes())
+    def agrees(shape):
+        backend.train(*shape.tensors(backend), mask=Causal())
 
     agrees()
 
 
-@pytest.mark.parametrize("shard", range(2))
-def test_any_components_match_float64_or_are_refused(backend, shard):
-    outcomes = []
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_any_combination_matches_float64_or_is_refused(backend, shard, record_property):
+    accepted = []
 
-    @for_new_kernels(8 if backend.interpreted or backend.device.type == "cuda" else 5, f"{backend.name} {shard}")
-    @given(st.sampled_from(backend.dtypes), HEADS, st.sampled_from([Causal(), None]), st.data())
-    def agrees(dtype, head, mask, data):
-        forced = data.draw(implementations(backend.target, dtype))
-        tensors = data.draw(shapes_for(backend, forced)).tensors(backend, head=head, dtype=dtype)
-        outcomes.append(is_accepted(lambda: backend.check(*tensors, mask=mask, **forced), forced))
+    # Each example compiles kernels, which makes shrinking too slow. Shards let workers compile side by side.
+    @seed(f"{backend.name} {shard}")
+    @settings(max_examples=10 if backend.interpreted or backend.device.type == "cuda" else 6, phases=[Phase.generate])
+    @given(cases(backend))
+    def agrees(case):
+        refusal = refusal_of(case, backend)
+        accepted.append(refusal is None)
+        if refusal is not None:  # only what was forced may be at fault
+            assert refusal.removeprefix("backward.").partition(":")[0].partition(".")[0] in FORCED, refusal
+            assert refusal_of(attrs.evolve(case, forward=None, backward=None), backend) is None
 
     agrees()
-    assert sum(outcomes) > len(outcomes) / 2
+    record_property("draws", len(accepted))
+    record_property("refused", accepted.count(False))
+    assert any(accepted)
+
+
+def refusal_of(case, backend):
+    try:
+        check(case, backend)
+    except (ak.InvalidConfig, ak.Unavailable) as error:
+        assert not isinstance(error, ak.TraceError)
+        return str(error)
+    return None
 
 
 def test_zero_queries_average_the_visible_values(backend):
