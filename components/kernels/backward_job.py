@@ -217,6 +217,8 @@ class BackwardJob:
             own = self._variant.sequences.holds("query", site.b, site.q_idx)
             fields = _Picked(self._trace.fields, step.tiles, self._queries, own)
         rows = self._variant.rows(site.at(kv_idx=None), self._queries, self._keys, self._unit)
+        if self._variant.request.signature.few_queries:  # the forward pass was a decoding kernel, with other products
+            rows = attrs.evolve(rows, coarse=False)
         with dsl.valid_where(lambda: site.q_idx < site.q_len):
             return _Weighed(site, products, scores, *self._trace.state.recompute(rows, fields, scores))
 

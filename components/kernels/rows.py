@@ -82,6 +82,7 @@ def _through_writer(strip: _Strip, attended: Tile, gradient: Tile, wanted: Colle
     """The gradient of what the writer was given. The inputs that it reads are credited on the way."""
     variant, (_, _, token, column) = strip.variant, strip.at
     counted = (token < strip.length) & (column < variant.columns("output"))
+    counted = counted & variant.sequences.exists(strip.site.b)
     written = variant.written(strip.site, attended, token, column).broadcast(*attended.axes)
     scatter(Pullback([written], [gradient], [attended]), wanted, variant.request, lambda g: dsl.where(counted, g, 0))
     (through,) = dsl.vjp([written], [gradient], [attended])
@@ -138,11 +139,12 @@ def prepare_kernel(
         if surveyed:
             delta = sequences.read(surveyed_delta(variant), "query", b, h, token)
         rows = variant.rows(strip.site.at(q_idx=token), strip.tokens, Axis("key", ()))
-        with dsl.valid_where(lambda: inside):
+        counted = inside & sequences.exists(b)
+        with dsl.valid_where(lambda: counted):
             fields, pullback = state.prepare_gradient(
                 rows, {name: of_row(f"saved_{name}") for name in saved}, delta, of_row("lse_gradient")
             )
-        scatter(pullback, wanted, request, lambda g: dsl.where(inside, g, 0))
+        scatter(pullback, wanted, request, lambda g: dsl.where(counted, g, 0))
         (outer, row), own = field_place(variant, b, token), sequences.holds("query", b, token)
         for index, value in enumerate(fields.values()):
             row_fields(variant, len(fields)).store(dsl.where(inside, value, 0), outer, h, index, row, where=own)
@@ -175,6 +177,7 @@ def deliver_kernel(config: Config, request: Request, role: str, crossed: bool, w
         else:
             site = strip.site if role == "query" else strip.site.at(h=strip.site.h * variant.sequences.group)
             tile = variant.read(role, site, strip.first, strip.tokens, strip.columns)
-            inside = (token < strip.length) & (column < variant.columns(role))
-            scatter(Pullback([tile], [gradient]), wanted, request, lambda g: dsl.where(inside, g, 0))
+            # Padding, and keys before every window, have no gradient, and the reader's slopes may be NaN there.
+            counted = (token < strip.length) & (column < variant.columns(role)) & (gradient != 0)
+            scatter(Pullback([tile], [gradient]), wanted, request, lambda g: dsl.where(counted, g, 0))
     return kernels[0]

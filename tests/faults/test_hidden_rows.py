@@ -39,3 +39,10 @@ def test_a_dimension_of_size_zero_gives_zero_gradients(family, sizes):
     out, _ = family.train(*tensors, mask=Causal())
     for tensor, gradient in zip(tensors, gradients_of(out, *tensors), strict=True):
         assert gradient.shape == tensor.shape and not gradient.any()
+
+
+def test_huge_scores_of_a_single_query_give_finite_gradients(quick):
+    q, k, v = quick.tensors(1, 150, heads=16)
+    tensors = [each.requires_grad_() for each in (q * 1e15, k * 1e15, v)]
+    out = quick.attention(mask=Causal())(*tensors)
+    assert all(each.isfinite().all() for each in (out, *gradients_of(out, *tensors)))
