@@ -58,7 +58,7 @@ def _pass_kernel(
         half_precision=request.dtype("weights").bytes == 2,
     ) as kernel:
         variant = Variant(config.blueprint, request, blocks.side)
-        trace = PassTrace(variant, config.state, stage, blocks, fields, wanted)
+        trace = PassTrace(variant, config.state, stage, blocks, fields, wanted, config.request.signature.few_queries)
         extent = blocks.extent(variant)
         dsl.launch(each.batch.cubes(extent, launch.resident_cubes))
 

@@ -45,9 +45,11 @@ class PassTrace:
         blocks: Blocks,
         fields: Sequence[str],
         wanted: frozenset[str],
+        decoded: bool,
     ) -> None:
+        """`decoded` says whether the forward pass was a kernel for few queries."""
         self.variant, self.state, self.config, self.blocks = variant, state, config, blocks
-        self.fields, self.wanted = fields, wanted
+        self.fields, self.wanted, self.decoded = fields, wanted, decoded
         self.gradient = "attended_gradient" if variant.has_writer else "output_gradient"
         declare = variant.sequences.declare_workspace if variant.has_writer else variant.sequences.declare
         declare(self.gradient, variant.columns("output"))
@@ -217,7 +219,7 @@ class BackwardJob:
             own = self._variant.sequences.holds("query", site.b, site.q_idx)
             fields = _Picked(self._trace.fields, step.tiles, self._queries, own)
         rows = self._variant.rows(site.at(kv_idx=None), self._queries, self._keys, self._unit)
-        if self._variant.request.signature.few_queries:  # the forward pass was a decoding kernel, with other products
+        if self._trace.decoded:  # its products round otherwise, so the state must be as careful as in 32 bits
             rows = attrs.evolve(rows, coarse=False)
         with dsl.valid_where(lambda: site.q_idx < site.q_len):
             return _Weighed(site, products, scores, *self._trace.state.recompute(rows, fields, scores))
