@@ -38,7 +38,16 @@ def of_output(dense: Dense, chunk: Chunk, piece: Piece, dtype: torch.dtype) -> T
 def of_lse(dense: Dense, piece: Piece, dtype: torch.dtype) -> Tensor:
     """For each row of a chunk."""
     assert piece.lse is not None
-    return (piece.weights.abs() * _slack(dense, piece, dtype)).sum(-1) + _wide_roundings(dtype) * piece.lse.abs()
+    floor = (piece.weights.abs() * _slack(dense, piece, dtype)).sum(-1) + _wide_roundings(dtype) * piece.lse.abs()
+    # What a reader computes is rounded before it is multiplied. A query's rounding is common to all its keys.
+    squares = torch.zeros_like(piece.queries)
+    if dense.blueprint.query_reader is not None:
+        squares += (piece.weights @ piece.keys).square()
+    if dense.blueprint.key_reader is not None:
+        squares += piece.weights.square() @ piece.keys.square()
+    return floor + _roundings(dtype) * abs(dense.scale) * (piece.queries.square() * squares).sum(-1).sqrt().nan_to_num(
+        0, 0
+    )
 
 
 def probe(
