@@ -13,6 +13,7 @@ from attnkit._errors import InvalidInput, Unavailable
 from attnkit.compat._flash_variants import flash_attention
 from attnkit.compat._options import check_ranks
 from attnkit.ops.append import append_kv
+from attnkit.ops.call import LONGEST_SEQUENCE
 from attnkit.ops.sequences import Packed, Paged, check_indices
 
 __all__ = [
@@ -204,6 +205,8 @@ def flash_attn_with_kvcache(
         inputs.update(rotary_cos=rotary_cos, rotary_sin=rotary_sin, appended=appended)
     if cache_leftpad is not None:
         inputs["cache_leftpad"] = _per_sequence("cache_leftpad", cache_leftpad, batch)
+    if block_table is not None:
+        check_indices("block_table", block_table, 2)
     if cache_batch_idx is not None:
         if block_table is not None:
             raise InvalidInput("cache_batch_idx: it cannot be given with block_table. Index the table's rows instead.")
@@ -214,6 +217,8 @@ def flash_attn_with_kvcache(
     if cache_seqlens is None:
         cache_seqlens = k_cache.shape[1] * (1 if block_table is None else block_table.shape[-1])
     if isinstance(cache_seqlens, int):
+        if not 0 <= cache_seqlens <= LONGEST_SEQUENCE:
+            raise InvalidInput(f"cache_seqlens: expected a length from 0 to {LONGEST_SEQUENCE}; got {cache_seqlens}.")
         lengths = torch.full((batch,), cache_seqlens + appended, dtype=torch.int32, device=q.device)
     else:
         lengths = _per_sequence("cache_seqlens", cache_seqlens, batch)

@@ -130,7 +130,12 @@ class _Solver:
         if a is None or b is None:
             return None
         if node.op == "mul":  # a large factor is a hash, which relies on wrapping
-            return a.times(node.args[1].attrs["value"]) if abs(node.args[1].attrs["value"]) <= 4096 else None
+            factor = node.args[1].attrs["value"]
+            return a.times(factor) if abs(factor) * max(abs(a.x_factor), abs(a.y_factor), 1) <= 4096 else None
+        if node.dtype is DType.int32 and any(
+            arg.op == "const" and abs(arg.attrs["value"]) > 2**30 for arg in node.args
+        ):
+            return None  # this sum may wrap too
         return a.plus(b, 1 if node.op == "add" else -1) if len(lines) == 2 else a.times(-1 if node.op == "neg" else 1)
 
     def _nonnegative(self, line: _Line) -> Intervals:

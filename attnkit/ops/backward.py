@@ -93,6 +93,8 @@ def run_backward(
 ) -> list[torch.Tensor | None]:
     """Find the plan for these upstream gradients, and run it. `further` are tensors that the state declares."""
     output, signature = results[0], forward.call.signature
+    if not output.shape[1]:  # kernels take each head of k to have at least one of q
+        return [torch.zeros_like(each) if each.is_floating_point() else None for each in operands]
     if d_output is None:
         d_output = torch.zeros_like(output)
     if d_output.stride() != output.stride() or d_output.data_ptr() % 16:

@@ -103,7 +103,8 @@ class ForwardPlan:
             *map(torch.Tensor.data_ptr, kept),
             0 if lse is None else lse.data_ptr(),
         )
-        self._plan.run(addresses, operands, arrangement.workspace)
+        if self._output.shape[1]:  # kernels take each head of k to have at least one of q
+            self._plan.run(addresses, operands, arrangement.workspace)
         return output, lse, kept
 
     def _empty(self, name: str, dtype: torch.dtype) -> torch.Tensor:

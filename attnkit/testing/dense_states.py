@@ -31,8 +31,8 @@ def dense_weights(state: RunningState, site: Site, scores: Tensor, visible: Tens
         return torch.where(empty, 0, unscaled * factor)[..., :keys], None
     weights, lse = _as_one_tile(state, site, scores, visible | empty)
     if lse is not None and empty.any():
-        with torch.no_grad():
-            nothing: Any = _as_one_tile(state, site, scores, visible)[1]
+        # It depends on no score, but may on an input, such as a sink.
+        nothing: Any = _as_one_tile(state, site, scores.detach(), visible)[1]
         lse = torch.where(empty[..., 0], nothing, lse)
     return torch.where(empty, 0, weights)[..., :keys], lse
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from attnkit.components import Bias, Causal, Softcap, TensorMask
+from attnkit.components import Bias, Causal, Softcap, Softmax, TensorMask
 
 
 def gradients_of(out, *tensors):
@@ -33,7 +33,7 @@ def test_scores_that_a_bias_swallows_or_a_cap_saturates_still_train(family):
     assert all(each.isfinite().all() for each in gradients_of(out, q, k, v, bias))
 
 
-@pytest.mark.parametrize("sizes", [{"batch": 0}, {"heads": 0}, {"keys": 0}], ids=str)
+@pytest.mark.parametrize("sizes", [{"batch": 0}, {"heads": 0}, {"heads": 0, "kv_heads": 1}, {"keys": 0}], ids=str)
 def test_a_dimension_of_size_zero_gives_zero_gradients(family, sizes):
     tensors = family.tensors(9, **sizes)
     out, _ = family.train(*tensors, mask=Causal())
@@ -46,3 +46,11 @@ def test_huge_scores_of_a_single_query_give_finite_gradients(quick):
     tensors = [each.requires_grad_() for each in (q * 1e15, k * 1e15, v)]
     out = quick.attention(mask=Causal())(*tensors)
     assert all(each.isfinite().all() for each in (out, *gradients_of(out, *tensors)))
+
+
+def test_the_lse_of_an_empty_row_trains_the_sink_of_a_derived_state(quick):
+    class Derived(Softmax):
+        """The reference has no formula for it, and runs its methods."""
+
+    tensors, inputs = quick.tensors(12, 5), {"sinks": quick.randn(2)}
+    quick.train(*tensors, mask=Causal(), state=Derived(sinks=True), inputs=inputs)

@@ -52,6 +52,16 @@ def test_a_window_may_be_as_wide_as_the_largest_integer(family, queries, keys):
         assert not attend(q, k, v, inputs={"reach": -reach - 1}).any()
 
 
+@on("interpret-cpu")
+@pytest.mark.parametrize(
+    "mask",
+    [lambda b, h, i, j: j + (2**31 - 100) > 0, lambda b, h, i, j: (i - j) * 4096 * 4096 > 0],
+    ids=["sum", "product"],
+)
+def test_a_mask_that_wraps_is_not_taken_for_a_band(family, mask):
+    family.check(*family.tensors(200, heads=1, head=8), mask=mask)
+
+
 @pytest.mark.parametrize("role", ["query", "key", "value"])
 def test_a_rotation_that_is_wider_than_the_head_is_refused(role):
     attend, tables = ak.Attention(**{f"{role}_reader": Rotary(32)}), dict.fromkeys(("cos", "sin"), torch.ones(8, 16))

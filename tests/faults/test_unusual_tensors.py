@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import attnkit as ak
+from attnkit.compat.flash_attn import flash_attn_with_kvcache
 from attnkit.components import Bias, Causal
 
 
@@ -70,3 +71,9 @@ def test_writing_over_the_keys_or_values_is_refused(destination, source):
 def test_a_scale_that_the_scores_cannot_hold_is_refused(scale):
     with pytest.raises(ak.InvalidInput, match=r"scale: .* up to 3\.4e\+38"):
         ak.attention(*torch.ones(3, 1, 1, 8, 8), scale=scale)
+
+
+@pytest.mark.parametrize("changes", [{"cache_seqlens": 2**31}, {"block_table": [[0]]}], ids=str)
+def test_a_cache_call_names_a_length_or_a_table_of_the_wrong_kind(changes):
+    with pytest.raises(ak.InvalidInput, match=f"{next(iter(changes))}: expected"):
+        flash_attn_with_kvcache(*torch.ones(3, 1, 4, 1, 8), **changes)

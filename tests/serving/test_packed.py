@@ -1,6 +1,5 @@
 """Sequences of different lengths, end to end."""
 
-import pytest
 import torch
 
 import attnkit as ak
@@ -30,14 +29,10 @@ def test_empty_sequences_give_zeros_and_zero_gradients(family):
     train(Batch(family, [0, 25, 3], [7, 0, 3]), CAUSAL)
 
 
-@on("interpret-cpu")
-@pytest.mark.parametrize(
-    ("lengths", "shape"),
-    [(([0, 5, 3], [7, 0, 3]), {"head": 256}), (([0, 1, 0, 1], [4, 9, 0, 2]), {"heads": 9, "kv_heads": 3})],
-    ids=["wide heads", "groups of three"],
-)
-def test_a_few_queries_train_among_empty_sequences(family, lengths, shape):
-    train(Batch(family, *lengths, **shape), CAUSAL)
+@on("cpu", "simulate-gfx942", "gpu")
+def test_a_few_queries_of_wide_grouped_heads_train_among_empty_sequences(family):
+    for lengths in (([0, 5, 3], [7, 0, 3]), ([0, 1, 0, 1], [4, 9, 0, 2])):
+        train(Batch(family, *lengths, head=256, heads=9, kv_heads=3), CAUSAL)
 
 
 def test_tokens_past_the_last_offset_get_zeros(family):
