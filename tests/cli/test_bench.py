@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from typer.testing import CliRunner
 
 import attnkit as ak
-from attnkit.cli.bench import multi_token, throughput, timing, variants
+from attnkit.cli.bench import multi_token, scale, throughput, timing, variants
 from attnkit.cli.bench.command import bench
 from attnkit.cli.bench.contest import Contender, contest
 from attnkit.cli.bench.memory import extra_bytes
@@ -165,6 +165,19 @@ def test_memory_counts_a_temporary_but_not_the_output():
         return torch.empty_like(q, device=temporary.device)
 
     assert extra_bytes(Contender("peer", attend), SETTINGS.tensors(SHAPE, "case", False), False) == 1 << 20
+
+
+@pytest.mark.parametrize("case", [scale.FULL, scale.CAUSAL, scale.window(16), scale.documents(50, SETTINGS.device)])
+def test_the_scale_suite_counts_the_visible_scores(case):
+    assert case.formula(130).flops(Shape(1, 1, 1, 130, 1), SETTINGS.device) == 4 * case.visible(130)
+
+
+def test_the_scale_suite_checks_and_measures_both_lengths():
+    row = scale.measure(scale.CAUSAL, SETTINGS.shapes.variant, False, SETTINGS)
+    assert list(row.figures) == ["ms", "time ×", "scores ×", "MiB", "MiB at 10×"] and 99 < row.figures["scores ×"] < 100
+    wrong = scale.CAUSAL._replace(formula=lambda length: Formula(mask=causal, weights=abs))
+    row = scale.measure(wrong, SETTINGS.shapes.variant, False, SETTINGS)
+    assert row.failed and not row.figures
 
 
 def test_amd_counts_are_labelled_as_not_run(run):

@@ -26,6 +26,7 @@ class Suite(enum.StrEnum):
     AMD = "amd"
     LATENCY = "latency"
     MEMORY = "memory"
+    SCALE = "scale"
 
 
 def bench(

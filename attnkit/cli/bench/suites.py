@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from attnkit.cli.bench import amd, gemm, latency, memory, model, multi_token, serving, throughput, variants
+from attnkit.cli.bench import amd, gemm, latency, memory, model, multi_token, scale, serving, throughput, variants
 from attnkit.cli.bench.command import Suite
 from attnkit.cli.bench.report import Report, Row
 from attnkit.cli.bench.settings import Settings
@@ -23,6 +23,7 @@ _SUITES: dict[Suite, tuple[Callable[[Settings], Iterator[Row]], str]] = {
     Suite.AMD: (amd.counts, "compiled, not run; bf16; loops count 32 queries by 64 keys, or one step of a GEMM"),
     Suite.LATENCY: (latency.latency, "after the process's first kernel; lower is better"),
     Suite.MEMORY: (memory.memory, "peak MiB from torch's allocator beyond inputs, outputs and gradients"),
+    Suite.SCALE: (scale.scale, "from each length to ten times it; memory as in `memory`, block tables included"),
 }
 
 
