@@ -23,6 +23,10 @@ def attend(
         flat = [*geometry.stride, *geometry.dilation, *geometry.before, *geometry.after]
         return _forward(scores, weight, bias, flat, sparse, dtype)[0]
     refuse_tangents((scores, weight, bias))
+    if not torch.is_grad_enabled() or not any(
+        each is not None and each.requires_grad for each in (scores, weight, bias)
+    ):
+        return passes.forward(choose_executor(scores.device), scores, weight, bias, geometry, sparse, dtype)[0]
     return _Attend.apply(scores, weight, bias, geometry, sparse, dtype)
 
 

@@ -109,6 +109,7 @@ def steps(target: Target, tensors: Mapping[str, Tensor], geometry: Geometry, spa
     request = make_request(target, Signature(dtype=DType.of(scores.dtype), head_dim=1, value_dim=1), None)
     routine = select(request, Implementation(), Blueprint(), MultiTokenRoutine, OPERATOR)
     assert isinstance(routine, MultiTokenRoutine)
+    row_tiling, window_tiling = routine.tilings(scores.shape[2])
     down, across = map(Taps, weight.shape[2:], geometry.stride, geometry.dilation, geometry.before)
     job = Convolution(
         scores=_format(scores, geometry),
@@ -117,10 +118,10 @@ def steps(target: Target, tensors: Mapping[str, Tensor], geometry: Geometry, spa
         inputs=weight.shape[1],
         outputs=weight.shape[0] * weight.shape[1] // scores.shape[1],
         taps=(down, across),
-        tiling=routine.windows,
+        tiling=window_tiling,
     )
     normaliser = RowSparsemax() if sparse else RowSoftmax()
-    along_rows = job.scores, normaliser, routine.rows
+    along_rows = job.scores, normaliser, row_tiling
     filling = {
         "output": [Step(rows.statistics_kernel, along_rows), Step(convolution.forward_kernel, (job, normaliser))],
         "d_weight": [Step(convolution.filter_gradient_kernels, (job, normaliser))],

@@ -65,10 +65,10 @@ class _Span:
     together: int
 
     @classmethod
-    def of(cls, taps: Taps, most: int, halo: int) -> _Span:
-        """As many taps as can share a stage."""
+    def of(cls, taps: Taps, most: int, halo: int, pitch: int = _WIDEST_PITCH) -> _Span:
+        """As many taps as can share a stage, within these limits."""
         spans = (cls(taps, count) for count in range(min(taps.count, most), 0, -1) if taps.count % count == 0)
-        return next(span for span in spans if span.halo <= halo and span.pitch <= _WIDEST_PITCH)
+        return next(span for span in spans if span.halo <= halo and span.pitch <= pitch)
 
     @property
     def parts(self) -> int:
@@ -116,7 +116,8 @@ class Windows:
     ) -> None:
         """`channels` is the number of outputs that read the same source."""
         self._source = source
-        self._across = across = _Span.of(taps[1], tiling.products, tiling.columns // 2 - _GRAIN)
+        half = tiling.columns // 2  # the halo leaves that much, which must hold a grain of outputs
+        self._across = across = _Span.of(taps[1], tiling.products, half - _GRAIN, min(_WIDEST_PITCH, half // _GRAIN))
         self._down = down = _Span.of(taps[0], tiling.products // across.together, _TALLEST_HALO)
         most = min(tiling.channels, tiling.products // (across.together * down.together))
         self.channels = max(count for count in range(1, most + 1) if channels % count == 0)
