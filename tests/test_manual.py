@@ -13,6 +13,7 @@ import torch
         ("README.md", "program"),
         ("docs/components.md", "stage"),
         ("docs/gemm.md", "y"),
+        ("docs/multi-token-attention.md", "weights"),
         ("docs/tutorial.md", "program"),
         ("docs/variants.md", "Retention"),
     ],

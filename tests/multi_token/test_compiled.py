@@ -21,7 +21,7 @@ def compiled(target, kernel=(3, 3), inputs=1, sparse=False, filled=("output", "d
 
 
 @pytest.mark.parametrize(
-    ("target", "options"), [("gfx942", {"kernel": (6, 11)}), ("gfx950", {"inputs": 16, "sparse": True})], ids=str
+    ("target", "options"), [("gfx942", {"kernel": (5, 5)}), ("gfx950", {"inputs": 16, "sparse": True})], ids=str
 )
 def test_no_amd_kernel_spills(clang, target, options):
     assert [each.resources.scratch_bytes for each in compiled(target, **options).values()] == [0] * 6

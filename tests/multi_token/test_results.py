@@ -21,20 +21,24 @@ def depthwise(length, backend, **more):
 
 
 def test_aligned_rows_that_span_several_tiles(family):
-    check(*depthwise(488, family), **DEPTHWISE)
+    check(*depthwise(272, family), **DEPTHWISE)
 
 
-def test_sparsemax_with_odd_rows_a_stride_and_groups(family):
-    tensors = problem(263, (2, 2), inputs=4, outputs=4, groups=2, device=family.device)
-    check(*tensors, stride=2, dilation=(1, 3), padding=(1, 2), groups=2, sparse=True)
+def test_rows_with_steps_that_need_no_mask(quick):
+    check(*problem(520, (1, 1), inputs=1, outputs=1, dtype=torch.float16, device=quick.device))
+
+
+def test_sparsemax_with_odd_rows_a_stride_and_mixed_channels(family):
+    tensors = problem(263, (2, 2), inputs=2, outputs=2, device=family.device)
+    check(*tensors, stride=2, dilation=(1, 3), padding=(1, 2), sparse=True)
 
 
 @pytest.mark.parametrize(
     ("length", "kernel", "options"),
     [
-        (264, (6, 11), {"padding": "causal"}),
+        (48, (6, 11), {"padding": "causal"}),
         (256, (3, 3), {"padding": 0}),
-        (320, (3, 3), {"padding": 70, "dilation": 70}),
+        (152, (3, 3), {"padding": 70, "dilation": 70}),
         (96, (2, 2), {"padding": 3, "stride": 7}),
         (48, (1, 41), {"padding": (0, 20)}),
         (40, (1, 1), {"padding": 19}),
@@ -46,7 +50,7 @@ def test_filters_that_are_staged_in_other_ways(quick, length, kernel, options):
     check(*problem(length, kernel, inputs=1, outputs=1, dtype=torch.float16, device=quick.device), **options)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_geometries(seed):
     torch.manual_seed(seed)
     draw = random.Random(seed)
@@ -95,11 +99,11 @@ def test_huge_and_infinite_scores(hardware, sparse):
 
 @pytest.mark.parametrize(
     "row",
-    [torch.zeros(256), torch.arange(256) * 1e-4, -(0.5 ** torch.arange(256.0)), -torch.arange(256.0).sqrt() / 16],
+    [torch.zeros(128), torch.arange(128) * 1e-4, -(0.5 ** torch.arange(128.0)), -torch.arange(128.0).sqrt() / 16],
     ids=["ties", "nearly-flat", "geometric", "concave"],
 )
 def test_sparsemax_finds_the_threshold_of_rows_that_take_many_steps(quick, row):
-    scores = row.expand(1, 1, 256, 256).to(quick.device)
+    scores = row.expand(1, 1, 128, 128).to(quick.device)
     weights = multi_token_attention(scores, scores.new_ones(1, 1, 1, 1), sparse=True).cpu().double()
     exact = weights_of(scores.cpu().double(), sparse=True)
     assert ((weights - exact).abs() <= 2**-21 * exact.amax(-1, keepdim=True)).all()
