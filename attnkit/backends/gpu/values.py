@@ -235,11 +235,17 @@ class Values:
             source = node.args[0]
             absolute = source.op == "abs" and source not in self.storage
             inner = source.args[0] if absolute else source
-            if inner in affine:
+            if inner in affine and self._offset(inner) < 2**20:  # large parts would be rounded before they cancel
                 constant, rest = self.linear(inner, index)
                 value = f"((float){total(rest)} + (float){total(constant)})"
                 return self.dialect.function("abs", [value], loose=False, rough=False) if absolute else value
         return None
+
+    def _offset(self, node: Node) -> int:
+        """A bound on the literal numbers that `linear` counts among a sum's constant terms."""
+        if node.op == "const":
+            return abs(node.attrs["value"])
+        return sum(map(self._offset, node.args)) if node in self.placement.affine and not is_digits(node) else 0
 
     def _on_integers(self, node: Node, args: list[str]) -> str:
         op, kind = node.op, C_TYPES[node.dtype]
