@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from attnkit._errors import InvalidInput
 from attnkit.compat._options import attention_for, check_dense, probability
 from attnkit.components import Bias, Causal, TensorMask
 from attnkit.ops.attention import Attention
+from attnkit.ops.recent import Recent
 
 __all__ = ["scaled_dot_product_attention"]
 
@@ -41,7 +42,11 @@ def scaled_dot_product_attention(
     attend = attention_for(_build, None if attn_mask is None else attn_mask.dtype is torch.bool, alignment, dropout_p)
     q, k, v, leading = query.shape, key.shape, value.shape, None
     if not _aligned(q, k, v, enable_gqa):
-        (query, key, value), leading = _broadcast({"query": query, "key": key, "value": value}, enable_gqa)
+        (widenings, leading), tensors = _known_broadcast(q, k, v, enable_gqa), [query, key, value]
+        for place, repeats, shape in widenings:
+            tensor = tensors[place] if repeats == 1 else tensors[place].repeat_interleave(repeats, -3)
+            tensors[place] = tensor.expand(*shape) if len(shape) == 4 else tensor.expand(*shape).flatten(0, -4)
+        query, key, value = tensors
     elif len(q) == 3:
         query, key, value, leading = query.unsqueeze(0), key.unsqueeze(0), value.unsqueeze(0), (q[0],)
     elif len(q) > 4:
@@ -50,7 +55,7 @@ def scaled_dot_product_attention(
         attn_mask = _folded_mask(attn_mask, leading)
     inputs = None if attn_mask is None else {"attn_mask": attn_mask}
     out: Tensor = attend.forward(query, key, value, inputs=inputs, scale=scale)
-    return out if leading is None else out.view(*leading, *out.shape[2:])
+    return out if leading is None or len(leading) == 2 else out.view(*leading, *out.shape[2:])
 
 
 def _build(boolean: bool | None, alignment: _Alignment | None, dropout_p: Any) -> Attention:
@@ -81,31 +86,52 @@ def _aligned(q: torch.Size, k: torch.Size, v: torch.Size, grouped: bool) -> bool
     return q[0] == k[0] == v[0] if len(q) == 4 else len(q) == 3 or q[:-3] == k[:-3] == v[:-3]
 
 
-def _broadcast(tensors: dict[str, Tensor], grouped: bool) -> tuple[list[Tensor], tuple[int, ...]]:
-    """The tensors with four dimensions, and the output's leading ones."""
-    for name, tensor in tensors.items():
-        if tensor.ndim < 2:
-            raise InvalidInput(f"{name}: expected [..., seq, dim]; got the shape {list(tensor.shape)}.")
-    rank = max(tensor.ndim for tensor in tensors.values())
-    padded = [tensor[(None,) * (max(rank, 4) - tensor.ndim)] for tensor in tensors.values()]
-    own = [tensor.shape[-3] for tensor in padded]
+class _Widening(NamedTuple):
+    """How one of the three tensors comes to have four dimensions of the right sizes."""
+
+    place: int
+    repeats: int
+    """Of each head."""
+    shape: tuple[int, ...]
+    """What it is expanded to. Its own last two sizes are given as -1."""
+
+
+_Broadcast = tuple[list[_Widening], tuple[int, ...]]
+_BROADCASTS: Recent[_Broadcast] = Recent(256)
+
+
+def _known_broadcast(q: torch.Size, k: torch.Size, v: torch.Size, grouped: bool) -> _Broadcast:
+    """Working it out takes longer than all the rest of a call."""
+    if torch.compiler.is_compiling():  # sizes may be symbolic
+        return _broadcast({"query": q, "key": k, "value": v}, grouped)
+    key = q, k, v, not grouped
+    return _BROADCASTS.get(key) or _BROADCASTS.keep(key, _broadcast({"query": q, "key": k, "value": v}, grouped))
+
+
+def _broadcast(shapes: dict[str, torch.Size], grouped: bool) -> _Broadcast:
+    """What the tensors need in order to have four dimensions, and the output's leading ones."""
+    for name, shape in shapes.items():
+        if len(shape) < 2:
+            raise InvalidInput(f"{name}: expected [..., seq, dim]; got the shape {list(shape)}.")
+    rank = max(len(shape) for shape in shapes.values())
+    padded = [(1,) * (max(rank, 4) - len(shape)) + tuple(shape) for shape in shapes.values()]
+    own = [shape[-3] for shape in padded]
     try:
-        batch = torch.broadcast_shapes(*(tensor.shape[:-3] for tensor in padded))
+        batch = torch.broadcast_shapes(*(shape[:-3] for shape in padded))
         heads = own[0] if grouped else torch.broadcast_shapes(*((count,) for count in own))[0]
     except RuntimeError:
         raise InvalidInput(
-            f"query, key, value: the leading dimensions of {', '.join(str(list(x.shape)) for x in tensors.values())} "
+            f"query, key, value: the leading dimensions of {', '.join(str(list(x)) for x in shapes.values())} "
             "do not broadcast. For fewer heads in key and value, pass enable_gqa=True."
         ) from None
     shared = own[1] if own[1] == own[2] else math.lcm(own[1], own[2])
     if heads % shared if shared else heads:
         raise InvalidInput(f"key, value: their {own[1]} and {own[2]} heads must each divide query's {heads}.")
-    folded = []
-    for tensor, has, needs in zip(padded, own, (heads, shared, shared), strict=True):
-        if has not in (1, needs):
-            tensor = tensor.repeat_interleave(needs // has, -3)
-        folded.append(tensor.expand(*batch, needs, -1, -1).flatten(0, -4))
-    return folded, (*batch, heads)[max(4 - rank, 0) :]
+    widenings = []
+    for place, (shape, has, needs) in enumerate(zip(shapes.values(), own, (heads, shared, shared), strict=True)):
+        if len(batch) > 1 or tuple(shape[:-2]) != (*batch, needs):
+            widenings.append(_Widening(place, 1 if has in (1, needs) else needs // has, (*batch, needs, -1, -1)))
+    return widenings, (*batch, heads)[max(4 - rank, 0) :]
 
 
 def _folded_mask(mask: Tensor, leading: tuple[int, ...]) -> Tensor:

@@ -31,6 +31,7 @@ _NOT_FOR_ATTENTION = frozenset(
         *("output_router_logits", "return_dict", "shift_labels", "token_type_ids", "use_cache"),
     }
 )
+_MODEL_INPUTS = ("model_padding", "model_documents", "model_position_bias", "model_sinks")
 _SCORES = {"model_position_bias": Bias("model_position_bias"), "model_additive_mask": Bias("model_additive_mask")}
 _MASKS = {"model_padding": unpadded, "model_documents": same_document, "model_mask": TensorMask("model_mask")}
 
@@ -104,8 +105,9 @@ class _Implementation:
         documents = None if packed else documents_of(mask, position_ids) if seq_idx is None else seq_idx
         if documents is not None and not query.shape[2] == key.shape[2] == documents.shape[-1]:
             raise InvalidInput(f"seq_idx: it has {documents.shape[-1]} tokens, but the layer has {key.shape[2]} keys.")
-        given = {"padding": mask.padding, "documents": documents, "position_bias": position_bias, "sinks": s_aux}
-        inputs.update({f"model_{name}": tensor for name, tensor in given.items() if tensor is not None})
+        for name, tensor in zip(_MODEL_INPUTS, (mask.padding, documents, position_bias, s_aux), strict=True):
+            if tensor is not None:
+                inputs[name] = tensor
         dropout = self._dropout if self._dropout and module.training else dropout
         recipe = self._number, mask.left, mask.right, softcap, float(dropout), tuple(inputs)
         attend = getattr(_built, _build(*recipe))
@@ -122,7 +124,7 @@ class _Implementation:
                     inputs["model_position_bias"] = position_bias[..., : key.shape[2]]
             else:
                 sequences = Paged(None, mask.written, layout="HND")
-        if torch.compiler.is_compiling() or not inputs:
+        if not inputs or torch.compiler.is_compiling():
             output = attend.forward(query, key, value, inputs=inputs, scale=scale, sequences=sequences)
         else:
             with keeping(mask.tables):

@@ -28,6 +28,7 @@ from attnkit.ops.storage import check_storage
 from attnkit.targets import Target, get_target
 
 _NO_INPUTS: Mapping[str, Any] = {}
+_new_tuple = tuple.__new__  # a NamedTuple's own constructor is written in Python
 
 
 @attrs.frozen
@@ -135,7 +136,7 @@ class Attention(torch.nn.Module):
             q, k, v = autocast(q), autocast(k), autocast(v)
         if inputs is None:
             inputs = _NO_INPUTS
-        elif not isinstance(inputs, Mapping):
+        elif type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise InvalidInput(
                 f"inputs: expected a mapping from names to tensors or numbers; got {type(inputs).__name__}."
             )
@@ -151,7 +152,7 @@ class Attention(torch.nn.Module):
             or v.requires_grad
             or any(getattr(each, "requires_grad", False) for each in (*inputs.values(), *seen.roots))
         )
-        wishes = Wishes(return_lse, gradients, self._drops())
+        wishes = _new_tuple(Wishes, (return_lse, gradients, self._drops()))
         plan, operands = find_plan(self._blueprint, seen, q, k, v, inputs, scale, wishes, arrangement)
         if not gradients:
             output, lse, _ = plan.run(operands, None, arrangement)
@@ -190,11 +191,11 @@ class Attention(torch.nn.Module):
         if device is None:
             device = "cuda" if torch.cuda.is_available() and override.get() is None else "cpu"
         problem, seen = _problem(problem, fields), self._hooks.snapshot()
-        signature = call_of(problem, self._blueprint, self._drops()).signature
-        specialised = specialise(self._blueprint, seen, signature, torch.empty(0, device=device).device)
+        call, device = call_of(problem, self._blueprint, self._drops()), torch.empty(0, device=device).device
+        specialised = specialise(self._blueprint, seen, call.signature, device, call=call)
         if problem.backward:
             wanted = _wanted(problem, specialised.captures.tensors(seen.roots) or {})
-            specialised.backward(self._blueprint, seen.roots, wanted, is_reproducible(self._blueprint))
+            specialised.backward(self._blueprint, seen.roots, wanted, is_reproducible(self._blueprint), call)
 
     def emit(self, target: str | Target, problem: Problem | None = None, /, **fields: Any) -> Program:
         """The source of a problem's kernels, for any target. A persistent kernel's `grid` is for one processor."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -16,6 +18,8 @@ from attnkit.ops.forward import ForwardPlan
 from attnkit.ops.plan import Runnable
 from attnkit.ops.storage import materialised
 
+_requires_grad = operator.attrgetter("requires_grad")
+
 
 def is_reproducible(blueprint: Blueprint) -> bool:
     """Whether gradients must be the same in every run, by the blueprint's wish or by torch's."""
@@ -26,12 +30,17 @@ def differentiable_call(
     plan: ForwardPlan, blueprint: Blueprint, roots: Sequence[torch.Tensor], operands: Sequence[torch.Tensor]
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Run a plan, recording it. The backward pass is traced now, while user code sees what the forward saw."""
-    wanted = frozenset(name for name, tensor in zip(plan.operands, operands, strict=True) if tensor.requires_grad)
-    if not wanted:
-        return plan.run(operands)[:2]
     reproducible = is_reproducible(blueprint)
-    backward = plan.specialised.backward(blueprint, roots, wanted, reproducible)
-    return _Attend.apply((plan, backward, reproducible), *operands)
+    choice = reproducible, *map(_requires_grad, operands)
+    backward = plan.backward_passes.get(choice)
+    if backward is None:
+        wanted = frozenset(itertools.compress(plan.operands, choice[1:]))
+        if not wanted:
+            return plan.run(operands)[:2]
+        backward = plan.specialised.backward(blueprint, roots, wanted, reproducible, plan.call)
+        plan.backward_passes[choice] = backward
+    apply = _Attend.apply if torch._C._are_functorch_transforms_active() else _apply
+    return apply((plan, backward, reproducible), *operands)
 
 
 def refuse_tangents(values: Iterable[Any]) -> None:
@@ -74,20 +83,33 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_output: torch.Tensor | None, d_lse: torch.Tensor | None) -> tuple[Any, ...]:
-        (plan, runnable, reproducible), saved = ctx.kernels, ctx.saved_tensors
+        plan, runnable, reproducible = ctx.kernels
         if not reproducible and runnable.adds_atomically and torch.are_deterministic_algorithms_enabled():
             raise Unavailable(
                 "deterministic algorithms were switched on between attention's forward and backward passes. "
                 "Switch them on before the forward pass."
             )
-        count = len(plan.operands)
+        saved = ctx.saved_tensors
+        if not torch.is_grad_enabled() and ctx.tables is kept_tables.get():
+            return None, *_gradients(plan, runnable, saved, d_output, d_lse, ctx.needs_input_grad)
         with torch.no_grad(), keeping(ctx.tables):
-            # Saved-tensor hooks, such as those that offload to the CPU, may hand back another layout.
-            tensors = [plan.restore(name, tensor) for name, tensor in zip(plan.saved_order, saved, strict=True)]
-            gradients = run_backward(
-                plan, runnable, tensors[:count], tensors[count:], *map(materialised, (d_output, d_lse))
-            )
-        gradients = final(gradients, (*saved[:count], d_output, d_lse))
-        return None, *(
-            each if needed else None for each, needed in zip(gradients, ctx.needs_input_grad[1:], strict=True)
-        )
+            gradients = _gradients(plan, runnable, saved, d_output, d_lse, ctx.needs_input_grad)
+        return None, *final(gradients, (*saved[: len(gradients)], d_output, d_lse))
+
+
+def _gradients(
+    plan: ForwardPlan,
+    runnable: Runnable,
+    saved: Sequence[torch.Tensor],
+    d_output: torch.Tensor | None,
+    d_lse: torch.Tensor | None,
+    needed: tuple[bool, ...],
+) -> list[torch.Tensor | None]:
+    # Saved-tensor hooks, such as those that offload to the CPU, may hand back another layout.
+    tensors, count = plan.restored(saved), len(plan.operands)
+    found = run_backward(plan, runnable, tensors[:count], tensors[count:], materialised(d_output), materialised(d_lse))
+    return found if all(needed[1:]) else [x if wanted else None for x, wanted in zip(found, needed[1:], strict=True)]
+
+
+_apply = super(torch.autograd.Function, _Attend).apply
+"""`_Attend.apply` without its wrapper, which serves only `torch.func` and costs as much as an allocation or two."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -46,33 +47,40 @@ class BackwardPlan:
     def __init__(
         self, forward: ForwardPlan, runnable: Runnable, operands: Sequence[torch.Tensor], upstream: Mapping[str, View]
     ) -> None:
-        self._names, self._device = forward.operands, forward.device
-        self._receivers = receivers(runnable.kernels)
-        shapes = {name: tuple(tensor.shape) for name, tensor in zip(self._names, operands, strict=True)}
-        self._views = receiver_views(self._receivers, forward.views, shapes)
+        names, found, self._device = forward.operands, receivers(runnable.kernels), forward.device
+        shapes = {name: tuple(tensor.shape) for name, tensor in zip(names, operands, strict=True)}
+        written = receiver_views(found, forward.views, shapes)
         views = {name: view for name, view in forward.views.items() if name != "lse"}
-        self._plan = Plan(runnable, {**views, **upstream, **self._views}, forward.call.scalars, self._device)
+        self._plan = Plan(runnable, {**views, **upstream, **written}, forward.call.scalars, self._device)
+        self._nothing: list[torch.Tensor | None] = [None] * len(names)
+        self._receivers: list[tuple[int, torch.dtype, tuple[int, ...], tuple[int, ...] | None]] = []
+        """Each one's operand, dtype, shape and strides. A total has no strides, and starts as zeros."""
+        self._totals: list[tuple[int, int]] = []
+        for name, dtype in found.items():
+            if name.startswith("total_"):
+                source, strides = name.removeprefix("total_"), None
+                shape = (*shapes[source], *((BINS,) if dtype is DType.int64 else ()))
+                self._totals.append((names.index(source), len(self._receivers)))
+            else:
+                source, (shape, strides) = name.removesuffix("_gradient"), written[name]
+            self._receivers.append((names.index(source), getattr(torch, dtype.name), shape, strides))
 
     def run(
         self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor], *upstream: torch.Tensor | None
     ) -> list[torch.Tensor | None]:
         """The gradient of each operand, or None. `results` are the output, and what the forward pass kept."""
-        by_name, written = dict(zip(self._names, operands, strict=True)), {}
-        for name, dtype in self._receivers.items():
-            kind = getattr(torch, dtype.name)
-            if name.startswith("total_"):
-                shape = (*by_name[name.removeprefix("total_")].shape, *((BINS,) if dtype is DType.int64 else ()))
-                written[name] = torch.zeros(shape, dtype=kind, device=self._device)
+        device, written, gradients = self._device, [], [*self._nothing]
+        for place, dtype, shape, strides in self._receivers:
+            if strides is None:
+                gradients[place] = tensor = torch.zeros(shape, dtype=dtype, device=device)
             else:
-                written[name] = torch.empty_strided(*self._views[name], dtype=kind, device=self._device)
-        tensors = (*operands, *results, *upstream, *written.values())
+                gradients[place] = tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            written.append(tensor)
+        tensors = (*operands, *results, *upstream, *written)
         self._plan.run([0 if tensor is None else tensor.data_ptr() for tensor in tensors], operands)
-        return [
-            _summed(written[f"total_{name}"]).to(tensor.dtype)
-            if f"total_{name}" in written
-            else written.get(f"{name}_gradient")
-            for name, tensor in by_name.items()
-        ]
+        for place, index in self._totals:
+            gradients[place] = _summed(written[index]).to(operands[place].dtype)
+        return gradients
 
 
 def _summed(total: torch.Tensor) -> torch.Tensor:
@@ -80,6 +88,11 @@ def _summed(total: torch.Tensor) -> torch.Tensor:
         return total
     exponents = torch.arange(BINS - 1, dtype=torch.float64, device=total.device) * 32 + LOWEST_EXPONENT
     return torch.where(total[..., -1] == 0, (total[..., :-1] * exponents.exp2()).sum(-1), torch.nan)
+
+
+@functools.lru_cache(maxsize=256)
+def _facts(shape: tuple[int, ...], strides: tuple[int, ...], address: int, dtype: DType) -> tuple[bool, bool]:
+    return row_facts([View(shape, strides)], [address], dtype)
 
 
 def run_backward(
@@ -92,21 +105,17 @@ def run_backward(
     **further: torch.Tensor,
 ) -> list[torch.Tensor | None]:
     """Find the plan for these upstream gradients, and run it. `further` are tensors that the state declares."""
-    output, signature = results[0], forward.call.signature
-    if not output.shape[1]:  # kernels take each head of k to have at least one of q
+    output, signature, view = results[0], forward.call.signature, forward.views["output"]
+    if not view.shape[1]:  # kernels take each head of k to have at least one of q
         return [torch.zeros_like(each) if each.is_floating_point() else None for each in operands]
     if d_output is None:
         d_output = torch.zeros_like(output)
-    if d_output.stride() != output.stride() or d_output.data_ptr() % 16:
-        aligned, narrow = row_facts([View.of(d_output)], [d_output.data_ptr()], signature.dtype)
-        if d_output.stride(3) != 1 or aligned < signature.aligned or narrow < signature.narrow:
+    if (strides := d_output.stride()) != view.strides or d_output.data_ptr() % 16:
+        aligned, narrow = _facts(view.shape, strides, d_output.data_ptr() % 16, signature.dtype)
+        if strides[3] != 1 or aligned < signature.aligned or narrow < signature.narrow:
             d_output = torch.empty_like(output).copy_(d_output)
-    key = (
-        runnable,
-        d_output.stride(),
-        None if d_lse is None else d_lse.stride(),
-        layout_of(further) if further else (),
-    )
+            strides = d_output.stride()
+    key = runnable, strides, None if d_lse is None else d_lse.stride(), layout_of(further) if further else ()
     plan = forward.backward_plans.get(key)
     if plan is None:
         nothing = View.contiguous(*output.shape[:2], 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -73,28 +74,32 @@ class ForwardPlan:
         self.saved_order = list(self.views)[:-1]
         self.operands = self.saved_order[: self.saved_order.index("output")]
         """The names of the query, key and value, the tensor inputs, and the captured tensors."""
+        self.backward_passes: dict[tuple[bool, ...], Any] = {}
+        """What autograd keeps for each choice of reproducibility and of operands that require a gradient."""
         self.backward_plans: Recent[Any] = Recent(8)
         self._plan = Plan(specialised.forward, self.views, call.scalars, self.device)
         self.workspace_bytes = self._plan.workspace_bytes
         self._wishes, self._output = wishes, self.views["output"]
         self._wide = getattr(torch, config.request.dtype("scores").name)
+        self._kept = [(*self.views[name], name == "attended") for name in specialised.saved if wishes.gradients]
+        self._strides = [self.views[name].strides for name in self.saved_order]
         self._absent = [] if wishes.gradients else [0] * len(specialised.saved)
 
     def run(
         self, operands: Sequence[torch.Tensor], seed: torch.Tensor | None = None, arrangement: Arrangement = DENSE
     ) -> tuple[torch.Tensor, torch.Tensor | None, list[torch.Tensor]]:
         """The output, the LSE or None, and what the backward pass needs besides."""
-        wishes, dtype, lse, kept = self._wishes, operands[0].dtype, None, []
+        wishes, dtype, device, lse, kept = self._wishes, operands[0].dtype, self.device, None, []
         output = arrangement.out
         if output is None:
-            output = torch.empty_strided(*self._output, dtype=dtype, device=self.device)
-        if wishes.gradients:
-            kept = [self._empty(name, dtype if name == "attended" else self._wide) for name in self.specialised.saved]
+            output = torch.empty_strided(*self._output, dtype=dtype, device=device)
+        for shape, strides, is_output in self._kept:
+            kept.append(torch.empty_strided(shape, strides, dtype=dtype if is_output else self._wide, device=device))
         if wishes.dropout:
             kept.append(draw_seed(self.device) if seed is None else seed)
         if wishes.lse:
-            lse = self._empty("lse", self._wide)
-        addresses = [tensor.data_ptr() for tensor in operands]
+            lse = torch.empty_strided(*self.views["lse"], dtype=self._wide, device=device)
+        addresses = [*map(torch.Tensor.data_ptr, operands)]
         if 0 in addresses or any(map(torch.Tensor.is_neg, operands)):
             check_storage(zip(self.operands, operands, strict=True))
         addresses += (
@@ -107,8 +112,12 @@ class ForwardPlan:
             self._plan.run(addresses, operands, arrangement.workspace)
         return output, lse, kept
 
-    def _empty(self, name: str, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty_strided(*self.views[name], dtype=dtype, device=self.device)
+    def restored(self, saved: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """`restore` for all the tensors of `saved_order`, which usually are as they were."""
+        misplaced = math.gcd(16, *map(torch.Tensor.data_ptr, saved)) != 16
+        if not misplaced and [*map(torch.Tensor.stride, saved)] == self._strides:
+            return saved
+        return [self.restore(name, tensor) for name, tensor in zip(self.saved_order, saved, strict=True)]
 
     def restore(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """A tensor laid out as the kernels were told that it is."""
@@ -165,7 +174,7 @@ def find_plan(
     if plan is None or captured is None or (captured and layout_of(captured) != plan.captured_layout):
         call = describe_call(blueprint, q, k, v, inputs, scale, wishes.dropout, arrangement)
         if plan is None or captured is None:
-            specialised = specialise(blueprint, seen, call.signature, q.device)
+            specialised = specialise(blueprint, seen, call.signature, q.device, call=call)
             captured = specialised.captures.tensors(seen.roots) or {}
         else:  # checkpointing would notice if the captured tensors were computed twice
             specialised = plan.specialised

@@ -16,6 +16,7 @@ from attnkit.components.kernels.backward import backward_kernels
 from attnkit.components.kernels.forward import forward_kernels
 from attnkit.dsl import Kernel
 from attnkit.ops.alignment import compares_indices
+from attnkit.ops.call import Call
 from attnkit.ops.captures import Captures, Snapshot
 from attnkit.ops.modes import choose_executor
 from attnkit.ops.plan import Runnable
@@ -76,18 +77,27 @@ class Specialised(Traced):
         signature: Signature,
         executor: Executor,
         device: torch.device,
+        call: Call | None = None,
     ) -> None:
         super().__init__(blueprint, roots, signature, executor.target, device)
-        self.forward = Runnable(self.kernels, executor)
+        self.forward = Runnable(self.kernels, executor, call, device)
         self._backward: dict[tuple[frozenset[str], bool], Runnable] = {}
 
     def backward(
-        self, blueprint: Blueprint, roots: Sequence[torch.Tensor], wanted: frozenset[str], deterministic: bool
+        self,
+        blueprint: Blueprint,
+        roots: Sequence[torch.Tensor],
+        wanted: frozenset[str],
+        deterministic: bool,
+        call: Call | None = None,
     ) -> Runnable:
-        """Find or build a backward pass."""
+        """Find or build a backward pass. If it could not serve `call`, that is refused now."""
+        device = self.captures.device
         if (wanted, deterministic) not in self._backward:
             kernels = self.backward_kernels(blueprint, roots, wanted, deterministic)
-            self._backward[wanted, deterministic] = Runnable(kernels, self.forward.executor)
+            self._backward[wanted, deterministic] = Runnable(kernels, self.forward.executor, call, device)
+        elif call is not None:
+            self._backward[wanted, deterministic].sized(call.views, call.scalars, device)
         return self._backward[wanted, deterministic]
 
 
@@ -100,12 +110,17 @@ def specialise(
     signature: Signature,
     device: torch.device,
     kind: type[Specialised] = Specialised,
+    call: Call | None = None,
 ) -> Specialised:
-    """Find or build the kernels. User code that consulted a captured tensor's shape has some for each shape."""
+    """Find or build the kernels. User code that consulted a captured tensor's shape has some for each shape.
+
+    None is compiled for a `call` that is too large.
+    """
     executor = choose_executor(device)
     key = (seen.key, signature, executor, selection_key(), kind)
     known = _KNOWN.get(key, [])
     for each in known:
         if each.captures.suit(seen.roots):
             return each
-    return _KNOWN.keep(key, [kind(blueprint, seen.roots, signature, executor, device), *known[:_SHAPES_KEPT]])[0]
+    built = kind(blueprint, seen.roots, signature, executor, device, call)
+    return _KNOWN.keep(key, [built, *known[:_SHAPES_KEPT]])[0]

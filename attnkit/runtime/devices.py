@@ -1,6 +1,8 @@
 """Chooses the executor for a torch device."""
 
 import functools
+import os
+import sys
 
 import torch
 
@@ -13,6 +15,13 @@ def executor_for(device: torch.device) -> Executor:
     if device.index is None and device.type == "cuda" and torch.cuda.is_available():
         device = torch.device("cuda", torch.cuda.current_device())
     return _executor_for(device)
+
+
+def memory_of(device: torch.device) -> int:
+    """All the bytes that a device has, free or not; or no bound, where the system does not say."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize
 
 
 def without_numba(error: ImportError) -> Unavailable:
