@@ -86,6 +86,10 @@ def _bounds(node: Node) -> tuple[float, float]:
         return _NARROW[args[0].dtype]
     if op == "mul" and args[0].low >= 0 and args[1].low >= 0:
         return args[0].low * args[1].low, args[0].high * args[1].high
+    if op == "max" and node.dtype.is_float and args[1].op == "const":  # hardware prefers the number to a NaN
+        return args[1].low, max(args[0].high, args[1].high)
+    if op == "min" and node.dtype.is_float and args[1].op == "const":
+        return min(args[0].low, args[1].low), args[1].high
     if not node.dtype.is_integer or not args or not args[-1].dtype.is_integer:
         return _UNKNOWN
     a, b = args[0], args[-1]

@@ -90,6 +90,8 @@ def cast(operand: Operand, dtype: DType) -> Node:
         return constant(operand, dtype)
     if operand.dtype is dtype:
         return operand
+    if dtype.float8 or operand.dtype.float8:
+        return _round_to_float8(operand, dtype)
     for narrow, other in ((operand.dtype, dtype), (dtype, operand.dtype)):
         if narrow in _COMPUTED_AS and other is not _COMPUTED_AS[narrow]:
             return cast(cast(operand, _COMPUTED_AS[narrow]), dtype)
@@ -100,10 +102,22 @@ def cast(operand: Operand, dtype: DType) -> Node:
     return current().emit("cast", [operand], dtype, operand.axes)
 
 
+def _round_to_float8(operand: Node, dtype: DType) -> Node:
+    target = current().kernel.target
+    if operand.dtype.float8 or not target.multiplies(dtype):
+        raise fail(
+            f"{target} cannot convert {operand.dtype} to {dtype}. A kernel rounds only to the 8-bit floats that its "
+            "matrix instructions take, and then only moves and multiplies them."
+        )
+    return current().emit("cast", [cast(operand, DType.float32)], dtype, operand.axes)
+
+
 def build(op: str, *operands: Operand) -> Node:
     """Apply an operation as torch would."""
     chosen = operands[1:] if op == "select" else operands
     dtype = promote(chosen)
+    if dtype.float8:
+        raise fail(f"there is no arithmetic on {dtype}; it is only moved and multiplied.")
     if (op == "div" or op in ir.FLOAT_FUNCTIONS) and not dtype.is_float:
         dtype = DType.float32
     if op in _BITWISE and dtype.is_float:

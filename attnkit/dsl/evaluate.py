@@ -1,8 +1,10 @@
 """The meaning of each elementwise operation, in NumPy.
 
-Constant folding, layout analysis and the interpreter all take it from here. bfloat16 is held in float32.
+Constant folding, layout analysis and the interpreter all take it from here. bfloat16 is held in float32,
+and an 8-bit float as its code.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -46,27 +48,51 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "floor": np.floor,
     "round": np.rint,
     "fma": lambda a, b, c: np.asarray(a, np.float64 if a.dtype == np.float32 else np.longdouble) * b + c,
-    "float8_e4m3fn": lambda x: np.where(x & 0x7F == 0x7F, np.nan, _as_float16(x, 7) * 256),
-    "float8_e5m2": lambda x: _as_float16(x, 8),
+    "float8_e4m3fn": lambda x: widen(x, DType.float8_e4m3fn),
+    "float8_e5m2": lambda x: widen(x, DType.float8_e5m2),
     "cast": lambda x: x,
     "identity": lambda x: x,
     "detach": lambda x: x,
 }
 
 
-def _as_float16(codes: np.ndarray, shift: int) -> np.ndarray:
-    """The float16 that has a code's sign, and its other seven bits moved up by `shift`."""
-    bits = np.asarray(codes).astype(np.uint16)
-    return np.asarray((bits & 0x80) << 8 | (bits & 0x7F) << shift, np.uint16).view(np.float16).astype(np.float32)
+@functools.cache
+def _float8_values(dtype: DType) -> np.ndarray:
+    """The value of each of the 256 codes."""
+    kind, codes = dtype.float8, np.arange(128)
+    assert kind is not None
+    exponent, fraction = codes >> kind.mantissa, codes % (1 << kind.mantissa) / (1 << kind.mantissa)
+    sizes = (fraction + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - kind.bias)
+    sizes = np.where(sizes <= kind.largest, sizes, np.where(kind.infinities & (fraction == 0), np.inf, np.nan))
+    return np.concatenate([sizes, [np.nan if kind.unsigned_zero else -0.0], -sizes[1:]]).astype(np.float32)
+
+
+def widen(held: np.ndarray, dtype: DType) -> np.ndarray:
+    """The numbers that an array of `dtype` stands for."""
+    return np.asarray(_float8_values(dtype)[np.asarray(held).view(np.uint8)]) if dtype.float8 else held
+
+
+def _nearest_codes(values: np.ndarray, dtype: DType) -> np.ndarray:
+    """Ties go to the even code. What is out of range becomes NaN, which is the worst that a chip makes of it."""
+    assert dtype.float8 is not None
+    table = _float8_values(dtype)
+    sizes = table[:128][np.isfinite(table[:128])]
+    sizes = np.append(sizes, 2 * sizes[-1] - sizes[-2])
+    below, above = (np.searchsorted((sizes[:-1] + sizes[1:]) / 2, abs(values), side) for side in ("left", "right"))
+    codes = np.where(below % 2, above, below)
+    signed = codes + 128 * (np.signbit(values) & ((codes > 0) | (not dtype.float8.unsigned_zero)))
+    return np.where(codes < len(sizes) - 1, signed, np.isnan(table).argmax()).astype(np.int8)
 
 
 def numpy_dtype(dtype: DType) -> np.dtype:
     """The NumPy type that holds values of `dtype`."""
-    return np.dtype("float32" if dtype is DType.bfloat16 else dtype.name)
+    return np.dtype("float32" if dtype is DType.bfloat16 else "int8" if dtype.float8 else dtype.name)
 
 
 def convert(value: Any, dtype: DType) -> np.ndarray:
     """Cast as a kernel does."""
+    if dtype.float8 and np.asarray(value).dtype != np.int8:
+        return _nearest_codes(np.asarray(value), dtype)
     with np.errstate(all="ignore"):
         array = np.asarray(value).astype(numpy_dtype(dtype), copy=False)
         if dtype is not DType.bfloat16:

@@ -42,9 +42,10 @@ which is bool, int32, uint32, int64, float32 or float64: narrower types are only
 
 `floordiv` and `mod` round as Python's do, and give an unspecified value, not a trap, for a zero divisor. `max` and
 `min` may return either operand when one is NaN. `shr` is arithmetic on signed types. `cast` rounds floats to
-nearest even, truncates them to integers, and tests against zero for bool. `identity` broadcasts or reorders axes;
-`detach` does nothing. Integers wrap. A back end must not fuse or reassociate arithmetic, but may compute `div`,
-`tanh` and the like to a few units in the last place on nodes that are `loose`.
+nearest even, truncates them to integers, and tests against zero for bool; past an 8-bit float's range it gives the
+largest value or NaN, as the chip does. `identity` broadcasts or reorders axes; `detach` does nothing.
+Integers wrap. A back end must not fuse or reassociate arithmetic, but may compute `div`, `tanh`
+and the like to a few units in the last place on nodes that are `loose`.
 """
 
 from __future__ import annotations

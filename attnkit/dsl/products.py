@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from attnkit.dsl import ir
 from attnkit.dsl.builder import current, fail
 from attnkit.dsl.control import Variable
@@ -48,9 +50,11 @@ def product(
     m, n = (_free_axis(operand, into, over) for operand in (a, b))
     if m == n or over.owned_by(Owner.PLANE):
         raise fail("the operands must each supply one axis of the result, and one plane must hold the summed axis.")
+    if instruction is None and (a.dtype.float8 or b.dtype.float8):
+        raise fail("only a matrix instruction multiplies 8-bit floats.")
     expected = (m, n)
     if instruction is not None:
-        _check_instruction(instruction, a, b, over)
+        _check_instruction(instruction, into, a, b, over)
         expected = (
             operand_axis(m, instruction.c_m, instruction.a_m),
             operand_axis(n, instruction.c_n, instruction.b_n),
@@ -87,14 +91,34 @@ def _free_axis(operand: Tile | Shared, into: Variable, over: Axis) -> Axis:
     raise fail(f"an operand of shape {shape} does not join {over.name!r} to one of the result's two axes.")
 
 
-def _check_instruction(instruction: MatrixInstruction, a: Tile | Shared, b: Tile | Shared, over: Axis) -> None:
-    if a.dtype is not instruction.dtype or b.dtype is not instruction.dtype:
-        raise fail(f"the instruction multiplies {instruction.dtype}; got {a.dtype} and {b.dtype}.")
+def _check_instruction(
+    instruction: MatrixInstruction, into: Variable, a: Tile | Shared, b: Tile | Shared, over: Axis
+) -> None:
+    if (a.dtype, b.dtype, into.dtype) != (instruction.dtype, instruction.dtype, instruction.sums):
+        raise fail(
+            f"the instruction multiplies {instruction.dtype} into {instruction.sums}; "
+            f"got {a.dtype} and {b.dtype}, into {into.dtype}."
+        )
     k = Axis(over.name, instruction.k)
     permuted = over.without(Owner.REGISTER) == k.without(Owner.REGISTER) and over.registers % k.registers == 0
     # Where every lane needs all of k, an operand may instead be an earlier result, which pairs of lanes then share.
     in_runs = over.split(k.size)[0] == instruction.c_m if over.size % k.size == 0 and not permuted else False
     if not permuted and not (in_runs and not k.owned_by(Owner.LANE) and over.digits[0].owner is Owner.REGISTER):
         raise fail(f"the instruction sums over {k}, of which {over} is not a permuted multiple.")
-    if instruction.asynchronous and (not isinstance(b, Shared) or over.split(k.size)[0] != k.digits):
-        raise fail("an asynchronous product reads B from shared memory, in its own order.")
+    if instruction.asynchronous:
+        if not isinstance(b, Shared):
+            raise fail("an asynchronous product reads B from shared memory.")
+        for operand in (a, b):
+            if isinstance(operand, Shared):
+                _check_memory_order(operand, k, over)
+
+
+def _check_memory_order(operand: Shared, k: Axis, over: Axis) -> None:
+    """The hardware walks shared memory for itself, so there the summed axis must lie in the instruction's order."""
+    digits = [digit for digit in operand.layout.digits if digit.axis == over.name]
+    if operand.dtype.bytes == 1 and operand.layout.digits[0].axis != over.name:
+        raise fail("an asynchronous product cannot transpose bytes. Store them with the summed axis fastest.")
+    register, lane = np.indices((k.registers, k.size // k.registers))
+    places = sum(over.coordinate(register, lane) // digit.unit % digit.size * digit.stride for digit in digits)
+    if (places != k.coordinate(register, lane) * digits[0].stride).any():
+        raise fail(f"an asynchronous product reads shared memory in the order {k}, which {over} does not give there.")

@@ -15,6 +15,7 @@ from attnkit.dsl.indexed import Indexed, deferred
 from attnkit.dsl.ir import Node
 from attnkit.dsl.tile import Tile, node_of
 from attnkit.targets import DType
+from attnkit.targets.dtypes import COMPUTABLE
 
 _LONGEST_UNROLLED = 512
 _CONVERSIONS = {"float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16", "bool": "bool"}
@@ -23,8 +24,8 @@ _CONVERSIONS |= {"long": "int64", "int": "int32", "short": "int16", "char": "int
 
 def kernel_dtype(dtype: Any) -> DType:
     """The `DType` for one of torch's."""
-    if str(dtype).removeprefix("torch.") not in DType.__members__:
-        raise fail(f"a kernel cannot compute in {dtype}. Use one of: {', '.join(DType.__members__)}.")
+    if str(dtype).removeprefix("torch.") not in COMPUTABLE:
+        raise fail(f"a kernel cannot compute in {dtype}. Use one of: {', '.join(COMPUTABLE)}.")
     return DType.of(dtype)
 
 

@@ -9,11 +9,11 @@ from attnkit.targets.dtypes import DType
 from attnkit.targets.target import Feature, MatrixInstruction, Target
 
 
-def _mfma(side: int, depth: int, dtype: DType, suffix: str) -> MatrixInstruction:
+def _mfma(side: int, depth: int, dtype: DType, suffix: str, prefix: str = "f32") -> MatrixInstruction:
     groups = 64 // side
     return MatrixInstruction(
         family="mfma",
-        mnemonic=f"mfma_f32_{side}x{side}x{depth}{suffix}",
+        mnemonic=f"mfma_{prefix}_{side}x{side}x{depth}{suffix}",
         dtype=dtype,
         k=(register(depth // groups), lane(groups, side)),
         a_m=(lane(side),),
@@ -53,6 +53,21 @@ _WIDE = (
     _mfma(16, 32, DType.float16, "_f16"),
     _mfma(16, 32, DType.bfloat16, "_bf16"),
 )
+_SIDES = (32, 16)
+# One mnemonic means FNUZ's formats on CDNA3 and OCP's on CDNA4.
+_BYTES = tuple(
+    _mfma(side, 512 // side, *kind)
+    for side in _SIDES
+    for kind in ((DType.float8_e4m3fnuz, "_fp8_fp8"), (DType.float8_e5m2fnuz, "_bf8_bf8"), (DType.int8, "_i8", "i32"))
+)
+_WIDE_BYTES = (
+    *(
+        _mfma(side, 2048 // side, dtype, "_f8f6f4", "scale_f32")
+        for side in _SIDES
+        for dtype in (DType.float8_e4m3fn, DType.float8_e5m2)
+    ),
+    *(_mfma(side, 1024 // side, DType.int8, "_i8", "i32") for side in _SIDES),
+)
 
 GFX942 = Target(
     name="gfx942",
@@ -62,14 +77,14 @@ GFX942 = Target(
     shared_bytes=64 * 1024,
     unit_registers=512,
     processor_registers=4 * 64 * 512,
-    instructions=_NARROW,
+    instructions=_NARROW + _BYTES,
 )
-GFX90A = attrs.evolve(GFX942, name="gfx90a")
+GFX90A = attrs.evolve(GFX942, name="gfx90a", instructions=_NARROW)
 GFX950 = attrs.evolve(
     GFX942,
     name="gfx950",
     shared_bytes=160 * 1024,
-    instructions=_WIDE + _NARROW,
+    instructions=_WIDE + _NARROW + _WIDE_BYTES,
     features=frozenset({Feature.PACKED_BFLOAT16, Feature.TRANSPOSING_READ, Feature.ASYNC_COPY}),
 )
 

@@ -6,32 +6,43 @@ from attnkit.layout import lane, plane, register
 from attnkit.targets.dtypes import DType
 from attnkit.targets.target import Feature, MatrixInstruction, Target
 
-_MMA = tuple(
-    MatrixInstruction(
+PTX_TYPES = {DType.float16: "f16", DType.bfloat16: "bf16", DType.int8: "s8"}
+PTX_TYPES |= {DType.float8_e4m3fn: "e4m3", DType.float8_e5m2: "e5m2"}
+
+
+def _types(dtype: DType) -> tuple[str, str]:
+    return "f32" if dtype.is_float else "s32", f"{PTX_TYPES[dtype]}.{PTX_TYPES[dtype]}"
+
+
+def _mma(dtype: DType) -> MatrixInstruction:
+    sums, operands = _types(dtype)
+    return MatrixInstruction(
         family="mma",
-        mnemonic=f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32",
+        mnemonic=f"mma.sync.aligned.m16n8k{32 // dtype.bytes}.row.col.{sums}.{operands}.{sums}",
         dtype=dtype,
-        k=(register(2), lane(4), register(2)),
+        k=(register(4 // dtype.bytes), lane(4), register(2)),
         a_m=(lane(8, 4), register(2)),
         b_n=(lane(8, 4),),
         c_m=(lane(8, 4), register(2)),
         c_n=(register(2), lane(4)),
     )
-    for dtype, name in ((DType.float16, "f16"), (DType.bfloat16, "bf16"))
-)
-# A warpgroup's product is four warps' stacked; one instruction covers any multiple of n, up to 256.
-_WGMMA = tuple(
-    attrs.evolve(
+
+
+def _wgmma(dtype: DType) -> MatrixInstruction:
+    """A warpgroup's product is four warps' stacked; one instruction covers any multiple of n, up to 256."""
+    mma = _mma(dtype)
+    return attrs.evolve(
         mma,
         family="wgmma",
-        mnemonic=mma.mnemonic.replace(
-            "mma.sync.aligned.m16n8k16.row.col", "wgmma.mma_async.sync.aligned.m64n{n}k16"
-        ).removesuffix(".f32"),
+        mnemonic=f"wgmma.mma_async.sync.aligned.m64n{{n}}k{mma.shape[2]}.{'.'.join(_types(dtype))}",
         a_m=(*mma.a_m, plane(4)),
         c_m=(*mma.c_m, plane(4)),
+        coarse=dtype.float8 is not None,  # 13 or 14 bits, by the DeepSeek-V3 report and SageAttention2
     )
-    for mma in _MMA
-)
+
+
+_MMA = tuple(map(_mma, (DType.float16, DType.bfloat16, DType.int8)))
+_WGMMA = tuple(map(_wgmma, PTX_TYPES))
 
 SM_80 = Target(
     name="sm_80",

@@ -53,6 +53,13 @@ class MatrixInstruction:
     b_n: tuple[Digit, ...]
     c_m: tuple[Digit, ...]
     c_n: tuple[Digit, ...]
+    coarse: bool = False
+    """Whether it keeps fewer bits of a sum than float32 has, so that a long one must be taken in parts."""
+
+    @property
+    def sums(self) -> DType:
+        """The type of C."""
+        return DType.float32 if self.dtype.is_float else DType.int32
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -93,6 +100,10 @@ class Target:
     instructions: tuple[MatrixInstruction, ...] = ()
     """Matrix instructions, the preferred first."""
     features: frozenset[Feature] = frozenset()
+
+    def multiplies(self, dtype: DType) -> bool:
+        """Whether a matrix instruction takes this type. If it is an 8-bit float, another rounds to it."""
+        return any(each.dtype is dtype for each in self.instructions)
 
     def __str__(self) -> str:
         return self.name

@@ -1,31 +1,12 @@
 """Eight-bit floats, to and from the bytes that hold them. The results are those of torch's conversions."""
 
 import math
-from typing import NamedTuple
 
 from attnkit import dsl
 from attnkit.dsl import Tile
 from attnkit.targets import DType
 
-
-class Format(NamedTuple):
-    """An eight-bit float."""
-
-    mantissa: int
-    bias: int
-    largest: float
-    unsigned_zero: bool
-    """The code of minus zero is the only NaN."""
-    infinities: bool = False
-
-
-FORMATS = {
-    "float8_e4m3fn": Format(3, 7, 448.0, False),
-    "float8_e5m2": Format(2, 15, 57344.0, False, infinities=True),
-    "float8_e4m3fnuz": Format(3, 8, 240.0, True),
-    "float8_e5m2fnuz": Format(2, 16, 57344.0, True),
-}
-
+FORMATS = {dtype.name: dtype.float8 for dtype in DType if dtype.float8}
 _SIGN = -(2**31)
 _EXPONENT = 0x7F800000
 
@@ -39,7 +20,7 @@ def decode(bits: Tile, format: str) -> Tile:
     # Sign extension has already carried the code's sign to the top bit.
     placed = (code * (1 << shift)) & (_SIGN | 0x7F << shift)
     if dsl.target().vendor == "cpu":
-        value = _rebias_normal(placed, kind)
+        value = _rebias_normal(placed, kind.bias)
     else:
         value = dsl.bitcast(placed, DType.float32) * 2.0 ** (127 - kind.bias)
     if kind.unsigned_zero:
@@ -48,10 +29,10 @@ def decode(bits: Tile, format: str) -> Tile:
     return dsl.where(abs(value) > kind.largest, special, value)
 
 
-def _rebias_normal(placed: Tile, kind: Format) -> Tile:
+def _rebias_normal(placed: Tile, bias: int) -> Tile:
     """Correct the exponent without a subnormal operand, which a CPU takes slowly or flushes to zero."""
-    normal = dsl.bitcast((placed & ~_SIGN) + (127 - kind.bias << 23), DType.float32)
-    magnitude = dsl.minimum(normal, normal * 2 - 2.0 ** (1 - kind.bias))
+    normal = dsl.bitcast((placed & ~_SIGN) + (127 - bias << 23), DType.float32)
+    magnitude = dsl.minimum(normal, normal * 2 - 2.0 ** (1 - bias))
     return dsl.bitcast(dsl.bitcast(magnitude, DType.int32) | placed & _SIGN, DType.float32)
 
 

@@ -13,10 +13,12 @@ from attnkit.targets import get_target
 from tests.runtime.handwritten import C_TYPES, simulate
 
 INSTRUCTIONS = [
-    pytest.param(chip, instruction, id=f"{chip}-{instruction.mnemonic}")
+    pytest.param(chip, instruction, id=f"{chip}-{instruction.mnemonic}-{instruction.dtype}")
     for chip in ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
     for instruction in get_target(chip).instructions
 ]
+# AMD's table lacks CDNA4's 8-bit instructions.
+TABULATED = [each for each in INSTRUCTIONS if each.values[0] != "gfx950" or each.values[1].dtype.bytes > 1]
 
 
 @pytest.fixture(scope="module")
@@ -67,30 +69,38 @@ def declared(instruction) -> list[torch.Tensor]:
 def assert_simulator_multiplies(chip, instruction, layouts):
     m, n, k = instruction.shape
     generator = torch.Generator().manual_seed(0)
-    a, b, c = (torch.randint(-50, 50, shape, generator=generator).float() for shape in ((m, k), (k, n), (m, n)))
+    limit, sums = 8 if instruction.dtype.float8 else 50, instruction.sums.name
+    a, b, c = (torch.randint(-limit, limit, shape, generator=generator).float() for shape in ((m, k), (k, n), (m, n)))
     dealt = [matrix[layout[..., 0], layout[..., 1]] for matrix, layout in zip((a, b, c), layouts, strict=True)]
     (lanes, items), results = dealt[0].shape, dealt[2].shape[1]
-    as_bits = "bf16_" in instruction.mnemonic
-    element = "short" if as_bits else C_TYPES[instruction.dtype.name]
+    element = "short" if "bf16_" in instruction.mnemonic else C_TYPES.get(instruction.dtype.name)
     operand = element if items == 1 else f"Vector<{element}, {items}>"
     modifiers = ", 0, 0, 0" * (instruction.family == "mfma")
-    body = f"""typedef {operand} A; typedef Vector<float, {results}> C;
+    left, right = (each.to(getattr(torch, instruction.dtype.name)) for each in dealt[:2])
+    if instruction.dtype.bytes == 1:
+        operand, left, right = (
+            "i64" if items == 8 else f"Vector<int, {items // 4}>",
+            *(x.view(torch.int32) for x in (left, right)),
+        )
+    if "scale" in instruction.mnemonic:
+        modifiers = f", {int('e5m2' in instruction.dtype.name)}" * 2 + ", 0, 127" * 2
+    body = f"""typedef {operand} A; typedef Vector<{C_TYPES[sums]}, {results}> C;
       A left = AK_LOAD(A, (A*)a + unit), right = AK_LOAD(A, (A*)b + unit);
       C sum = __builtin_amdgcn_{instruction.mnemonic}(left, right, AK_LOAD(C, (C*)c + unit){modifiers});
       AK_STORE(C, (C*)c + unit, sum);"""
-    dtype = getattr(torch, instruction.dtype.name)
-    simulate(body, target=chip, units=lanes, a=dealt[0].to(dtype), b=dealt[1].to(dtype), c=dealt[2])
-    assert torch.equal(dealt[2], (a @ b + c)[layouts[2][..., 0], layouts[2][..., 1]])
+    total = dealt[2].to(getattr(torch, sums))
+    simulate(body, target=chip, units=lanes, a=left, b=right, c=total)
+    assert torch.equal(total.float(), (a @ b + c)[layouts[2][..., 0], layouts[2][..., 1]])
 
 
-@pytest.mark.parametrize(("chip", "instruction"), INSTRUCTIONS)
+@pytest.mark.parametrize(("chip", "instruction"), TABULATED)
 def test_the_target_s_layouts_are_amd_s(table, chip, instruction):
     assert [each.tolist() for each in declared(instruction)] == [
         each.tolist() for each in published(table, chip, instruction)
     ]
 
 
-@pytest.mark.parametrize(("chip", "instruction"), INSTRUCTIONS)
+@pytest.mark.parametrize(("chip", "instruction"), TABULATED)
 def test_the_simulator_multiplies_in_amd_s_layouts(table, chip, instruction):
     assert_simulator_multiplies(chip, instruction, published(table, chip, instruction))
 

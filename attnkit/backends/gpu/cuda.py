@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from attnkit.backends.gpu.code import Code
-from attnkit.backends.gpu.dialect import TYPEDEFS
+from attnkit.backends.gpu.dialect import C_TYPES, TYPEDEFS
 from attnkit.dsl import ir
 from attnkit.targets import DType, MatrixInstruction, Target
+from attnkit.targets.nvidia import PTX_TYPES
 
 _PRELUDE = (
     TYPEDEFS
@@ -37,7 +38,6 @@ AK_DEVICE u32 ak_permute(u32 a, int i, u32 b, int j) { return __byte_perm(a, b, 
 _LIBRARY = {"min": "fminf", "max": "fmaxf", "abs": "fabsf", "round": "rintf"}
 _APPROXIMATE = {"exp2": "ex2.approx.ftz", "log2": "lg2.approx.ftz", "rsqrt": "rsqrt.approx.ftz"}
 _APPROXIMATE |= {"sqrt": "sqrt.approx.ftz", "reciprocal": "rcp.approx.ftz", "tanh": "tanh.approx"}
-_PTX_TYPES = {DType.float16: "f16", DType.bfloat16: "bf16"}
 
 
 class Cuda:
@@ -72,9 +72,27 @@ class Cuda:
 
     def pack(self, dtype: DType, low: str, high: str, *, weights: bool) -> str:
         name = f"ak_pack_{dtype}"
-        statement = f'asm("cvt.rn.{_PTX_TYPES[dtype]}x2.f32 %0, %2, %1;" : "=r"(word) : "f"(x), "f"(y));'
+        statement = f'asm("cvt.rn.{PTX_TYPES[dtype]}x2.f32 %0, %2, %1;" : "=r"(word) : "f"(x), "f"(y));'
         self.code.helper(name, f"AK_DEVICE u32 {name}(float x, float y) {{ u32 word; {statement} return word; }}")
         return f"{name}({low}, {high})"
+
+    def pack_bytes(self, dtype: DType, floats: Sequence[str]) -> str:
+        name, convert = f"ak_pack_{dtype}", f"cvt.rn.satfinite.{PTX_TYPES[dtype]}x2.f32"
+        self.code.helper(
+            name,
+            f"AK_DEVICE u32 {name}(float x, float y, float z, float w) {{\n  u32 word;\n"
+            f'  asm("{{.reg .b16 a, b; {convert} a, %2, %1; {convert} b, %4, %3; mov.b32 %0, {{a, b}};}}"\n'
+            '      : "=r"(word) : "f"(x), "f"(y), "f"(z), "f"(w));\n  return word;\n}',
+        )
+        return f"{name}({', '.join(floats)})"
+
+    def select_bytes(self, low: str, high: str, places: Sequence[str]) -> str:
+        self.code.helper(
+            "ak_bytes",
+            "AK_DEVICE u32 ak_bytes(u32 a, u32 b, int i, int j, int k, int l) {\n"
+            "  return __byte_perm(a, b, i | j << 4 | k << 8 | l << 12);\n}",
+        )
+        return f"ak_bytes({low}, {high}, {', '.join(places)})"
 
     def widen(self, dtype: DType, word: str, half: str) -> str:
         body = "return ak_float(half ? word & 0xffff0000 : word << 16);"
@@ -97,11 +115,13 @@ class Cuda:
         return 'asm volatile("" ::: "memory");'
 
     def multiply(self, instruction: MatrixInstruction) -> str:
-        name = f"ak_mma_{instruction.dtype}"
+        name, sums = f"ak_mma_{instruction.dtype}", C_TYPES[instruction.sums]
+        constraint = "f" if instruction.sums.is_float else "r"
+        results = ", ".join(f'"+{constraint}"(c[{at}])' for at in (0, "n_stride", "m_stride", "m_stride + n_stride"))
         return self.code.helper(
             name,
-            f"AK_DEVICE void {name}(float* c, int m_stride, int n_stride, u32x4 a, u32x2 b) {{\n"
+            f"AK_DEVICE void {name}({sums}* c, int m_stride, int n_stride, u32x4 a, u32x2 b) {{\n"
             f'  asm volatile("{instruction.mnemonic} {{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, {{%0,%1,%2,%3}};"\n'
-            '      : "+f"(c[0]), "+f"(c[n_stride]), "+f"(c[m_stride]), "+f"(c[m_stride + n_stride])\n'
+            f"      : {results}\n"
             '      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));\n}',
         )

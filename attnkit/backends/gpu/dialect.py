@@ -21,6 +21,7 @@ C_TYPES = {
     DType.bfloat16: "u16",
     DType.float32: "float",
     DType.float64: "double",
+    **{dtype: "u8" for dtype in DType if dtype.float8},
 }
 HALVES = (DType.float16, DType.bfloat16)
 WORD_TYPES = {1: "u8", 2: "u16", 4: "u32", 8: "u32x2", 16: "u32x4", 32: "u32x8"}
@@ -57,6 +58,12 @@ class Dialect(Protocol):
     def pack(self, dtype: DType, low: str, high: str, *, weights: bool) -> str:
         """Two floats rounded into one word. `weights` go only into a matrix product."""
 
+    def pack_bytes(self, dtype: DType, floats: Sequence[str]) -> str:
+        """Four floats rounded into one word of 8-bit floats."""
+
+    def select_bytes(self, low: str, high: str, places: Sequence[str]) -> str:
+        """A word made of four of the eight bytes of two words."""
+
     def widen(self, dtype: DType, word: str, half: str) -> str:
         """One half of a word, as a float."""
 
@@ -73,4 +80,4 @@ class Dialect(Protocol):
         """A statement that instructions are not moved across."""
 
     def multiply(self, instruction: MatrixInstruction) -> str:
-        """A helper `(float* c, int m_stride, int n_stride, A a, B b)` whose operands are words."""
+        """A helper `(C* c, int m_stride, int n_stride, A a, B b)` whose operands are words."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from attnkit.backends.gpu.code import Code
-from attnkit.backends.gpu.dialect import TYPEDEFS, WORD_TYPES
+from attnkit.backends.gpu.dialect import C_TYPES, TYPEDEFS, WORD_TYPES
 from attnkit.dsl import ir
 from attnkit.layout import Axis
 from attnkit.targets import DType, Feature, MatrixInstruction, amd
@@ -145,6 +145,24 @@ class Hip:
         self.code.helper(name, f"AK_DEVICE u32 {name}(float x, float y) {{\n{body}\n}}")
         return f"{name}({low}, {high})"
 
+    def pack_bytes(self, dtype: DType, floats: Sequence[str]) -> str:
+        name, convert = f"ak_pack_{dtype}", f"__builtin_amdgcn_cvt_pk_{'bf8' if _is_e5m2(dtype) else 'fp8'}_f32"
+        self.code.helper(
+            name,
+            f"AK_DEVICE u32 {name}(float x, float y, float z, float w) {{\n"
+            "  // The upper half is overwritten, so any register that is free by then will do for it.\n"
+            f"  return {convert}(z, w, {convert}(x, y, ak_bits(x), false), true);\n}}",
+        )
+        return f"{name}({', '.join(floats)})"
+
+    def select_bytes(self, low: str, high: str, places: Sequence[str]) -> str:
+        self.code.helper(
+            "ak_bytes",
+            "AK_DEVICE u32 ak_bytes(u32 a, u32 b, int i, int j, int k, int l) {\n"
+            "  return __builtin_amdgcn_perm(b, a, i | j << 8 | k << 16 | l << 24);\n}",
+        )
+        return f"ak_bytes({low}, {high}, {', '.join(places)})"
+
     def widen(self, dtype: DType, word: str, half: str) -> str:
         value = "ak_float(half ? word & 0xffff0000 : word << 16)"
         if dtype is DType.float16:
@@ -190,19 +208,36 @@ class Hip:
         return "__builtin_amdgcn_sched_barrier(0);"
 
     def multiply(self, instruction: MatrixInstruction) -> str:
-        name = f"ak_{instruction.mnemonic}"
+        name, sums = f"ak_{instruction.mnemonic}", C_TYPES[instruction.sums]
         results, depth = Axis("m", instruction.c_m).registers, Axis("k", instruction.k).registers
         words = WORD_TYPES[depth * instruction.dtype.bytes]
         modifiers = ", 0, 0, 0" if instruction.family == "mfma" else ""
-        element = "_Float16" if instruction.dtype is DType.float16 else "__bf16" if modifiers and depth > 4 else "short"
-        typed = "float" if instruction.dtype is DType.float32 else f"ak_vector<{element}, {depth}>"
+        if "scale" in instruction.mnemonic:  # the formats of A and B, and for each a scale of 2^(127 - 127)
+            name, modifiers = (
+                f"{name}_{instruction.dtype}",
+                f", {int(_is_e5m2(instruction.dtype))}" * 2 + ", 0, 127" * 2,
+            )
         return self.code.helper(
             name,
-            f"AK_DEVICE void {name}(float* c, int m_stride, int, {words} a, {words} b) {{\n"
-            f"  typedef {typed} operand;\n"
-            f"  ak_vector<float, {results}> sum;\n"
+            f"AK_DEVICE void {name}({sums}* c, int m_stride, int, {words} a, {words} b) {{\n"
+            f"  typedef {_operand_type(instruction, depth)} operand;\n"
+            f"  ak_vector<{sums}, {results}> sum;\n"
             f"  AK_UNROLL for (int i = 0; i < {results}; i++) sum[i] = c[i * m_stride];\n"
             f"  sum = __builtin_amdgcn_{instruction.mnemonic}(\n"
             f"      __builtin_bit_cast(operand, a), __builtin_bit_cast(operand, b), sum{modifiers});\n"
             f"  AK_UNROLL for (int i = 0; i < {results}; i++) c[i * m_stride] = sum[i];\n}}",
         )
+
+
+def _is_e5m2(dtype: DType) -> bool:
+    return dtype.float8 is not None and dtype.float8.mantissa == 2
+
+
+def _operand_type(instruction: MatrixInstruction, depth: int) -> str:
+    """What clang's builtin takes for the `depth` elements of one lane."""
+    if instruction.dtype is DType.float32:
+        return "float"
+    if instruction.dtype.bytes == 1:
+        return "i64" if depth == 8 else f"ak_vector<int, {depth // 4}>"
+    brain = "__bf16" if instruction.family == "mfma" and depth > 4 else "short"
+    return f"ak_vector<{'_Float16' if instruction.dtype is DType.float16 else brain}, {depth}>"

@@ -31,7 +31,7 @@ class Operand:
             if set(self.storage.axes) != set(axes):
                 self.storage = _gathered(values, self.storage, *axes)
         else:
-            self.storage = Storage(values.code.fresh(buffer.name), buffer.dtype, axes)
+            self.storage = values.array(buffer.name, buffer.dtype, axes)
             self.fragments = Fragments(memory, buffer, arg, self.storage, rows_first=side == 0)
 
     def require(self, indices: list[Index]) -> None:

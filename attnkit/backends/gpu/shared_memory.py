@@ -57,7 +57,7 @@ def write(memory: SharedMemory, buffer: ir.Buffer, slot: Node | None, value: Nod
     owner = " && ".join(first_copy(axes, values.kernel.target.plane_size, values.planes))
     source: Node | Storage = value
     if value not in values.storage:  # one loop reads better than its expression repeated in every store
-        source = Storage(values.code.fresh("staged"), buffer.dtype, axes)
+        source = values.array("staged", buffer.dtype, axes)
         values.code.line(source.declaration())
         values.fill(source, value)
     place = memory, buffer, slot, axes

@@ -15,21 +15,30 @@ from attnkit.targets import DType
 
 @attrs.frozen
 class Storage:
-    """A flat array, row-major over the axes' registers. 16-bit floats lie two to a word along the last axis."""
+    """A flat array, row-major over the axes' registers. Narrow elements may share words along the last axis."""
 
     name: str
     dtype: DType
     axes: tuple[Axis, ...]
+    multiplied: bool = False
+    """Whether a matrix instruction of this kernel takes the type, and so wants its bytes in words."""
+
+    @property
+    def per_word(self) -> int:
+        """The elements in one entry."""
+        if self.multiplied and self.dtype.bytes == 1 and self.axes and self.axes[-1].registers % 4 == 0:
+            return 4
+        return 2 if self.dtype in HALVES else 1
 
     @property
     def packed(self) -> bool:
-        return self.dtype in HALVES
+        return self.per_word > 1
 
     @property
     def counts(self) -> list[int]:
         """Array entries along each axis."""
         counts = [axis.registers for axis in self.axes]
-        return [*counts[:-1], (counts[-1] + 1) // 2] if self.packed and counts else counts
+        return [*counts[:-1], -(-counts[-1] // self.per_word)] if counts else counts
 
     @property
     def length(self) -> int:
@@ -53,50 +62,50 @@ class Storage:
         for axis in self.axes:
             counter, stride = index[axis.name], self.stride(axis)
             if self.packed and axis is self.axes[-1]:
-                if counter.variable and counter.scale % 2:
-                    terms.append(f"{counter} / 2")
+                if counter.variable and counter.scale % self.per_word:
+                    terms.append(f"{counter} / {self.per_word}")
                     continue
-                counter = Counter(counter.offset // 2, counter.variable, counter.scale // 2)
+                counter = Counter(counter.offset // self.per_word, counter.variable, counter.scale // self.per_word)
             offset += counter.offset * stride
             if counter.variable:
                 factor = counter.scale * stride
                 terms.append(f"{factor} * {counter.variable}" if factor > 1 else counter.variable)
         return " + ".join([*terms, str(offset)] if offset or not terms else terms)
 
-    def half(self, index: Index) -> str:
-        """Which half of its word holds a packed element."""
-        counter = index[self.axes[-1].name] if self.axes else Counter()
-        return f"{counter} % 2" if counter.variable and counter.scale % 2 else str(counter.offset % 2)
+    def slot(self, index: Index) -> str:
+        """Which half or byte of its word holds a packed element."""
+        counter, count = index[self.axes[-1].name] if self.axes else Counter(), self.per_word
+        return f"{counter} % {count}" if counter.variable and counter.scale % count else str(counter.offset % count)
 
-    def is_word(self, low: Index, high: Index) -> bool:
-        """Whether two packed elements are one word as it stands."""
-        return self.entry(low) == self.entry(high) and (self.half(low), self.half(high)) == ("0", "1")
+    def is_word(self, *indices: Index) -> bool:
+        """Whether these packed elements are one word as it stands."""
+        in_order = [*map(self.slot, indices)] == [*map(str, range(self.per_word))]
+        return in_order and len(set(map(self.entry, indices))) == 1
 
     def unpack(self, indices: Sequence[Index], value: str) -> list[str]:
         """Statements that put the elements of a value from memory in their registers.
 
-        Halves that do not arrive as whole words are ORed in, so the array must start zeroed.
+        Packed elements that do not arrive as whole words are ORed in, so the array must start zeroed.
         """
         size = len(indices) * self.dtype.bytes
         words = [f"{value}.{field}" for field in "xyzw"[: size // 4]] if size > 4 and len(indices) > 1 else [value]
-        if self.dtype.bytes == 1 and len(indices) > 1:
-            words = [f"({words[number // 4]} >> {number % 4 * 8})" for number in range(len(indices))]
         if not self.packed:
+            if self.dtype.bytes == 1 and len(indices) > 1:
+                words = [f"({words[number // 4]} >> {number % 4 * 8})" for number in range(len(indices))]
             convert = "ak_float({})" if self.dtype is DType.float32 else f"({C_TYPES[self.dtype]}){{}}"
             return [f"{self.entry(i)} = {convert.format(word)};" for i, word in zip(indices, words, strict=True)]
-        statements = []
+        statements, count, bits = [], self.per_word, 8 * self.dtype.bytes
         for number, word in enumerate(words):
-            pair = indices[2 * number : 2 * number + 2]
-            if len(pair) == 2 and self.is_word(*pair):
-                statements.append(f"{self.entry(pair[0])} = {word};")
-            else:
-                parts = [word] if len(pair) == 1 else [f"({word} & 0xffff)", f"({word} >> 16)"]
-                statements += [
-                    f"{self.entry(i)} |= (u32){part} << 16 * ({self.half(i)});"
-                    for i, part in zip(pair, parts, strict=True)
-                ]
+            group = indices[count * number : count * (number + 1)]
+            if self.is_word(*group):
+                statements.append(f"{self.entry(group[0])} = {word};")
+                continue
+            for place, index in enumerate(group):
+                steps = f" >> {bits * place}" * (place > 0) + f" & {(1 << bits) - 1:#x}" * (place < len(group) - 1)
+                part = f"({word}{steps})" if steps else word
+                statements.append(f"{self.entry(index)} |= (u32){part} << {bits} * ({self.slot(index)});")
         return statements
 
     def needs_zeroing(self, axis: Axis | None, width: int) -> bool:
         """Whether `unpack` will OR, given runs of `width` along `axis`."""
-        return self.packed and (width == 1 or axis != self.axes[-1])
+        return self.packed and (width < self.per_word or axis != self.axes[-1])

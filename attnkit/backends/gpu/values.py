@@ -70,6 +70,8 @@ class Values:
         """Loads of 8-bit floats, also kept four to a word, as the instruction that widens them reads them."""
         self.planes = kernel.planes
         """The planes that run the code being written."""
+        products = (node.attrs["product"] for node in self.placement.order if node.op == "product")
+        self._multiplied = {each.instruction.dtype for each in products if each.instruction}
         self._parameters = {(a.kind, a.source, a.dim, a.tensor_map): parameter_name(a) for a in arguments}
 
     def parameter(self, argument: Argument) -> str:
@@ -79,8 +81,12 @@ class Values:
         """Name a node's array after the Python variable that its line assigns to."""
         target = re.match(r"\s*(?:for )?(\w+) (?:=|in) ", linecache.getline(node.origin.file, node.origin.line))
         stem = node.attrs.get("name") or (target[1] if target else node.op)
-        self.storage[node] = Storage(self.code.fresh(stem), node.dtype, node.axes)
+        self.storage[node] = self.array(stem, node.dtype, node.axes)
         return self.storage[node]
+
+    def array(self, stem: str, dtype: DType, axes: tuple[Axis, ...]) -> Storage:
+        """A new array, not yet declared."""
+        return Storage(self.code.fresh(stem), dtype, axes, dtype in self._multiplied or dtype.float8 is not None)
 
     def fill(self, storage: Storage, node: Node, *, computing: bool = False) -> None:
         """Write all of a node's elements into an array; `computing` if that array is the node's own."""
@@ -89,6 +95,12 @@ class Values:
             with each_register(self.code, storage.axes) as index:
                 value = self._compute(node, index) if computing else self.element(node, index)
                 self.code.line(f"{storage.entry(index)} = {value};")
+            return
+        if last and storage.per_word == 4:
+            with each_register(self.code, storage.axes, {last.name: 4}) as index:
+                run = shifted(index, last, 4)
+                word = self._compute_bytes(node, run) if computing else self.byte_word(node, run)
+                self.code.line(f"{storage.entry(index)} = {word};")
             return
         with each_register(self.code, storage.axes, {last.name: 2} if last else None) as index:
             high = index
@@ -109,7 +121,9 @@ class Values:
 
     def stored_element(self, storage: Storage, index: Index) -> str:
         entry = storage.entry(index)
-        return self.dialect.widen(storage.dtype, entry, storage.half(index)) if storage.packed else entry
+        if storage.per_word == 4:
+            return f"({C_TYPES[storage.dtype]})({entry} >> 8 * ({storage.slot(index)}))"
+        return self.dialect.widen(storage.dtype, entry, storage.slot(index)) if storage.packed else entry
 
     def word(self, node: Node, low: Index, high: Index) -> str:
         """Two 16-bit elements in one word."""
@@ -120,7 +134,33 @@ class Values:
     def stored_word(storage: Storage, low: Index, high: Index) -> str:
         if storage.is_word(low, high):
             return storage.entry(low)
-        return f"ak_permute({storage.entry(low)}, {storage.half(low)}, {storage.entry(high)}, {storage.half(high)})"
+        return f"ak_permute({storage.entry(low)}, {storage.slot(low)}, {storage.entry(high)}, {storage.slot(high)})"
+
+    def byte_word(self, source: Node | Storage, indices: Sequence[Index]) -> str:
+        """Up to four 8-bit elements in one word."""
+        if isinstance(source, Node) and source not in self.storage:
+            return self._compute_bytes(source, indices)
+        storage = self.storage[source] if isinstance(source, Node) else source
+        if storage.per_word < 4 or len(indices) < 4:
+            return _joined([self.stored_element(storage, index) for index in indices])
+        if storage.is_word(*indices):
+            return storage.entry(indices[0])
+        # Each pair also fetches its neighbours' bytes, which the compiler then shares: a transposition of four words
+        # takes eight instructions.
+        halves = []
+        for low, high in (indices[:2], indices[2:]):
+            a, b = f"({storage.slot(low)})", f"({storage.slot(high)})"
+            places = [f"{a} & 2", f"4 + ({b} ^ {a} & 1)", f"{a} | 1", f"4 + ({b} ^ ~{a} & 1)"]
+            halves += [self.dialect.select_bytes(storage.entry(low), storage.entry(high), places), f"{a} & 1"]
+        return f"ak_permute({', '.join(halves)})"
+
+    def _compute_bytes(self, node: Node, indices: Sequence[Index]) -> str:
+        if node.op in ("identity", "detach"):
+            return self.byte_word(node.args[0], indices)
+        if node.dtype.float8:
+            floats = [self.element(node.args[0], index) for index in indices]
+            return self.dialect.pack_bytes(node.dtype, floats + ["0.0f"] * (4 - len(floats)))
+        return _joined([self._compute(node, index) for index in indices])
 
     def for_memory(self, source: Node | Storage, indices: Sequence[Index]) -> str:
         """Elements side by side, as a value of `memory_type`."""
@@ -128,12 +168,11 @@ class Values:
         if dtype in HALVES:
             pairs = zip(indices[::2], indices[1::2] or indices, strict=True)
             words = [self.word(source, *p) if isinstance(source, Node) else self.stored_word(source, *p) for p in pairs]
+        elif dtype.bytes == 1:
+            words = [self.byte_word(source, indices[start : start + 4]) for start in range(0, len(indices), 4)]
         else:
             words = [self.element(source, i) if isinstance(source, Node) else source.entry(i) for i in indices]
             words = [f"ak_bits({word})" if dtype is DType.float32 else word for word in words]
-        if dtype.bytes == 1 and len(words) > 1:
-            shifted_bytes = [f"(u32)(u8){word} << {number % 4 * 8}" for number, word in enumerate(words)]
-            words = [f"({' | '.join(shifted_bytes[start : start + 4])})" for start in range(0, len(words), 4)]
         kind = memory_type(dtype, len(indices))
         if len(words) == 1:
             return words[0] if kind == "u32" and dtype.is_float else f"({kind}){words[0]}"
@@ -189,6 +228,8 @@ class Values:
         if node in self.placement.affine and node not in self.storage:
             constant, rest = self.linear(node, index)
             return total(rest + constant)
+        if dtype.float8:
+            return f"(u8){self._compute_bytes(node, [index])}"
         if op in ir.FLOAT8:
             return self._widen_float8(node, index)
         if special := self._on_coordinates(node, index):
@@ -262,6 +303,12 @@ class Values:
         return f"{self.code.helper(f'ak_{op}', definition)}<{C_TYPES[dtype]}>({', '.join(args)})"
 
 
+def _joined(elements: Sequence[str]) -> str:
+    if len(elements) == 1:
+        return elements[0]
+    return f"({' | '.join(f'(u32)(u8){each} << {8 * place}' for place, each in enumerate(elements))})"
+
+
 def total(terms: Sequence[str]) -> str:
     """The sum of signed terms."""
     return f"({' '.join(terms).removeprefix('+ ')})" if terms else "0"
@@ -274,4 +321,4 @@ def memory_type(dtype: DType, count: int) -> str:
 
 def widest_run(dtype: DType) -> int:
     """The most elements that move at once."""
-    return 16 // dtype.bytes if dtype in (*HALVES, DType.int8, DType.uint8) or dtype.bytes == 4 else 1
+    return 16 // dtype.bytes if dtype not in (DType.bool, DType.int16) and dtype.bytes <= 4 else 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 
+from attnkit.backends.gpu.dialect import C_TYPES
 from attnkit.backends.gpu.indices import Counter, UnitPart
 from attnkit.backends.gpu.products import Operand
 from attnkit.backends.gpu.shared_access import SharedMemory
@@ -13,13 +14,14 @@ from attnkit.dsl import ir
 from attnkit.dsl.builder import fail
 from attnkit.dsl.ir import Node
 from attnkit.layout import Axis, Owner
+from attnkit.targets import DType
 
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
 
 def pin(values: Values, storage: Storage) -> None:
     """Stop the compiler from moving the computation or the use of these registers across this point."""
-    constraint = "r" if storage.packed else "f"
+    constraint = "f" if storage.dtype is DType.float32 else "r"
     statement = f'asm volatile("" : "+{constraint}"({storage.name}[i]) :: "memory");'
     values.code.line(f"AK_UNROLL for (int i = 0; i < {storage.length}; i++) {statement}")
 
@@ -31,7 +33,7 @@ class _Descriptor:
         code, spec = memory.values.code, node.attrs["product"]
         buffer: ir.Buffer = spec.buffers[side]
         self._digits, self._free, self._over = buffer.layout.digits, free, spec.k
-        row_bytes = self._digits[0].size * buffer.dtype.bytes
+        row_bytes = next(d.stride for d in self._digits if d.axis != self._digits[0].axis) * buffer.dtype.bytes
         if buffer.layout.swizzle is None or row_bytes not in _SWIZZLE_MODES:
             raise fail(f"{buffer.name!r} must be laid out in swizzled panels for this instruction.", node.origin)
         self.transposed = int(self._digits[0].axis != spec.k.name)
@@ -55,10 +57,12 @@ class _Descriptor:
 
 def _instruction(values: Values, spec: ir.Product, columns: int, a: _Descriptor | None, b: _Descriptor) -> str:
     assert spec.instruction is not None
-    count = columns // 2
+    count, dtype = columns // 2, spec.instruction.dtype
     flags = f"{a.transposed}, {b.transposed}" if a else f"{b.transposed}"
-    name = f"ak_wgmma_{spec.instruction.dtype}_n{columns}_{flags.replace(', ', '')}"
-    sums = [f'"+f"(c[{i // 2 % 2} * m_stride + {i // 4 * 2 + i % 2} * n_stride])' for i in range(count)]
+    name = f"ak_wgmma_{dtype}_n{columns}_{flags.replace(', ', '')}"
+    # Only floats have signs to flip, and only 16-bit ones can be transposed.
+    immediates, constraint = ", 1, 1" * dtype.is_float + f", {flags}" * (dtype.bytes == 2), "rf"[dtype.is_float]
+    sums = [f'"+{constraint}"(c[{i // 2 % 2} * m_stride + {i // 4 * 2 + i % 2} * n_stride])' for i in range(count)]
     inputs = ['"l"(a)'] if a else [f'"r"(a.{field})' for field in "xyzw"]
     left = f"%{count}" if a else "{" + ",".join(f"%{count + i}" for i in range(4)) + "}"
     right = count + len(inputs)
@@ -66,9 +70,9 @@ def _instruction(values: Values, spec: ir.Product, columns: int, a: _Descriptor 
     mnemonic = spec.instruction.mnemonic.format(n=columns)
     return values.code.helper(
         name,
-        f"AK_DEVICE void {name}(float* c, int m_stride, int n_stride, {operands}) {{\n"
+        f"AK_DEVICE void {name}({C_TYPES[spec.instruction.sums]}* c, int m_stride, int n_stride, {operands}) {{\n"
         f'  asm volatile("{{.reg .pred p; setp.ne.b32 p, %{right + 1}, 0; {mnemonic} "\n'
-        f'      "{{{",".join(f"%{i}" for i in range(count))}}}, {left}, %{right}, p, 1, 1, {flags};}}"\n      : '
+        f'      "{{{",".join(f"%{i}" for i in range(count))}}}, {left}, %{right}, p{immediates};}}"\n      : '
         + ",\n        ".join(", ".join(sums[i : i + 4]) for i in range(0, count, 4))
         + f'\n      : {", ".join(inputs)}, "l"(b), "r"(keep));\n}}',
     )
@@ -92,7 +96,7 @@ def product(memory: SharedMemory, node: Node) -> None:
     code.line('asm volatile("wgmma.fence.sync.aligned;" ::: "memory");')
     for step, i in itertools.product(range(k.size // depth), range(0, m.registers, 2)):
         if held:
-            left = held.words(values, m, k, {m.name: Counter(i), k.name: Counter(4 * step)}, 2, 4)
+            left = held.words(values, m, k, {m.name: Counter(i), k.name: Counter(depth // 4 * step)}, 2, depth // 4)
         elif a:
             left = a.at(m.coordinate(i), step * depth)
         corner = result.entry({m.name: Counter(i), n.name: Counter()})

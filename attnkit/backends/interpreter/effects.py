@@ -16,6 +16,9 @@ from attnkit.backends.interpreter.values import Values, aligned, positions, shap
 from attnkit.dsl import evaluate, ir
 from attnkit.dsl.ir import Node
 
+_COARSE_BITS = -1 << 10
+"""What a coarse matrix instruction keeps of a float32 sum: 13 bits of fraction."""
+
 
 class Cube(NamedTuple):
     """What the roles of one cube have in common."""
@@ -168,9 +171,10 @@ def _bulk_load(node: Node) -> Step:
 
 def _product(node: Node) -> Step:
     spec: ir.Product = node.attrs["product"]
-    variable, dtype = node.args[0], evaluate.numpy_dtype(node.dtype)
+    variable, dtype = node.args[0], evaluate.numpy_dtype(node.dtype) if node.dtype.is_float else np.float64
     sides = list(zip(node.args[1:], spec.buffers, ((spec.m, spec.k), (spec.n, spec.k)), strict=True))
     held = [None if buffer else aligned(arg, axes) for arg, buffer, axes in sides]
+    kinds = [(buffer or arg).dtype for arg, buffer, _ in sides]
 
     def read(frame: Frame) -> list[np.ndarray]:
         return [
@@ -179,11 +183,12 @@ def _product(node: Node) -> Step:
         ]
 
     def multiply(frame: Frame) -> None:
-        a, b = (operand.astype(dtype, copy=False) for operand in read(frame))
+        a, b = (evaluate.widen(x, kind).astype(dtype, copy=False) for x, kind in zip(read(frame), kinds, strict=True))
         total = a @ b.T if node.axes[0] == spec.m else b @ a.T
-        frame.values[variable] = evaluate.convert(
-            frame.values[variable] + total if spec.accumulate else total, node.dtype
-        )
+        total = evaluate.convert(frame.values[variable] + total if spec.accumulate else total, node.dtype)
+        if spec.instruction and spec.instruction.coarse:
+            total = (total.view(np.int32) & _COARSE_BITS).view(np.float32)
+        frame.values[variable] = total
 
     def start(frame: Frame) -> None:
         # Hardware reads at some moment between the start and the wait, so the operands must be sound at both.

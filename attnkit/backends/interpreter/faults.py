@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from attnkit._errors import LaunchError
-from attnkit.dsl.evaluate import numpy_dtype
+from attnkit.dsl.evaluate import convert, numpy_dtype
 from attnkit.dsl.ir import Node
 from attnkit.targets import DType
 
@@ -23,5 +23,5 @@ def fault(node: Node, message: str) -> LaunchError:
 def garbage(shape: Sequence[int], dtype: DType) -> np.ndarray:
     """Contents that show when they are used: NaN, or an index far out of range."""
     kind = numpy_dtype(dtype)
-    value = np.nan if dtype.is_float else np.iinfo(kind).max // 3 if dtype.is_integer else True
+    value = convert(np.nan, dtype) if dtype.is_float else np.iinfo(kind).max // 3 if dtype.is_integer else True
     return np.full(shape, value, kind)

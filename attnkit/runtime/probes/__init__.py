@@ -14,4 +14,5 @@ _GROUPS = (products.products, arithmetic.exchanges, arithmetic.numbers, copies.c
 
 def probes_for(target: Target) -> list[Probe]:
     """The probes of a GPU. Many instructions share a kernel, because compiling takes longer than all the rest."""
-    return [Probe(group, target) for group in _GROUPS]
+    bytewise = any(each.dtype.bytes == 1 for each in target.instructions)
+    return [Probe(group, target) for group in (*_GROUPS, *[products.byte_products] * bytewise)]

@@ -66,6 +66,13 @@ def numbers(probe: Probe) -> None:
             values = torch.from_numpy(codes).view(getattr(torch, format)).double().numpy()
             probe.expect(f"{format} to float32", decoded, (axis,), values)
 
+    for dtype in DType:
+        if dtype.float8 and probe.target.multiplies(dtype):
+            # Five bits lie on and between the ties, from the subnormal numbers to just under the largest.
+            exponents = np.resize(np.arange(-dtype.float8.bias - 8, np.log2(dtype.float8.largest) // 1 - 4), axis.size)
+            values = probe.integers(axis.size, limit=31) * 2**exponents
+            probe.expect(f"float32 to {dtype}", load(probe.given(values), axis).to(dtype), (axis,), values)
+
     axis = axis.without(Owner.REGISTER)
     values = np.linspace(1 / 16, 8, axis.size)
     # What passes through a variable counts as a score, for which the printer picks the quick instructions.

@@ -6,14 +6,15 @@ from attnkit import dsl
 from attnkit.dsl.products import operand_axis
 from attnkit.layout import Axis, Digit, MemoryLayout, register
 from attnkit.runtime.probes.probe import Probe, load
-from attnkit.targets import DType, Feature, MatrixInstruction
+from attnkit.targets import Feature, MatrixInstruction
 
 _REGISTERS, _SHARED, _TRANSPOSED = "from registers", "from shared memory", "transposed from shared memory"
 
 
 def products(probe: Probe) -> None:
     for instruction in probe.target.instructions:
-        _product(probe, instruction, _REGISTERS)
+        if instruction.dtype.bytes > 1:
+            _product(probe, instruction, _REGISTERS)
         if instruction.dtype.bytes == 2:
             _product(probe, instruction, _SHARED)
             _product(probe, instruction, _TRANSPOSED)
@@ -21,9 +22,16 @@ def products(probe: Probe) -> None:
         _transposing_write(probe, probe.target.instructions[0])
 
 
+def byte_products(probe: Probe) -> None:
+    for instruction in probe.target.instructions:
+        if instruction.dtype.bytes == 1:
+            _product(probe, instruction, _REGISTERS)
+            _product(probe, instruction, _SHARED)
+
+
 def _axes(instruction: MatrixInstruction) -> tuple[Axis, Axis, Axis]:
     """At least as large as the widest shared-memory read, so that the printer chooses it."""
-    least = 64 if instruction.asynchronous else 32 if instruction.dtype.bytes < 4 else 1
+    least = 128 // instruction.dtype.bytes if instruction.asynchronous else 32 if instruction.dtype.bytes < 4 else 1
 
     def repeated(name: str, digits: tuple[Digit, ...]) -> Axis:
         return Axis(name, [*digits, register(max(1, least // Axis(name, digits).size))])
@@ -43,7 +51,7 @@ def _product(probe: Probe, instruction: MatrixInstruction, way: str) -> None:
     left = operand(a, operand_axis(m, instruction.c_m, instruction.a_m), way)
     unable = instruction.asynchronous and way == _REGISTERS
     right = operand(b, operand_axis(n, instruction.c_n, instruction.b_n), _SHARED if unable else way)
-    total = dsl.Variable("total", DType.float32, m, n)
+    total = dsl.Variable("total", instruction.sums, m, n)
     total.set(load(probe.given(c), m, n))
     result = dsl.product(total, left, right, over=k, instruction=instruction).wait()
     probe.expect(f"{instruction.family} {instruction.name} {instruction.dtype}, {way}", result, (m, n), c + a @ b.T)

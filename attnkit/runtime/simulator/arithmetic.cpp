@@ -62,6 +62,38 @@ float widen_float16(unsigned short bits) {
   return __builtin_bit_cast(float, sign | ((magnitude << 13) + (rebias << 23)));
 }
 
+// The OCP 8-bit Floating Point Specification, and ONNX's "Float stored in 8 bits" for FNUZ.
+float widen_float8(Format format, unsigned char code) {
+  const bool fnuz = format >= Format::e4m3_fnuz, wide = format == Format::e5m2 || format == Format::e5m2_fnuz;
+  const int fraction_bits = wide ? 2 : 3, bias = (wide ? 15 : 7) + fnuz, magnitude = code & 0x7f;
+  const int exponent = magnitude >> fraction_bits, fraction = magnitude & ((1 << fraction_bits) - 1);
+  if (fnuz ? code == 0x80 : wide ? magnitude > 0x7c : magnitude == 0x7f) return __builtin_nanf("");
+  const float step = __builtin_bit_cast(float, (127 + (exponent ? exponent : 1) - bias - fraction_bits) << 23);
+  const float size = format == Format::e5m2 && magnitude == 0x7c ? __builtin_inff()
+                                                                 : (fraction + (exponent ? 1 << fraction_bits : 0)) * step;
+  return code & 0x80 ? -size : size;
+}
+
+// v_cvt_pk_fp8_f32 and v_cvt_pk_bf8_f32 fill one half of a word, the first operand lowest, and round to nearest even.
+// They do not saturate, which is why HIP's amd_hip_fp8.h and Composable Kernel's type_convert clamp first.
+Word round_to_float8(Format format, float x, float y, Word old, bool upper) {
+  const bool fnuz = format >= Format::e4m3_fnuz;
+  const Word last = fnuz ? 0x7f : format == Format::e4m3 ? 0x7e : 0x7b;
+  const auto nearest = [&](float value) -> Word {
+    const float size = __builtin_fabsf(value);
+    Word code = 0;
+    for (Word bit = 64; bit; bit /= 2)
+      if (code + bit <= last && widen_float8(format, code + bit) <= size) code += bit;
+    const float below = widen_float8(format, code);
+    const float gap = code < last ? widen_float8(format, code + 1) - below : below - widen_float8(format, code - 1);
+    code += size - below > gap / 2 || (size - below == gap / 2 && code % 2);
+    if (size != size || code > last) return fnuz ? 0x80 : 0x7f;
+    return code | (__builtin_signbit(value) && (code || !fnuz)) << 7;
+  };
+  const Word pair = nearest(x) | nearest(y) << 8;
+  return upper ? (old & 0xffff) | pair << 16 : (old & 0xffff0000) | pair;
+}
+
 unsigned short round_to_float16(double x) { return narrow<10>(x); }
 unsigned short round_to_bfloat16(double x) { return narrow<7>(x); }
 

@@ -59,7 +59,26 @@
 #define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(...) AK_MFMA(16, 16, bfloat16, short, __VA_ARGS__)
 #define __builtin_amdgcn_mfma_f32_32x32x2f32(...) AK_MFMA(32, 2, float32, float, __VA_ARGS__)
 #define __builtin_amdgcn_mfma_f32_16x16x4f32(...) AK_MFMA(16, 4, float32, float, __VA_ARGS__)
+#define AK_BYTE_MFMA(side, depth, format, Result, ...) \
+  attnkit_simulator::byte_mfma<side, depth, Result>(attnkit_simulator::Format::format, __VA_ARGS__, __LINE__)
+#define AK_ROUND_BYTES(format, ...) int(attnkit_simulator::round_to_float8(attnkit_simulator::Format::format, __VA_ARGS__))
+#ifdef __gfx942__
+#define __builtin_amdgcn_mfma_f32_32x32x16_fp8_fp8(...) AK_BYTE_MFMA(32, 16, e4m3_fnuz, float, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(...) AK_BYTE_MFMA(16, 32, e4m3_fnuz, float, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_f32_32x32x16_bf8_bf8(...) AK_BYTE_MFMA(32, 16, e5m2_fnuz, float, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_f32_16x16x32_bf8_bf8(...) AK_BYTE_MFMA(16, 32, e5m2_fnuz, float, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_i32_32x32x16_i8(...) AK_BYTE_MFMA(32, 16, int8, int, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_i32_16x16x32_i8(...) AK_BYTE_MFMA(16, 32, int8, int, __VA_ARGS__)
+#define __builtin_amdgcn_cvt_pk_fp8_f32(...) AK_ROUND_BYTES(e4m3_fnuz, __VA_ARGS__)
+#define __builtin_amdgcn_cvt_pk_bf8_f32(...) AK_ROUND_BYTES(e5m2_fnuz, __VA_ARGS__)
+#endif
 #ifdef __gfx950__
+#define __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(...) attnkit_simulator::scaled_mfma<32, 64>(__VA_ARGS__, __LINE__)
+#define __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(...) attnkit_simulator::scaled_mfma<16, 128>(__VA_ARGS__, __LINE__)
+#define __builtin_amdgcn_mfma_i32_32x32x32_i8(...) AK_BYTE_MFMA(32, 32, int8, int, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_i32_16x16x64_i8(...) AK_BYTE_MFMA(16, 64, int8, int, __VA_ARGS__)
+#define __builtin_amdgcn_cvt_pk_fp8_f32(...) AK_ROUND_BYTES(e4m3, __VA_ARGS__)
+#define __builtin_amdgcn_cvt_pk_bf8_f32(...) AK_ROUND_BYTES(e5m2, __VA_ARGS__)
 #define __builtin_amdgcn_mfma_f32_32x32x16_f16(...) AK_MFMA(32, 16, float16, _Float16, __VA_ARGS__)
 #define __builtin_amdgcn_mfma_f32_16x16x32_f16(...) AK_MFMA(16, 32, float16, _Float16, __VA_ARGS__)
 #define __builtin_amdgcn_mfma_f32_32x32x16_bf16(...) AK_MFMA(32, 16, bfloat16, __bf16, __VA_ARGS__)
@@ -111,6 +130,25 @@ AK_OUT_OF_LINE auto mfma(Vector<T, side * depth / 64> a, Vector<T, side * depth 
   static constexpr Product product{side, depth, format, narrow_products_flush && format != Format::float32};
   matrix(product, &a, &b, &c, cbsz | abid | blgp, line);
   return c;
+}
+
+template <int bytes> struct Bytes { typedef Vector<int, bytes / 4> type; };
+template <> struct Bytes<8> { typedef long long type; };
+
+template <int side, int depth, class Result, class Operand = typename Bytes<side * depth / 64>::type>
+AK_OUT_OF_LINE auto byte_mfma(Format format, typename Registers<Operand, 1>::type a, typename Registers<Operand, 1>::type b,
+                              Vector<Result, side * side / 64> c, int cbsz, int abid, int blgp, int line) {
+  matrix({side, depth, format, false}, &a, &b, &c, cbsz | abid | blgp, line);
+  return c;
+}
+
+// Format 0 is e4m3 and 1 is e5m2, and a scale is a power of two, biased by 127 (MLIR's amdgpu.scaled_mfma; Composable
+// Kernel's amd_xdlops.hpp). Mixed formats and other scales count as modifiers, which are not simulated.
+template <int side, int depth>
+static inline auto scaled_mfma(Vector<int, 8> a, Vector<int, 8> b, Vector<float, side * side / 64> c, int format,
+                               int b_format, int a_byte, int a_scale, int b_byte, int b_scale, int line) {
+  const bool plain = format == b_format && format < 2 && a_scale == 127 && b_scale == 127;
+  return byte_mfma<side, depth, float>(format ? Format::e5m2 : Format::e4m3, a, b, c, !plain, a_byte, b_byte, line);
 }
 
 template <int items, Format format, class T>

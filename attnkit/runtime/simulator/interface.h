@@ -26,7 +26,7 @@ const void* buffer_load(const Buffer& buffer, Word lane_offset, Word wave_offset
 void load_to_shared(const void* from, long long wave_offset, Word bytes, int line);
 void wait_for_counts(Word counts, int line);
 
-enum class Format { float16, bfloat16, float32 };
+enum class Format { float16, bfloat16, float32, int8, e4m3, e5m2, e4m3_fnuz, e5m2_fnuz };
 struct Product {
   int side, depth;
   Format format;
@@ -45,6 +45,8 @@ Wide ballot(bool vote, int line);
 Word permute_bytes(Word high, Word low, Word selectors);
 float exponential(float x), logarithm(float x), reciprocal(float x), root(float x), reciprocal_root(float x);
 float sine(float revolutions), cosine(float revolutions);
+float widen_float8(Format format, unsigned char code);
+Word round_to_float8(Format format, float x, float y, Word old, bool upper);
 float widen_float16(unsigned short bits);
 unsigned short round_to_float16(double x), round_to_bfloat16(double x);
 

@@ -28,7 +28,7 @@ void count_votes(void* const* operands) {
 struct Fragments {
   const Product* product;
   const void *a, *b;
-  float* c;
+  void* c;
   int line;
 };
 
@@ -36,6 +36,8 @@ float flushed(float x, float smallest) { return __builtin_fabsf(x) < smallest ? 
 
 float item_of(const Product& product, const void* registers, int item) {
   if (product.format == Format::float32) return static_cast<const float*>(registers)[item];
+  if (product.format == Format::int8) return static_cast<const signed char*>(registers)[item];
+  if (product.format > Format::int8) return widen_float8(product.format, static_cast<const unsigned char*>(registers)[item]);
   const unsigned short bits = static_cast<const unsigned short*>(registers)[item];
   const bool half = product.format == Format::float16;
   const float value = half ? widen_float16(bits) : __builtin_bit_cast(float, Word(bits) << 16);
@@ -47,9 +49,10 @@ float item_of(const Product& product, const void* registers, int item) {
 // instruction calculator.
 //   A[i, k] is item k % run of lane i + side · (k / run), where run = depth / (64 / side). B[k, j] is alike, in j.
 //   D[i, j] is item i % 4 + 4 · (i / (4 · groups)) of lane j + side · (i / 4 % groups), where groups = 64 / side.
-// `Sum` holds a product of two inputs exactly.
-template <int side, class Sum> void multiply(void* const* operands) {
-  constexpr int groups = MAX_LANES / side, MAX_DEPTH = 32;
+// `Sum` holds a product of two inputs exactly, and `Result` is D's type. The table lacks CDNA4's 8-bit instructions;
+// since A and B order k alike, any order of it gives their result.
+template <int side, class Sum, class Result = float> void multiply(void* const* operands) {
+  constexpr int groups = MAX_LANES / side, MAX_DEPTH = 128;
   const auto lane = [&](int index) { return static_cast<const Fragments*>(operands[index]); };
   const Product product = *lane(0)->product;
   const int run = product.depth / groups;
@@ -63,13 +66,14 @@ template <int side, class Sum> void multiply(void* const* operands) {
   }
   for (int i = 0; i < side; i++) {
     const int item = i % 4 + 4 * (i / (4 * groups)), first_lane = side * (i / 4 % groups);
-    float row[side];
-    for (int j = 0; j < side; j++) row[j] = lane(first_lane + j)->c[item];
+    const auto sum = [&](int j) -> Result& { return static_cast<Result*>(lane(first_lane + j)->c)[item]; };
+    Result row[side];
+    for (int j = 0; j < side; j++) row[j] = sum(j);
     for (int k = 0; k < product.depth; k++)
       for (int j = 0; j < side; j++) row[j] += Sum(a[k][i]) * Sum(b[k][j]);
     if (product.flushes_denormals)
-      for (float& value : row) value = flushed(value, 0x1p-126f);
-    for (int j = 0; j < side; j++) lane(first_lane + j)->c[item] = row[j];
+      for (Result& value : row) value = flushed(value, 0x1p-126f);
+    for (int j = 0; j < side; j++) sum(j) = row[j];
   }
 }
 
@@ -92,10 +96,10 @@ template <bool repeated> void multiply_in_wave32(void* const* operands) {
   for (int i = 0; i < 16; i++) {
     const int item = repeated ? i / 2 : i % 8, first_lane = 16 * (repeated ? i % 2 : i / 8);
     float row[16];
-    for (int j = 0; j < 16; j++) row[j] = lane(first_lane + j)->c[item];
+    for (int j = 0; j < 16; j++) row[j] = static_cast<float*>(lane(first_lane + j)->c)[item];
     for (int k = 0; k < 16; k++)
       for (int j = 0; j < 16; j++) row[j] += a[k][i] * b[k][j];
-    for (int j = 0; j < 16; j++) lane(first_lane + j)->c[item] = row[j];
+    for (int j = 0; j < 16; j++) static_cast<float*>(lane(first_lane + j)->c)[item] = row[j];
   }
 }
 
@@ -130,7 +134,7 @@ void transpose_halves(void* const* operands) {
 
 void wave_matrix(Format format, bool repeated, const void* a, const void* b, void* c, int line) {
   const Product product{16, 16, format, false};
-  Fragments fragments{&product, a, b, static_cast<float*>(c), line};
+  Fragments fragments{&product, a, b, c, line};
   converge("a matrix instruction", line, repeated ? multiply_in_wave32<true> : multiply_in_wave32<false>, &fragments);
 }
 
@@ -162,10 +166,11 @@ Wide read_transposed(long long offset, int line) {
 
 void matrix(const Product& product, const void* a, const void* b, void* c, int modifiers, int line) {
   if (modifiers) fault(line, "the broadcast modifiers of a matrix instruction are not simulated");
-  static constexpr Combine versions[2][2] = {{multiply<16, float>, multiply<16, double>},
-                                             {multiply<32, float>, multiply<32, double>}};
-  Fragments fragments{&product, a, b, static_cast<float*>(c), line};
-  converge("a matrix instruction", line, versions[product.side == 32][product.format == Format::float32], &fragments);
+  static constexpr Combine versions[2][3] = {{multiply<16, float>, multiply<16, double>, multiply<16, int, int>},
+                                             {multiply<32, float>, multiply<32, double>, multiply<32, int, int>}};
+  const int kind = product.format == Format::int8 ? 2 : product.format == Format::float32;
+  Fragments fragments{&product, a, b, c, line};
+  converge("a matrix instruction", line, versions[product.side == 32][kind], &fragments);
 }
 
 void wave_barrier(int line) {
