@@ -5,6 +5,7 @@ from attnkit.components.batch.grid import Grid
 from attnkit.components.batch.persistent import Persistent
 from attnkit.components.mask.bands import Causal, SlidingWindow, Window
 from attnkit.components.mask.tensor import TensorMask
+from attnkit.components.readers.codebook import Codebook
 from attnkit.components.readers.dequantise import Dequantise
 from attnkit.components.readers.direct import DirectReader
 from attnkit.components.readers.rotary import Rotary
@@ -41,6 +42,7 @@ __all__ = [
     "BulkCopy",
     "Causal",
     "Chiplets",
+    "Codebook",
     "Dequantise",
     "DirectReader",
     "DirectWriter",

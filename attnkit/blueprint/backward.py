@@ -34,9 +34,7 @@ def differentiable(config: Config) -> DifferentiableState:
     if (
         signature.keys in ("paged", "cached")
         or signature.selected
-        or signature.key
-        or signature.value
-        or signature.output
+        or any(map(signature.stored, ("query", "key", "value", "output")))
     ):
         raise Unavailable(
             "a gradient is required, but caches, quantised tensors and `selected` are for inference. "
@@ -83,7 +81,7 @@ def _expand(config: Config, wanted: frozenset[str], deterministic: bool, fields:
     stage = forced.stage or next(iter(propose(None))).components.stage
     if not isinstance(stage, GradientAttention):
         raise InvalidConfig(f"stage: {stage!r} serves the forward pass. Use GradientStage.")
-    roles, verbatim = frozenset({"query", "key", "value"}), verbatim_tensors(blueprint, request.signature)
+    roles, verbatim = frozenset({"query", "key", "value"}), verbatim_tensors(blueprint, request)
     inputs = bool(wanted - roles)
     # An input that a reader uses gets its gradient by way of what the reader gives.
     gradients = wanted & roles | (roles - verbatim if inputs else frozenset())

@@ -11,6 +11,7 @@ import attrs
 from attnkit._errors import AttnkitError, InvalidConfig, Unavailable
 from attnkit.blueprint.blueprint import READERS, Blueprint, Implementation, forced_for, overlay
 from attnkit.blueprint.config import Config
+from attnkit.blueprint.eight_bit import check_eight_bit, eight_bit_precision
 from attnkit.blueprint.registry import kinds
 from attnkit.blueprint.routine import Proposal, Routine
 from attnkit.blueprint.selection import select
@@ -28,6 +29,7 @@ from attnkit.traits import (
 )
 from attnkit.traits.hooks import stacked
 
+P = TypeVar("P")
 T = TypeVar("T")
 LARGEST_HEAD = 576
 LONGEST_STAGE = 4096
@@ -37,11 +39,13 @@ def expand(blueprint: Blueprint, target: Target, signature: Signature) -> Config
     """The config, or an error that says where in the blueprint the trouble lies."""
     try:
         forced = forced_for(blueprint, target.name)
-        request = make_request(target, signature, forced.precision)
+        precision = forced.precision or Precision()
+        both = eight_bit_precision(blueprint, target, signature, precision)
+        choices = dict.fromkeys([both, Precision(query=both.query, key=both.key), Precision()])
+        # Forced components, or a wide head, may leave no 8-bit instruction to use. Widened codes are exact.
+        requests = [make_request(target, signature, overlay(precision, each)) for each in choices]
         _check_readers(blueprint, signature)
-        routine = select(request, forced, blueprint)
-        proposals = list(routine.propose(request, forced, blueprint))
-        return first_valid(proposals, lambda proposal: _expand(blueprint, request, routine, forced, proposal))
+        return first_valid(requests, lambda request: _expand_request(blueprint, request, forced))
     except AttnkitError as error:
         field = str(error).partition(":")[0].partition(".")[0]
         specific = getattr(dict(blueprint.target).get(target.name), field, None) is not None
@@ -59,7 +63,14 @@ def _check_readers(blueprint: Blueprint, signature: Signature) -> None:
                 )
 
 
-def first_valid(proposals: Sequence[Proposal], build: Callable[[Proposal], T]) -> T:
+def _expand_request(blueprint: Blueprint, request: Request, forced: Implementation) -> Config:
+    check_eight_bit(blueprint, request)
+    routine = select(request, forced, blueprint)
+    proposals = list(routine.propose(request, forced, blueprint))
+    return first_valid(proposals, lambda proposal: _expand(blueprint, request, routine, forced, proposal))
+
+
+def first_valid(proposals: Sequence[P], build: Callable[[P], T]) -> T:
     """Build the first proposal that works. The last is the most frugal, so its error is the one that matters."""
     for proposal in proposals[:-1]:
         try:
@@ -143,12 +154,12 @@ def check_shared(request: Request, needed: int, streams: Sequence[Stream], buffe
         )
 
 
-def verbatim_tensors(blueprint: Blueprint, signature: Signature) -> frozenset[str]:
+def verbatim_tensors(blueprint: Blueprint, request: Request) -> frozenset[str]:
     """The tensors that are read or written as they are."""
     hooks = {"query": blueprint.query_reader, "key": blueprint.key_reader, "value": blueprint.value_reader}
     hooks["output"] = blueprint.writer
     plain = (name for name, hook in hooks.items() if hook is None or getattr(hook, "verbatim", False))
-    return frozenset(name for name in plain if signature.stored(name) is None)
+    return frozenset([*(name for name in plain if not request.signature.stored(name)), *filter(request.coded, hooks)])
 
 
 def _expand(
@@ -159,7 +170,7 @@ def _expand(
         raise InvalidConfig(f"stage: {chosen.stage!r} serves the backward pass. Set it under `backward`.")
     assert chosen.memory and chosen.schedule and chosen.batch
     tile, partitions, tiling = settle_tiling(request, chosen, proposal, (signature.head_dim, signature.value_dim))
-    stage = chosen.stage.expand_config(request, tile, partitions, tiling, verbatim_tensors(blueprint, signature))
+    stage = chosen.stage.expand_config(request, tile, partitions, tiling, verbatim_tensors(blueprint, request))
     schedule = chosen.schedule.expand_config(request, chosen.memory, stage.planes)
     output = [stage.output_memory] if stage.output_memory else []
     needed = chosen.memory.expand_config(request, stage.streams) + sum(stream.bytes for stream in output)

@@ -153,9 +153,9 @@ class Signal:
         self._spec = ir.SignalSpec(name, slots, arrivals)
         current().kernel.signals.append(self._spec)
 
-    def arrive(self, slot: Value) -> None:
-        """Count one arrival for each plane of the role."""
-        current().emit("arrive", [node_of(slot, DType.int32)], signal=self._spec)
+    def arrive(self, slot: Value, *, stored: bool = False) -> None:
+        """Count one arrival for each plane of the role. `stored` says that it hands over what they have stored."""
+        current().emit("arrive", [node_of(slot, DType.int32)], signal=self._spec, stored=stored)
 
     def arrive_when_copied(self, slot: Value) -> None:
         """Count one arrival for each unit of the role, once the asynchronous copies that it has started land."""

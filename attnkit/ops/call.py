@@ -17,10 +17,11 @@ from attnkit.blueprint.blueprint import inputs_of
 from attnkit.blueprint.expansion import LONGEST_STAGE
 from attnkit.ops.arrangement import DENSE, Arrangement
 from attnkit.targets import DType
+from attnkit.targets.dtypes import COMPUTABLE
 from attnkit.traits import Input, InputSpec, Signature, Stored
 
 LONGEST_SEQUENCE = 2**30 - 1
-_FLOAT8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+_FLOAT8 = tuple(dtype.name for dtype in DType if dtype.float8)
 _QUANTISED = (*_FLOAT8, "int8", "uint8")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -66,17 +67,20 @@ def check_tensors(q: Any, k: Any, v: Any, arrangement: Arrangement = DENSE) -> N
                 f"{name}: expected [batch, heads, seq, dim]; got the shape {list(tensor.shape)}. "
                 "Add or merge dimensions."
             )
-        alike = tensor.dtype == q.dtype or _name(tensor.dtype) in _QUANTISED
+    leader = next((name for name, tensor in tensors.items() if _name(tensor.dtype) not in _QUANTISED), "q")
+    for name, tensor in tensors.items():
+        alike = tensor.dtype == tensors[leader].dtype or _name(tensor.dtype) in _QUANTISED
         if not alike or tensor.device != q.device:
-            what = "device" if alike else "dtype"
+            what, other = ("device", "q") if alike else ("dtype", leader)
             raise InvalidInput(
-                f"{name}: its {what} is {getattr(tensor, what)}, but q's is {getattr(q, what)}. Convert one with .to()."
+                f"{name}: its {what} is {getattr(tensor, what)}, but {other}'s is {getattr(tensors[other], what)}. "
+                "Convert one with .to()."
             )
-    if q.dtype not in _FLOATS:
-        raise InvalidInput(f"q: expected float16, bfloat16, float32 or float64; got {q.dtype}.")
+    if (dtype := tensors[leader].dtype) not in _FLOATS and _name(dtype) not in _QUANTISED:
+        raise InvalidInput(f"{leader}: expected float16, bfloat16, float32 or float64, or 8-bit codes; got {dtype}.")
     matches = [("v", 0, "k", "batch size"), ("v", 1, "k", "number of heads"), ("v", 2, "k", "length")]
     matches += [("k", 0, "q", "batch size")] * (arrangement.keys == "dense")
-    matches += [("k", 3, "q", "head size")] * k.is_floating_point()
+    matches += [("k", 3, "q", "head size")] * (q.is_floating_point() and k.is_floating_point())
     for name, dim, other, what in matches:
         own, expected = tensors[name].shape[dim], tensors[other].shape[dim]
         if own != expected:
@@ -92,6 +96,11 @@ def check_tensors(q: Any, k: Any, v: Any, arrangement: Arrangement = DENSE) -> N
             f"q, k: a call takes sequences of up to {LONGEST_SEQUENCE} tokens, and twice that many rows of queries; "
             f"got the shapes {list(q.shape)} and {list(k.shape)}. Split it."
         )
+
+
+def result_dtype(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None = None) -> torch.dtype:
+    """The dtype of the first tensor that is not quantised; bfloat16 if all are."""
+    return next((x.dtype for x in (q, k, v, out) if x is not None and x.dtype in _FLOATS), torch.bfloat16)
 
 
 def autocast(tensor: torch.Tensor) -> torch.Tensor:
@@ -130,7 +139,8 @@ def describe_call(
 ) -> Call:
     """Validate a call whose tensors have contiguous rows."""
     check_tensors(q, k, v, arrangement)
-    dtype, head_dim = DType.of(q.dtype), q.shape[3]
+    floats = result_dtype(q, k, v, arrangement.out)
+    dtype, (query, head_dim) = DType.of(floats), _storage("q", q, floats, blueprint.query_reader)
     scale = blueprint.scale if scale is None else scale
     if scale is None:
         scale = 1 / math.sqrt(head_dim or 1)
@@ -138,15 +148,15 @@ def describe_call(
         raise InvalidInput(
             f"scale: expected a finite Python number; got {scale!r}. For a tensor, use a score function."
         )
-    elif not scale <= (largest := torch.finfo(torch.promote_types(q.dtype, torch.float32)).max) or scale < -largest:
-        raise InvalidInput(f"scale: scores of {q.dtype} tensors hold up to {largest:.3g}; got {scale}. Reduce it.")
+    elif not scale <= (largest := torch.finfo(torch.promote_types(floats, torch.float32)).max) or scale < -largest:
+        raise InvalidInput(f"scale: scores of {floats} tensors hold up to {largest:.3g}; got {scale}. Reduce it.")
     views = {"query": View.of(q), "key": View.of(k), "value": View.of(v)}
-    key, key_dim = _storage("k", k, q, blueprint.key_reader)
-    value, value_dim = _storage("v", v, q, blueprint.value_reader)
+    key, key_dim = _storage("k", k, floats, blueprint.key_reader)
+    value, value_dim = _storage("v", v, floats, blueprint.value_reader)
     if key_dim != head_dim:
         raise InvalidInput(f"k: its head size is {key_dim} once read, but q's is {head_dim}.")
-    views["output"], output = _output(q, like_queries(views["query"], value_dim), arrangement)
-    out = q if arrangement.out is None else arrangement.out
+    views["output"], output = _output(floats, q.device, like_queries(views["query"], value_dim), arrangement)
+    out = torch.empty(0, dtype=floats, device="meta") if arrangement.out is None else arrangement.out
     rows = zip(views.values(), (q, k, v, out), strict=True)
     facts = [row_facts([view], [x.data_ptr()], DType.int8 if x.itemsize == 1 else dtype) for view, x in rows]
     aligned, narrow = (all(each) for each in zip(*facts, strict=True))
@@ -185,6 +195,7 @@ def describe_call(
         page_size=max(k.shape[2], 1) if arrangement.keys == "paged" else 0,
         selected="selected" in arrangement.indices,
         shared_values=shared,
+        query=query,
         key=key,
         value=value,
         output=output,
@@ -193,25 +204,27 @@ def describe_call(
     return Call(signature, views, scalars)
 
 
-def _storage(name: str, tensor: torch.Tensor, q: torch.Tensor, reader: Any) -> tuple[Stored | None, int]:
-    """How keys or values are stored, if not as q is, and their head size once read."""
-    if tensor.dtype == q.dtype:
+def _storage(name: str, tensor: torch.Tensor, floats: torch.dtype, reader: Any) -> tuple[Stored | None, int]:
+    """How a tensor is stored, if it is quantised, and its head size once read."""
+    if tensor.dtype == floats:
         return None, tensor.shape[3]
     if reader is None and not tensor.is_floating_point():
         raise InvalidInput(
-            f"{name}: its dtype is {tensor.dtype}, but q's is {q.dtype}. Give it a reader, such as Dequantise."
+            f"{name}: its dtype is {tensor.dtype}, which holds codes. Give it a reader, such as Dequantise."
         )
     return Stored(_name(tensor.dtype), tensor.shape[3]), tensor.shape[3] * getattr(reader, "columns_per_element", 1)
 
 
-def _output(q: torch.Tensor, usual: View, arrangement: Arrangement) -> tuple[View, Stored | None]:
+def _output(
+    floats: torch.dtype, device: torch.device, usual: View, arrangement: Arrangement
+) -> tuple[View, Stored | None]:
     out = arrangement.out
     quantised = out is not None and _name(out.dtype) in _FLOAT8
     if arrangement.out_scale is not None and not quantised:
         raise InvalidInput("out_scale: it scales an 8-bit float output. Pass such a tensor as `out`.")
     if out is None:
         return usual, None
-    fits = tuple(out.shape) == usual.shape and out.device == q.device and (out.dtype == q.dtype or quantised)
+    fits = tuple(out.shape) == usual.shape and out.device == device and (out.dtype == floats or quantised)
     if (
         not fits
         or any(size > 1 and stride == 0 for size, stride in zip(*View.of(out), strict=True))
@@ -279,9 +292,9 @@ def _input_view(wanted: Input, tensor: torch.Tensor, device: torch.device, sizes
         raise InvalidInput(f"{place}: it is on {tensor.device}, but q is on {device}. Move it with .to().")
     if tensor.layout is not torch.strided:
         raise InvalidInput(f"{place}: kernels read dense tensors; got {tensor.layout}. Convert it with .to_dense().")
-    if _name(tensor.dtype) not in DType.__members__:
+    if _name(tensor.dtype) not in COMPUTABLE:
         raise InvalidInput(
-            f"{place}: kernels read dense tensors of {', '.join(DType.__members__)}; got {tensor.dtype}."
+            f"{place}: kernels read dense tensors of {', '.join(COMPUTABLE)}; got {tensor.dtype}."
         )
     if wanted.kind != "any" and not (
         tensor.dtype is torch.bool if wanted.kind == "bool" else tensor.is_floating_point()

@@ -17,6 +17,7 @@ from attnkit.ops.call import Call, View, check_tensors, describe_call
 from attnkit.ops.captures import Snapshot
 from attnkit.ops.modes import override
 from attnkit.ops.plan import Plan
+from attnkit.ops.reader_inputs import check_reader_inputs
 from attnkit.ops.recent import Recent
 from attnkit.ops.specialised import Specialised, Traced, specialise
 from attnkit.ops.storage import check_storage
@@ -80,7 +81,9 @@ class ForwardPlan:
         self._plan = Plan(specialised.forward, self.views, call.scalars, self.device)
         self.workspace_bytes = self._plan.workspace_bytes
         self._wishes, self._output = wishes, self.views["output"]
-        self._wide = getattr(torch, config.request.dtype("scores").name)
+        self._dtype, self._wide = (
+            getattr(torch, x.name) for x in (call.signature.dtype, config.request.dtype("scores"))
+        )
         self._kept = [(*self.views[name], name == "attended") for name in specialised.saved if wishes.gradients]
         self._strides = [self.views[name].strides for name in self.saved_order]
         self._absent = [] if wishes.gradients else [0] * len(specialised.saved)
@@ -89,7 +92,7 @@ class ForwardPlan:
         self, operands: Sequence[torch.Tensor], seed: torch.Tensor | None = None, arrangement: Arrangement = DENSE
     ) -> tuple[torch.Tensor, torch.Tensor | None, list[torch.Tensor]]:
         """The output, the LSE or None, and what the backward pass needs besides."""
-        wishes, dtype, device, lse, kept = self._wishes, operands[0].dtype, self.device, None, []
+        wishes, dtype, device, lse, kept = self._wishes, self._dtype, self.device, None, []
         output = arrangement.out
         if output is None:
             output = torch.empty_strided(*self._output, dtype=dtype, device=device)
@@ -173,6 +176,7 @@ def find_plan(
     captured = plan.specialised.captures.tensors(seen.roots) if plan else None
     if plan is None or captured is None or (captured and layout_of(captured) != plan.captured_layout):
         call = describe_call(blueprint, q, k, v, inputs, scale, wishes.dropout, arrangement)
+        check_reader_inputs(blueprint, call)
         if plan is None or captured is None:
             specialised = specialise(blueprint, seen, call.signature, q.device, call=call)
             captured = specialised.captures.tensors(seen.roots) or {}

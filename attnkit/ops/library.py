@@ -17,7 +17,7 @@ from attnkit.blueprint import Blueprint
 from attnkit.ops.arrangement import DENSE
 from attnkit.ops.autograd import final, is_reproducible
 from attnkit.ops.backward import run_backward
-from attnkit.ops.call import View, autocast, check_tensors, describe_call, like_queries
+from attnkit.ops.call import View, autocast, check_tensors, describe_call, like_queries, result_dtype
 from attnkit.ops.forward import Wishes, draw_seed
 from attnkit.ops.recordings import RECORDINGS, SETTINGS, Recording
 from attnkit.traits import Signature
@@ -42,7 +42,7 @@ def _attention_shapes(
 ) -> list[Tensor]:
     recorded, q = RECORDINGS[recording], operands[0]
     return [
-        q.new_empty_strided(*like_queries(View.of(q), recorded.outline.value_dim))
+        q.new_empty_strided(*like_queries(View.of(q), recorded.outline.value_dim), dtype=result_dtype(*operands[:3]))
         if name in ("output", "attended")
         else q.new_empty(q.shape[:3], dtype=recorded.outline.wide)
         for name in recorded.results

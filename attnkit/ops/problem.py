@@ -12,7 +12,7 @@ from attnkit._errors import InvalidInput
 from attnkit.blueprint import Blueprint
 from attnkit.blueprint.blueprint import inputs_of
 from attnkit.ops.arrangement import DENSE, Arrangement
-from attnkit.ops.call import Call, describe_call
+from attnkit.ops.call import Call, describe_call, result_dtype
 from attnkit.targets import DType
 
 
@@ -59,6 +59,13 @@ class Problem:
     kv_dtype: torch.dtype = attrs.field(
         default=attrs.Factory(lambda self: self.dtype, takes_self=True), converter=_torch_dtype
     )
+    q_dtype: torch.dtype = attrs.field(
+        default=attrs.Factory(lambda self: self.dtype, takes_self=True), converter=_torch_dtype
+    )
+    """Like `kv_dtype`, it is for tensors that are quantised; `dtype` is then that of the rest, and of the output."""
+    value_dtype: torch.dtype = attrs.field(
+        default=attrs.Factory(lambda self: self.kv_dtype, takes_self=True), converter=_torch_dtype
+    )
     backward: bool = False
     """Whether q, k and v need gradients. Then so do the inputs and captured tensors that require them."""
 
@@ -79,11 +86,16 @@ def call_of(problem: Problem, blueprint: Blueprint, dropout: bool = False) -> Ca
             keys = (batch * pages, problem.kv_heads, problem.page_size)
             indices = {"kv_lens": offsets[1:], "block_table": tensor(batch, pages, dtype=torch.int32)}
         arrangement = Arrangement("packed", problem.sequences, indices={**indices, "cu_seqlens_q": offsets})
-    q, reader = tensor(*queries, problem.head_dim), (blueprint.key_reader, blueprint.value_reader)
-    k, v = (
-        tensor(*keys, size // getattr(each, "columns_per_element", 1), dtype=problem.kv_dtype)
-        for size, each in zip((problem.head_dim, problem.value_dim), reader, strict=True)
+    q, k, v = (
+        tensor(*rows, size // getattr(reader, "columns_per_element", 1), dtype=dtype)
+        for rows, size, reader, dtype in (
+            (queries, problem.head_dim, blueprint.query_reader, problem.q_dtype),
+            (keys, problem.head_dim, blueprint.key_reader, problem.kv_dtype),
+            (keys, problem.value_dim, blueprint.value_reader, problem.value_dtype),
+        )
     )
+    if result_dtype(q, k, v) != problem.dtype and problem.dtype.itemsize > 1:
+        arrangement = arrangement._replace(out=tensor(*queries, problem.value_dim))
     inputs = {
         name: tensor(dtype=torch.bool if wanted.kind == "bool" else torch.float32)
         for name, wanted in inputs_of(blueprint).items()

@@ -11,7 +11,7 @@ from attnkit.traits.gradient import (
     Pass,
     Pullback,
 )
-from attnkit.traits.hooks import Input, Mask, MaskFunction, Reader, Score, Site, Writer, inputs_taken_by
+from attnkit.traits.hooks import Input, Mask, MaskFunction, Reader, Score, Site, Writer, gain_block, inputs_taken_by
 from attnkit.traits.pipeline import Job, Phase, Read, Ring, Schedule, ScheduleConfig, StageMemory, Step, Stream
 from attnkit.traits.request import GemmSignature, InputSpec, Request, Signature, Stored
 from attnkit.traits.stage import StageAttention, StageConfig, StageWork
@@ -70,5 +70,6 @@ __all__ = [
     "Unavailable",
     "Work",
     "Writer",
+    "gain_block",
     "inputs_taken_by",
 ]

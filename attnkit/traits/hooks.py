@@ -26,7 +26,11 @@ Score = Callable[..., Any]
 MaskFunction = Callable[..., Any]
 """`(b, h, q_idx, kv_idx) -> visible`."""
 Reader = Callable[..., Any]
-"""`(load, b, h, token, column) -> value`, where `load(token, column)` reads the tensor, and gives zero outside it."""
+"""`(load, b, h, token, column) -> value`, where `load(token, column)` reads the tensor, and gives zero outside it.
+
+One that only multiplies what it loads may say so with `gain_block`: how many neighbouring tokens and how many columns
+share a factor, each None for all. Matrix instructions can then multiply 8-bit codes as they are stored.
+"""
 Writer = Callable[..., Any]
 """`(value, b, h, token, column) -> value`, applied to the output before it is stored."""
 
@@ -42,6 +46,8 @@ class Input:
     """If given, it must be a tensor that broadcasts to these, and it arrives broadcast."""
     kind: Literal["any", "bool", "float"] = "any"
     required: bool = True
+    groups: tuple[int, ...] | None = None
+    """For each of `dims`, how many neighbours share an element."""
 
 
 class Mask:
@@ -140,6 +146,13 @@ class Stack:
         for reader in self.readers:
             load = functools.partial(through, reader, load)
         return load(token, column)
+
+
+def gain_block(reader: Reader | None) -> tuple[int | None, int | None] | None:
+    """The tokens and columns that share a reader's factor, or None if it does more than multiply."""
+    if reader is None or getattr(reader, "verbatim", False):
+        return None, None
+    return getattr(reader, "gain_block", None)
 
 
 def stacked(reader: Reader | None) -> tuple[Reader, ...]:

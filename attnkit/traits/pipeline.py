@@ -34,6 +34,11 @@ class Stream:
     """Whether tiles are the tensor's own bytes, so that a copy engine can move them."""
 
     @property
+    def transposed(self) -> bool:
+        """Whether tokens, and not columns, lie side by side."""
+        return self.layout.digits[0].axis == self.tokens[0]
+
+    @property
     def bytes(self) -> int:
         """The shared memory of one tile."""
         return self.layout.elements * self.dtype.bytes

@@ -22,7 +22,7 @@ class InputSpec:
 
 @attrs.frozen
 class Stored:
-    """How a tensor lies in memory, where that is not as the queries do."""
+    """How a tensor lies in memory, where that is not in the call's own dtype."""
 
     format: str
     """The name of its torch dtype."""
@@ -39,6 +39,7 @@ class Signature:
     """All that a kernel knows of a call. Lengths and counts are not here, so new ones need no new kernel."""
 
     dtype: DType
+    """The queries' and the output's. With quantised queries, the output's alone."""
     head_dim: int
     value_dim: int
     aligned: bool = True
@@ -57,6 +58,7 @@ class Signature:
     """Whether each query has a list of the keys that it sees."""
     shared_values: bool = False
     """Whether the values are the first columns of the keys."""
+    query: Stored | None = None
     key: Stored | None = None
     value: Stored | None = None
     output: Stored | None = None
@@ -66,7 +68,7 @@ class Signature:
 
     def stored(self, name: str) -> Stored | None:
         """How the tensor of this name is stored, if specially."""
-        return {"key": self.key, "value": self.value, "output": self.output}.get(name)
+        return {"query": self.query, "key": self.key, "value": self.value, "output": self.output}.get(name)
 
     @property
     def alignment(self) -> int:
@@ -110,3 +112,7 @@ class Request:
     def dtype(self, role: str) -> DType:
         """The dtype of a role of `Precision`."""
         return DType.of(getattr(self.precision, role))
+
+    def coded(self, role: str) -> bool:
+        """Whether the 8-bit codes of queries, keys or values are multiplied as they are, and scaled afterwards."""
+        return role in ("query", "key", "value") and self.dtype(role).bytes == 1

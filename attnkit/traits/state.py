@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Protocol, runtime_checkable
 
@@ -28,8 +29,10 @@ class Rows:
     unit: Tile
     """A positive scalar. States are given scores divided by it, and can fold it into their own arithmetic."""
     coarse: bool
-    """Whether the weights will be rounded to 16 bits."""
+    """Whether the weights will be rounded to 16 bits or fewer."""
     site: Site
+    ceiling: float = math.inf
+    """The largest weight that an 8-bit product can take. It is finite only for a state that sets `bounds_weights`."""
 
     def full(self, value: dsl.Value, *, partial: bool = False) -> Tile:
         """One value for each row. A partial field has one for each unit that shares the row, as partial sums do."""

@@ -47,10 +47,14 @@ class Tiling:
     stage: Sizes = attrs.field(default=Sizes(), converter=_sizes)
 
 
+def _operand_type(value: object) -> DType | None:
+    return DType.int8 if value is not None and DType.of(value) is DType.int8 else _float_type(value)
+
+
 def _float_type(value: object) -> DType | None:
     dtype = None if value is None else DType.of(value)
     if dtype is not None and not dtype.is_float:
-        raise InvalidConfig(f"precision: every role takes a floating type; got {dtype}.")
+        raise InvalidConfig(f"precision: every role takes a floating type, and query and key also int8; got {dtype}.")
     return dtype
 
 
@@ -58,8 +62,8 @@ def _float_type(value: object) -> DType | None:
 class Precision:
     """The dtype in which each role is held. Tensors in global memory keep their own. None leaves it open."""
 
-    query: DType | None = attrs.field(default=None, converter=_float_type)
-    key: DType | None = attrs.field(default=None, converter=_float_type)
+    query: DType | None = attrs.field(default=None, converter=_operand_type)
+    key: DType | None = attrs.field(default=None, converter=_operand_type)
     value: DType | None = attrs.field(default=None, converter=_float_type)
     scores: DType | None = attrs.field(default=None, converter=_float_type)
     """Scores and the running state."""

@@ -11,6 +11,7 @@ from attnkit.blueprint import Config
 from attnkit.components.kernels.block_table import table_kernels
 from attnkit.components.kernels.blocks import Blocks
 from attnkit.components.kernels.epilogue import close_rows, store_output
+from attnkit.components.kernels.gains import Gains
 from attnkit.components.kernels.splits import Splits, merge_kernel
 from attnkit.components.kernels.variant import Variant
 from attnkit.components.kernels.walk import Walk
@@ -32,7 +33,7 @@ def forward_kernels(config: Config) -> list[dsl.Kernel]:
         request.target,
         launch.planes,
         resident_cubes=launch.resident_cubes,
-        half_precision=request.dtype("weights").bytes == 2,
+        half_precision=request.dtype("weights").bytes <= 2,
         overlap="leads" if request.signature.few_queries else None,
     ) as kernel:
         variant = Variant(config.blueprint, request)
@@ -55,11 +56,13 @@ class _ForwardJob:
     """One tile of queries, against every key that it sees, or against one split of them."""
 
     def __init__(self, config: Config, variant: Variant, blocks: Blocks, work: Work, splits: Splits | None) -> None:
-        self._config, self._variant, self._blocks, self._splits = config, variant, blocks, splits
+        self._config, self._blocks, self._splits = config, blocks, splits
         if splits:
             work, self._split = attrs.evolve(work, tile=work.tile // splits.count), work.tile % splits.count
         self._site, self._tile = blocks.place(variant, work)
-        self._walk = Walk(variant, self._site, blocks, self._tile)
+        self._gains = Gains(variant, self._site)
+        self._variant = self._gains.variant
+        self._walk = Walk(self._variant, self._site, blocks, self._tile)
         self._skipped: dsl.Value = 0
         self.steps = self._walk.steps
         if splits:
@@ -89,32 +92,32 @@ class _ForwardJob:
         if query is not None:
             stage.read_query(config, query, self.read("query", None))
 
-        def at(step: Tile) -> Site:
-            return rows.site.at(kv_idx=self._keys(step, config.keys))
+        def keys(step: Tile) -> Tile:
+            return self._keys(step, config.keys)
 
         def scores(products: Tile, step: Tile) -> Scores:
-            return self._walk.scores(
-                at(step), step + self._skipped, dsl.watch(products * gain) if scaled else products, config.keys
-            )
+            site = rows.site.at(kv_idx=keys(step))
+            return self._walk.scores(site, step + self._skipped, scaled(products, step), config.keys)
 
-        gain = variant.gain("key", self._site)
-        scaled = dsl.known(gain) != 1  # `watch` keeps a gain of unknown sign out of the scale, which states fold
-        self._work = StageWork(
+        scaled = self._gains.of_products(rows.site, keys)
+        work = StageWork(
             state=self._config.state,
             rows=rows,
             scores=scores,
-            thin=lambda weights, step: variant.thin(at(step), weights, boosted=False),
+            thin=lambda weights, step: variant.thin(rows.site.at(kv_idx=keys(step)), weights, boosted=False),
             fields=stage.init_state(config, self._config.state, rows),
             query=query,
             accumulator=stage.init_accumulator(config),
         )
+        self._work = self._gains.summing(work, keys)
         return stage.execute(config, self._work)
 
     def finish(self) -> None:
         stage, config, work = self._config.stage, self._config.stage_config, self._work
         fields = {name: field.get() for name, field in work.fields.items()}
-        if dsl.known(gain := self._variant.gain("value", self._site)) != 1:
-            stage.rescale(config, work.accumulator, work.rows.full(gain))
+        gain = dsl.as_tile(self._gains.of_output(dsl.iota(config.value)))
+        if dsl.known(gain) != 1:
+            stage.rescale(config, work.accumulator, gain if gain.axes else work.rows.full(gain))
         if self._splits:
             with dsl.when(self._splits.count > 1):
                 self._splits.store(work.rows.site, self._split, fields, work.accumulator.get(), config.value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from attnkit.components.writers.direct import DirectWriter
 from attnkit.dsl import Tile
 from attnkit.layout import Axis
 from attnkit.targets import DType
-from attnkit.traits import InvalidConfig, Request, Rows, Site
+from attnkit.traits import InvalidConfig, Request, Rows, Site, gain_block
 
 
 class _Inputs(Mapping[str, Any]):
@@ -43,7 +44,7 @@ class Variant:
 
     def __init__(self, blueprint: Blueprint, request: Request, held: Side = "query") -> None:
         self.blueprint, self.request, self.dtype = blueprint, request, request.dtype("scores")
-        self.sequences = Sequences(request.signature, held)
+        self.sequences = Sequences(request.signature, held, [*filter(request.coded, ("query", "key", "value"))])
         self.selected = dsl.Tensor("selected", DType.int32, [None] * 3) if request.signature.selected else None
         self.longest_walk = self.selected.size(2) if self.selected else self.sequences.longest_key
         """The most keys that a query may meet."""
@@ -88,8 +89,9 @@ class Variant:
     def rows(self, site: Site, queries: Axis, keys: Axis, unit: Tile | None = None) -> Rows:
         """What a running state is told of the rows at a site."""
         unit = self.unit(site) if unit is None else unit
-        coarse = self.request.dtype("weights").bytes == 2
-        return Rows(axis=queries, keys=keys, dtype=self.dtype, unit=unit, coarse=coarse, site=site)
+        weights = self.request.dtype("weights")
+        coarse, ceiling = weights.bytes <= 2, weights.float8.largest if weights.float8 else math.inf
+        return Rows(axis=queries, keys=keys, dtype=self.dtype, unit=unit, coarse=coarse, site=site, ceiling=ceiling)
 
     def thin(self, site: Site, tile: Tile, *, boosted: bool = True) -> Tile:
         """Apply dropout to weights, or to their gradient."""
@@ -108,22 +110,45 @@ class Variant:
 
     def read_at(self, role: str, site: Site, token: Tile, column: Tile) -> Tile:
         """Queries, keys or values, through their reader and divided by `gain`; zero outside the sequence and head."""
+        if self.request.coded(role):
+            return self.sequences.load(role, site.b, self._head(role, site)[0], token, column)
         return self._read(role, site, token, column)[0]
 
-    def gain(self, role: str, site: Site) -> dsl.Value:
-        """The scalar by which a quantised tensor's reader does nothing but multiply, or else 1.
+    def gain(self, role: str, site: Site, token: Tile | None = None, column: Tile | None = None) -> dsl.Value:
+        """What `read_at` has left for the scores or the output to be multiplied by, or else 1.
 
-        Applying it to scores or to the output saves a product for each element, and a rounding.
+        For codes that are multiplied as they are, that is their scales, and zero where those vary and nothing is
+        there. Of other quantised keys and values, one scalar scale is left too, which saves a product and a rounding.
         """
+        if self.request.coded(role):
+            return self._scales(role, site, token, column)
         if self.request.signature.stored(role) is None:
             return 1
         with dsl.valid_where(lambda: False):
             return self._read(role, site, dsl.symbol("token"), dsl.symbol("column"))[1]
 
+    def _head(self, role: str, site: Site) -> tuple[Tile, Tile]:
+        """The head of a role's own tensor, and its sequence's length."""
+        return (site.h, site.q_len) if role == "query" else (site.h // self.sequences.group, site.kv_len)
+
+    def _scales(self, role: str, site: Site, token: Tile | None, column: Tile | None) -> dsl.Value:
+        reader, zero = getattr(self.blueprint, f"{role}_reader") or DirectReader(), dsl.full(0, DType.int32)
+        (h, length), (tokens, columns) = self._head(role, site), gain_block(reader) or (1, 1)
+        # A tile that lies within one block then has a scalar for its scale.
+        token = zero if tokens is None or token is None else dsl.divide(token, tokens)[0] * tokens
+        column = zero if columns is None or column is None else column
+        inside = (token < length) & (column < self.columns(role))
+        here = site.at(q_idx=token, kv_idx=None) if role == "query" else site.at(q_idx=None, kv_idx=token)
+        with dsl.valid_where(lambda: inside):
+            scales = self._result(
+                reader, here.call(reader, lambda *_: dsl.full(1, self.dtype), site.b, h, token, column)
+            )
+        return scales if dsl.known(scales) == 1 else dsl.where(inside, scales, 0)
+
     def _read(self, role: str, site: Site, token: Tile, column: Tile) -> tuple[Tile, dsl.Value]:
         reader = getattr(self.blueprint, f"{role}_reader") or DirectReader()
         stored, verbatim = self.request.signature.stored(role), self.verbatim(role)
-        h, length = (site.h, site.q_len) if role == "query" else (site.h // self.sequences.group, site.kv_len)
+        h, length = self._head(role, site)
 
         def load(token: Any, column: Any) -> Tile:
             tile = self.sequences.load(role, site.b, h, dsl.as_tile(token), dsl.as_tile(column))
@@ -138,7 +163,7 @@ class Variant:
         if verbatim:
             return tile, 1
         tile = self._result(reader, tile)
-        if stored:
+        if stored and role != "query":
             codes, (rest, gain) = load(token, column).to(self.dtype), dsl.factor(tile, positive=False)
             if dsl.depends_on(rest, codes) and dsl.depends_on(codes, rest):  # they are one value
                 return codes, gain

@@ -1,6 +1,6 @@
-"""Keys and values that are stored as codes and scales."""
+"""Tensors that are stored as codes and scales."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import attrs
@@ -10,7 +10,8 @@ from attnkit.components._validators import one_of, text, whole
 from attnkit.dsl import Tile
 from attnkit.traits import Input, InvalidConfig
 
-_DIMENSIONS = {"tensor": [], "head": ["heads"], "token": ["batch", "heads", "tokens"], "slot": ["slots", "heads"]}
+_DIMENSIONS = {"tensor": [], "head": ["heads"], "sequence": ["batch", "heads"]}
+_DIMENSIONS |= {"token": ["batch", "heads", "tokens"], "slot": ["slots", "heads"]}
 
 
 @register("reader", "dequantise")
@@ -22,10 +23,11 @@ class Dequantise:
     """The input's name."""
     offset: str | None = attrs.field(default=None, validator=text, kw_only=True)
     """The name of an input of zero points, shaped as the scales are."""
-    per: Literal["tensor", "head", "token", "slot"] = attrs.field(
+    per: Literal["tensor", "head", "sequence", "token", "slot"] = attrs.field(
         default="tensor", validator=one_of(*_DIMENSIONS), kw_only=True
     )
-    """The scales are one number, [heads], [batch, heads, tokens], or [slots, heads] for packed tokens and pages."""
+    """The scales are one number, [heads], [batch, heads], [batch, heads, tokens], or [slots, heads] where tokens are
+    packed or paged."""
     token_group: int = attrs.field(default=1, validator=whole(1), kw_only=True)
     """How many neighbouring tokens or slots share a scale."""
     column_group: int | None = attrs.field(default=None, validator=whole(1), kw_only=True)
@@ -40,6 +42,19 @@ class Dequantise:
     @property
     def columns_per_element(self) -> int:
         return 8 // self.bits
+
+    @property
+    def gain_block(self) -> tuple[int | None, int | None] | None:
+        if self.offset or self.bits < 8:
+            return None
+        return {"token": self.token_group, "slot": 1}.get(self.per), self.column_group
+
+    def input_shapes(self, sizes: Mapping[str, int | None]) -> dict[str, dict[str, int | None]]:
+        """The dimensions of its inputs, for a tensor of these sizes. None stands for a length that varies."""
+        groups = {"tokens": self.token_group, "slots": self.token_group, "columns": self.column_group or 1}
+        names = [*_DIMENSIONS[self.per], *["columns"] * bool(self.column_group)]
+        shape = {name: (size := sizes[name]) and -(-size // groups.get(name, 1)) for name in names}
+        return dict.fromkeys(filter(None, (self.scale, self.offset)), shape)
 
     @property
     def inputs(self) -> dict[str, Input]:

@@ -7,6 +7,7 @@ numbers are clamped, so that bad ones give wrong numbers and never a stray acces
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Literal
 
 from attnkit import dsl
@@ -30,11 +31,12 @@ class Sequences:
     """The tensors of one call, by name.
 
     Packed tokens past the last offset form one more sequence, which has nothing to attend to. That gives them zeros.
-    `held` is the side on which a kernel works, and so on which that sequence has tokens.
+    `held` is the side on which a kernel works, and so on which that sequence has tokens. The `coded` tensors are
+    multiplied as they are, so 8-bit floats among them are read as such and not as bytes.
     """
 
-    def __init__(self, signature: Signature, held: Side = "query") -> None:
-        self._signature, self._held = signature, held
+    def __init__(self, signature: Signature, held: Side = "query", coded: Collection[str] = ()) -> None:
+        self._signature, self._held, self._coded = signature, held, coded
         self._tensors: dict[str, dsl.Tensor] = {}
         query, key = self.declare("query", signature.head_dim), self.declare("key", signature.head_dim)
         self.declare("value", signature.value_dim)
@@ -48,7 +50,7 @@ class Sequences:
     def declare(self, name: str, columns: int, *, writable: bool = False) -> dsl.Tensor:
         """Add a tensor that is laid out as the queries or the keys are."""
         signature, stored = self._signature, self._signature.stored(name)
-        dtype = stored.dtype if stored else signature.dtype
+        dtype = signature.dtype if not stored else DType.of(stored.format) if name in self._coded else stored.dtype
         self._tensors[name] = dsl.Tensor(
             name,
             dtype,

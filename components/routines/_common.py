@@ -13,11 +13,14 @@ from attnkit.traits import Request, Unavailable
 
 def copies_verbatim(request: Request, blueprint: Blueprint) -> bool:
     """Whether a copy engine can bring in the queries, keys and values."""
-    readers = (blueprint.query_reader, blueprint.key_reader, blueprint.value_reader)
-    plain = all(reader is None or getattr(reader, "verbatim", False) for reader in readers)
-    unconverted = all(request.dtype(role) is request.signature.dtype for role in ("query", "key", "value"))
     signature = request.signature
-    return plain and unconverted and signature.aligned and signature.key is None and signature.value is None
+
+    def as_stored(role: str) -> bool:
+        reader = getattr(blueprint, f"{role}_reader")
+        plain = reader is None or getattr(reader, "verbatim", False)
+        return request.coded(role) or (plain and not signature.stored(role) and request.dtype(role) is signature.dtype)
+
+    return signature.aligned and all(map(as_stored, ("query", "key", "value")))
 
 
 def matrix_instruction(request: Request, forced: Implementation) -> MatrixInstruction | str:

@@ -14,11 +14,13 @@ from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.tile.matrix import MatrixTile
 from attnkit.traits import Pass, Request
 
+_FLOATS = ("float16", "bfloat16")
+
 
 class _Ampere:
     name = "ampere"
     priority = 10
-    scope = Scope(vendors=["nvidia"], oldest="sm_80", dtypes=dict.fromkeys(("key", "value"), ("float16", "bfloat16")))
+    scope = Scope(vendors=["nvidia"], oldest="sm_80", dtypes={"key": (*_FLOATS, "int8"), "value": _FLOATS})
 
     def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
         instruction = matrix_instruction(request, forced)
@@ -31,9 +33,10 @@ class _Ampere:
         # Two tiles of rows to a plane halve the reads of shared memory, which otherwise set the pace.
         rows = 32 if head <= 128 and verbatim and not request.signature.few_queries else 16
         most = 128 if head <= 64 and verbatim else 64
+        most //= 2 if request.coded("key") else 1  # integer sums are converted beside the scores
         for planes, columns in ((4, most), (4, 64), (4, 32), (2, 16)):
             components = Implementation(
-                tile=MatrixTile("16x8x16"),
+                tile=MatrixTile("16x8x32" if request.coded("key") else "16x8x16"),
                 partitioner=PlanePartitioner(),
                 stage=PartitionedStage(query="shared"),
                 memory=AsyncCopy() if verbatim else RegisterStaged(),

@@ -44,12 +44,19 @@ class _Cdna:
 
     def _staged(self, request: Request, forced: Implementation) -> Iterator[Proposal]:
         dtype = request.dtype("key")
-        row_bytes = widest_head(request) * dtype.bytes
+        row_bytes = widest_head(request) * max(dtype.bytes, 2)
         # The 16-wide instructions halve the registers that a head takes.
         side = 32 if row_bytes <= 256 and not request.signature.few_queries else 16
-        fitting = [each for each in request.target.instructions if each.dtype is dtype and each.shape[0] == side]
         planes = 8 if row_bytes <= 512 and not request.signature.few_queries else 4
-        choices = [(each, columns) for columns in (64, 32, 16) for each in fitting if each.shape[2] <= columns]
+        if request.coded("value") and 256 < row_bytes <= 512:  # four planes have the registers for the deeper instructions
+            side, planes = 32, 4
+        fitting = [each for each in request.target.instructions if each.dtype is dtype and each.shape[0] == side]
+        choices = [
+            (each, columns)
+            for columns in (64, 32, 16)
+            for each in fitting
+            if each.shape[2] <= columns or dtype.bytes == 1
+        ]
         for instruction, columns in choices:
             components = Implementation(
                 tile=MatrixTile(instruction.name),

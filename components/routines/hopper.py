@@ -21,6 +21,8 @@ from attnkit.components.stage.signalled_copy import SignalledCopy
 from attnkit.components.tile.matrix import MatrixTile
 from attnkit.traits import Pass, Request, Schedule, StageMemory
 
+_FLOATS = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+
 
 class _Hopper:
     name = "hopper"
@@ -30,7 +32,7 @@ class _Hopper:
         oldest="sm_90",
         newest="sm_90",
         features=["bulk_copy", "roles"],
-        dtypes=dict.fromkeys(("key", "value"), ("float16", "bfloat16")),
+        dtypes={"key": (*_FLOATS, "int8"), "value": _FLOATS},
     )
 
     def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
@@ -41,6 +43,8 @@ class _Hopper:
             return f"the instruction {instruction.name} is not a warpgroup's"
         if widest_head(request) > 256 and forced.tile is None:
             return "the head is wider than 256"
+        if request.coded("value") and request.signature.value_dim > 128 and forced.tile is None:
+            return "8-bit values are summed in two sets of registers, which have room for 128 columns"
         return None
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
@@ -50,15 +54,19 @@ class _Hopper:
         boxes = request.signature.page_size % 16 == 0 and isinstance(blueprint.mask, Causal | None)
         gathered = request.signature.keys == "paged" and not boxes
         memory: StageMemory = RegisterStaged(2) if not produced else SignalledCopy() if gathered else BulkCopy()
+        if produced and request.coded("value"):  # bytes are transposed on their way in, which takes a step's time
+            memory = SignalledCopy(3)
         schedule: Schedule = ProducerConsumer(take_turns=head <= 64) if produced else Prefetch()
         planes = (
             4
             if request.signature.few_queries
             else 12
-            if head <= 64 and produced and not request.signature.page_size
+            if head <= 64 and produced and not request.signature.page_size and not request.coded("value")
             else 8
         )
         most = 128 if head <= 128 and produced else 96 if head <= 192 and produced else 80 if produced else 64
+        if request.coded("value"):  # the output is held twice, since the instruction's sums are coarse
+            most = 128 if head <= 64 else 64
         outputs: tuple[Place, ...] = ("shared", "registers")
         for columns in (most, 64, 32):
             if isinstance(memory, BulkCopy) and request.signature.page_size and forced.tiling is None:

@@ -47,7 +47,8 @@ class ProducerConsumer:
         rings = {stream.name: memory.ring(request, stream, planes) for stream in streams}
         held = [stream.name for stream in streams if stream.held]
         producers = getattr(memory, "producers", 1)
-        consumer_registers, producer_registers = _divide_registers(request, planes, 24 if producers == 1 else 56)
+        least = 24 if producers == 1 else 88 if any(stream.transposed for stream in streams) else 56
+        consumer_registers, producer_registers = _divide_registers(request, planes, least)
         with dsl.role(0, planes, registers=consumer_registers):
             turns = dsl.Turns(_GROUP) if self.take_turns else None
             for job in jobs():

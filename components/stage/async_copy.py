@@ -12,7 +12,7 @@ from attnkit.components.stage.ring import Buffers, require_engine, shared_bytes
 from attnkit.components.stage.wave_order import in_memory_order
 from attnkit.layout import Axis
 from attnkit.targets import Feature
-from attnkit.traits import Read, Request, Ring, Stream
+from attnkit.traits import InvalidConfig, Read, Request, Ring, Stream
 
 
 @register("memory", "async_copy")
@@ -25,6 +25,9 @@ class AsyncCopy:
 
     def expand_config(self, request: Request, streams: Sequence[Stream]) -> int:
         require_engine("AsyncCopy", Feature.ASYNC_COPY, request, streams)
+        for stream in streams:
+            if stream.transposed and request.target.vendor != "amd":
+                raise InvalidConfig(f"memory: AsyncCopy cannot transpose the {stream.name}. Use RegisterStaged.")
         for stream in streams if request.target.vendor == "amd" else ():
             in_memory_order(stream, 1, request.target.plane_size)
         return shared_bytes(streams, self.buffers)

@@ -13,6 +13,7 @@ from attnkit.components._validators import one_of
 from attnkit.components.stage.layouts import elements, exit_stream, extent, held_axis, store_coalesced
 from attnkit.dsl import Pending, Tile, Variable
 from attnkit.layout import Axis, plane
+from attnkit.targets import DType
 from attnkit.traits import (
     InvalidConfig,
     Observation,
@@ -70,7 +71,7 @@ class PartitionedStage:
                 columns=extent(columns),
                 layout=place(extent(tokens), extent(columns), dtype),
                 held=role == "query",
-                verbatim=role in verbatim and dtype is request.signature.dtype,
+                verbatim=role in verbatim and (dtype is request.signature.dtype or request.coded(role)),
             )
 
         leaving = request.signature.dtype if "output" in verbatim else request.dtype("accumulator")
@@ -97,7 +98,8 @@ class PartitionedStage:
         return None if config.query_memory else Variable("query", dtype, config.queries, config.head)
 
     def init_scores(self, config: StageConfig) -> Variable:
-        return Variable("scores", config.request.dtype("scores"), config.queries, config.keys)
+        dtype = config.request.dtype("scores") if config.request.dtype("key").is_float else DType.int32
+        return Variable("scores", dtype, config.queries, config.keys)
 
     def init_accumulator(self, config: StageConfig) -> Variable:
         return Variable.of("output", dsl.full(0, config.request.dtype("accumulator"), config.queries, config.value))

@@ -1,10 +1,11 @@
 """What every kind of stage memory shares."""
 
+import math
 from collections.abc import Sequence
 
 from attnkit import dsl
 from attnkit.dsl import Tile
-from attnkit.layout import Axis, Owner, spread
+from attnkit.layout import Axis, Digit, Owner, lane, register, spread
 from attnkit.targets import DType, Feature
 from attnkit.traits import InvalidConfig, Read, Request, Stream, Unavailable
 
@@ -43,8 +44,10 @@ class Buffers:
         stream, target, planes = self.stream, self.request.target, dsl.plane_count()
         if target.vendor == "cpu":
             return spread(stream.tokens, stream.columns, planes=planes, lanes=target.plane_size, vector=1)
+        if stream.transposed and stream.layout.swizzle:
+            return _by_chunks(stream, planes, target.plane_size)
         stored = self.request.signature.stored(stream.name)
-        run = 4 if stream.layout.digits[0].axis == stream.tokens[0] else 1
+        run = 4 if stream.transposed else 1
         share = stream.tokens[1] * stream.columns[1] // (planes * target.plane_size * run)
         vector = min(16 // (stored or stream).dtype.bytes, 1 << max(share, 2).bit_length() - 1)
         tokens, columns = spread(
@@ -69,6 +72,19 @@ class Buffers:
 
     def release(self) -> None:
         self.tail.advance()
+
+
+def _by_chunks(stream: Stream, planes: int, lanes: int) -> tuple[Axis, Axis]:
+    """Transpose into swizzled rows: a unit fills chunks of 16 bytes, and its neighbours the rest of their rows."""
+    (name, count), chunk = stream.tokens, 16 // stream.dtype.bytes
+    down = math.gcd(count // chunk, 8)
+    vector = 8 if stream.columns[1] * down >= 8 * planes * lanes else 4
+    digits, left = [register(vector)], stream.columns[1] // vector
+    for owner, size, step in ((Owner.LANE, lanes // down, down), (Owner.PLANE, planes, 1)):
+        digits.append(Digit(owner, math.gcd(left, size), step))
+        left //= digits[-1].size
+    tokens = Axis(name, [register(chunk), lane(down), register(count // chunk // down)])
+    return tokens, Axis(stream.columns[0], [*digits, register(left)])
 
 
 class SignalledBuffers(Buffers):

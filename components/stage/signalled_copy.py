@@ -15,7 +15,10 @@ from attnkit.traits import Read, Request, Ring, Stream
 @register("memory", "signalled_copy")
 @attrs.frozen
 class SignalledCopy:
-    """Each producer unit copies its share and signals when that lands. Unlike `BulkCopy`, it can follow pages."""
+    """Each producer unit copies its share and signals when that lands. Unlike `BulkCopy`, it can follow pages.
+
+    A tile that must be transposed, as 8-bit values must, passes through the producers' registers.
+    """
 
     buffers: int = attrs.field(default=2, validator=whole(1, 8))
     cooperative: ClassVar[bool] = False
@@ -26,6 +29,8 @@ class SignalledCopy:
         return signalled_bytes(streams, self.buffers)
 
     def ring(self, request: Request, stream: Stream, readers: int) -> Ring:
+        if stream.transposed:
+            return _TransposedRing(request, stream, self.buffers, readers, self.producers)
         return _CopiedRing(request, stream, self.buffers, readers, self.producers * request.target.plane_size)
 
 
@@ -33,4 +38,11 @@ class _CopiedRing(SignalledBuffers):
     def fill(self, read: Read) -> None:
         self.memory[self.head.slot].copy_async(read(*self.copy_axes()))
         self.full.arrive_when_copied(self.head.slot)
+        self.head.advance()
+
+
+class _TransposedRing(SignalledBuffers):
+    def fill(self, read: Read) -> None:
+        self.memory[self.head.slot].store(read(*self.copy_axes()))
+        self.full.arrive(self.head.slot, stored=True)
         self.head.advance()

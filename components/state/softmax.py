@@ -13,6 +13,7 @@ from attnkit.dsl import Tile
 from attnkit.traits import Fields, Gradient, Input, Observation, Pullback, Rows, Scores, Summary
 
 _LOG2_E = math.log2(math.e)
+_EIGHT_BIT_SLACK = 1.75
 
 
 @register("state", "softmax")
@@ -23,7 +24,8 @@ class Softmax:
     A row's weights are 2^((s - offset) * rate - shift), for scores s in the rows' unit. While the reference score
     `top` is small, offset is 0 and shift is top * rate, so a weight costs one FMA and one exponential. When it is
     large, that product's rounding would swamp the exponent; then offset is top and shift is 0, and each tile takes
-    the rare branch, which subtracts first.
+    the rare branch, which subtracts first. Weights that will be 8-bit floats are lifted to the top of their range, by
+    a smaller shift, so that few of them underflow.
     """
 
     sinks: bool = attrs.field(default=False, validator=flag)
@@ -34,6 +36,7 @@ class Softmax:
 
     has_lse: ClassVar[bool] = True
     ordered: ClassVar[bool] = False
+    bounds_weights: ClassVar[bool] = True
 
     @property
     def inputs(self) -> dict[str, Input]:
@@ -113,8 +116,11 @@ class Softmax:
         """The fields that follow from a reference score. Any score above `limit` takes the rare branch."""
         shift = top * _rate(rows)
         small = abs(shift) < (1024 if rows.coarse else 32)
-        limit = dsl.where(small, top + self.slack / _rate(rows), -math.inf)
-        return {"top": top, "limit": limit, "shift": dsl.where(small, shift, 0)}
+        slack, lift = self.slack, 0
+        if rows.ceiling < math.inf:
+            slack, lift = min(slack, _EIGHT_BIT_SLACK), math.floor(math.log2(rows.ceiling) - _EIGHT_BIT_SLACK)
+        limit = dsl.where(small, top + slack / _rate(rows), -math.inf)
+        return {"top": top, "limit": limit, "shift": dsl.where(small, shift, 0) - lift}
 
 
 def _rate(rows: Rows) -> Tile:

@@ -25,9 +25,14 @@ class MatrixTile:
     """Its shape, such as "32x32x8"; the target's preferred one if None."""
 
     def find(self, request: Request, role: str = "key") -> MatrixInstruction:
-        """The instruction that multiplies this role's dtype."""
+        """The instruction that multiplies this role's dtype. In 8 bits, the values' may have any depth."""
         target, dtype = request.target, request.dtype(role)
         usable = [each for each in target.instructions if each.dtype is dtype]
+        if role == "value" and 1 in (dtype.bytes, request.dtype("key").bytes):
+            first = self.find(request)
+            for each in usable:
+                if (each.c_m, each.c_n) == (first.c_m, first.c_n):
+                    return each
         for each in usable:
             if self.instruction in (None, each.name):
                 return each
@@ -76,9 +81,10 @@ class MatrixTileConfig:
     @property
     def size(self) -> Sizes:
         rows, columns = (Axis("", digits).size for digits in (self.rows, self._columns))
-        depth = 32 if self.first.asynchronous else Axis("", self._depth).size  # the narrowest useful swizzle
-        width = 32 if self.first.asynchronous else max(columns, 16)
-        return Sizes(seq_q=rows, head_dim=depth, seq_kv=max(columns, self.second.shape[2]), val_dim=width)
+        depth, keys, width = Axis("", self._depth).size, max(columns, self.second.shape[2]), max(columns, 16)
+        if self.first.asynchronous:  # the narrowest useful swizzle takes 64 bytes
+            depth, keys, width = 64 // self.first.dtype.bytes, 64 if self.second.dtype.bytes == 1 else keys, 32
+        return Sizes(seq_q=rows, head_dim=depth, seq_kv=keys, val_dim=width)
 
     @property
     def planes(self) -> int:
@@ -94,7 +100,7 @@ class MatrixTileConfig:
 
     @property
     def _depth(self) -> tuple[Digit, ...]:
-        if not self._swapped:
+        if self.first.asynchronous or not (self._swapped or self.first.dtype.bytes == 1):
             return self.first.k
         # A sum may be taken in any order, so each lane takes 16 adjacent bytes.
         k = Axis("", self.first.k)
@@ -117,6 +123,8 @@ class MatrixTileConfig:
             if tokens[1] > 256:
                 raise Unavailable(f"tiling: a {self.first.family} stage holds at most 256 tokens; got {tokens[1]}.")
             return MemoryLayout.panels(tokens, depth, math.gcd(depth[1], 8 * chunk), chunk)
+        if not self._swapped and dtype.bytes == 1:  # the lanes that are served together read 64 bytes of two rows
+            return banked.stepped_rows(tokens, depth, 1, 64)
         if not self._swapped:
             return MemoryLayout.rows(tokens, depth, padding=chunk)  # an odd count of chunks spreads rows over the banks
         if len(self.first.a_m) > 1:  # neighbouring lanes read rows that are eight apart
@@ -125,6 +133,8 @@ class MatrixTileConfig:
         return place(tokens, depth, dtype.bytes, self._row_step)
 
     def combine_memory(self, tokens: tuple[str, int], width: tuple[str, int], dtype: DType) -> MemoryLayout:
+        if self.second.asynchronous and dtype.bytes == 1:
+            return _in_summing_order(tokens, width)
         if not self._swapped:
             return self.project_memory(tokens, width, dtype)
         if self._transposing_reads and dtype.bytes == 2:
@@ -156,6 +166,15 @@ def _in_runs(instruction: MatrixInstruction) -> MatrixInstruction:
         return instruction
     pair, run = instruction.c_m
     return attrs.evolve(instruction, a_m=(lane(run.size, pair.size), lane(pair.size)), c_m=(run, pair))
+
+
+def _in_summing_order(tokens: tuple[str, int], width: tuple[str, int]) -> MemoryLayout:
+    """Transposed panels of bytes. A lane holds the weights of tokens 0, 1, 8 and 9, and the instruction reads four
+    adjacent values for them, so that is how every 16 are stored."""
+    name, panel = tokens[0], math.gcd(tokens[1], 128)
+    plain = MemoryLayout.panels(width, tokens, panel, 16)
+    places = (2, 1, 1), (2, 2, 8), (4, 4, 2), (panel // 16, 16, 16)
+    return attrs.evolve(plain, digits=(*(MemoryDigit(name, *each) for each in places), *plain.digits[1:]))
 
 
 def _repeated(name: str, digits: tuple[Digit, ...], size: int) -> Axis:

@@ -25,6 +25,8 @@ class RegisterTile:
 
     def expand_config(self, request: Request, size: Sizes, lanes: int) -> RegisterTileConfig:
         signature, on_cpu = request.signature, request.target.vendor == "cpu"
+        if request.coded("key") or request.coded("value"):
+            raise InvalidConfig("precision: only MatrixTile multiplies in 8 bits. Leave those roles out.")
         enough = 1 << (max(signature.head_dim, signature.value_dim) - 1 >> 4).bit_length()  # 16 columns to a lane
         across = self.depth_lanes or (lanes if on_cpu else min(lanes, enough))
         if lanes % across:

@@ -35,7 +35,10 @@ def test_machine_code_holds_every_matrix_instruction(target, clang):
     sources = [print_kernel(probe.kernel) for probe in probes_for(target)]
     assert all(compile_source(source).binary for source in sources)
     for instruction in target.instructions:
-        assert instruction.mnemonic.format(n=128 // instruction.dtype.bytes) in sources[0 if instruction.dtype.bytes > 1 else -1].text
+        assert (
+            instruction.mnemonic.format(n=128 // instruction.dtype.bytes)
+            in sources[0 if instruction.dtype.bytes > 1 else -1].text
+        )
 
 
 def test_a_wrong_layout_in_a_target_s_record_is_found(clang):

@@ -76,7 +76,9 @@ class GlobalAccess:
         if flags is None or not self.narrow:
             return None
         name = code.fresh("buffer")
-        code.line(f"auto {name} = __builtin_amdgcn_make_buffer_rsrc((void*){self.base}, 0, 0x7fffffff, {flags:#010x});")
+        code.line(
+            f"auto {name} = __builtin_amdgcn_make_buffer_rsrc(AK_UNIFORM({self.base}), 0, 0x7fffffff, {flags:#010x});"
+        )
         return name
 
     def buffer_offset(self, index: Index) -> str:

@@ -29,6 +29,9 @@ template <class T> AK_DEVICE T ak_read(const T* __restrict from) { return *from;
 #define AK_LOAD(T, pointer) (*(const T*)(pointer))
 #define AK_STORE(T, pointer, value) (*(T*)(pointer) = (value))
 #define AK_ATOMIC_ADD(pointer, value) __scoped_atomic_fetch_add(pointer, value, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE)
+// A buffer whose base strays into vector registers costs a loop over the lanes at every load.
+#define AK_UNIFORM(pointer) (void*)((u64)(u32)__builtin_amdgcn_readfirstlane((u64)(pointer) >> 32) << 32 | \\
+                                    (u32)__builtin_amdgcn_readfirstlane((u64)(pointer)))
 #define AK_PIN(x) asm volatile("" : "+v"(x))
 #define AK_CHECK(condition, number)
 #endif

@@ -126,6 +126,9 @@ class Addresses:
 class SharedAccess:
     """Moves a tile between registers and a buffer, one run of adjacent elements at a time."""
 
+    _order: Sequence[int] = ()
+    """A run's registers, if they lie in memory in another order than their own. Only bytes are looked at for that."""
+
     def __init__(self, memory: SharedMemory, buffer: ir.Buffer, slot: Node | None, axes: Sequence[Axis]) -> None:
         self.axes = tuple(axes)
         self._addresses = Addresses(memory, buffer, slot, {axis.name: UnitPart.of(axis) for axis in axes})
@@ -136,8 +139,13 @@ class SharedAccess:
             width = min(widest_run(buffer.dtype), axis.registers & -axis.registers)
             while width > self.width:
                 runs = np.moveaxis(offsets, dim, -1).reshape(-1, width)
-                if not (runs[:, 0] % width).any() and (np.diff(runs) == 1).all():
-                    self.axis, self.width = axis, width
+                order = np.argsort(runs[0]) if buffer.dtype.bytes == 1 else np.arange(width)
+                if not (runs[:, order[0]] % width).any() and (np.diff(runs[:, order]) == 1).all() and not order[0]:
+                    self.axis, self.width, self._order = (
+                        axis,
+                        width,
+                        order.tolist() if (np.diff(order) < 0).any() else (),
+                    )
                 width //= 2
 
     @property
@@ -152,7 +160,8 @@ class SharedAccess:
 
     def run(self, first: Index) -> list[Index]:
         """The registers of one access, in the order in which it moves them."""
-        return shifted(first, self.axis, self.width)
+        registers = shifted(first, self.axis, self.width)
+        return [registers[place] for place in self._order] or registers
 
     def address(self, first: Index, operation: str) -> str:
         added = {axis.name: axis.coordinate(first[axis.name].offset) for axis in self.axes}

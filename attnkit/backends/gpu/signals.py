@@ -39,6 +39,8 @@ def arrive(memory: SharedMemory, node: Node) -> None:
         '  asm volatile("{.reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}"\n'
         '      :: "r"(signal), "r"(lane) : "memory");\n}',
     )
+    if node.attrs["stored"]:
+        values.code.line(PROXY_FENCE)
     values.code.line("__syncwarp();")  # one lane arrives for all
     values.code.line(
         f"ak_arrive({signal_address(memory, node.attrs['signal'], values.element(node.args[0], {}))}, lane);"

@@ -17,6 +17,7 @@ from attnkit.backends.gpu.storage import Storage
 from attnkit.backends.signature import Argument, argument_of
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
+from attnkit.layout import Axis
 from attnkit.targets import DType, Target
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}

@@ -71,7 +71,7 @@ def of_attention(passes: Passes, name: str) -> Conventions:
     return Conventions(
         sizes=sizes,
         optional=("lse", "attended", *saved) if name == "forward" else ("lse_gradient",),
-        formats={role: stored.format for role in ("key", "value") if (stored := signature.stored(role))},
+        formats={role: stored.format for role in ("query", "key", "value") if (stored := signature.stored(role))},
         rules={"group": ["max", ["floordiv", heads, kv_heads], 1]},
         defaults={"scale": passes.call.scalars["scale"], "num_splits": 0},
         requirements=requirements,

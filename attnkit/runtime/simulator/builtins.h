@@ -13,6 +13,7 @@
 #define AK_ATOMIC_ADD(pointer, value) attnkit_simulator::atomic_add(pointer, value, __LINE__)
 #define AK_SHARED_POINTER(T, offset) (offset)
 #define AK_SHARED_PARAMETER(T) long long
+#define AK_UNIFORM(pointer) (pointer)
 #define AK_PIN(x) ((void)0)
 #define AK_CHECK(condition, number) ((condition) ? (void)0 : attnkit_simulator::fail_check(number))
 
