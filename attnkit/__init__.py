@@ -65,6 +65,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("attnkit.ops")
     if name not in _HOMES:
         raise AttributeError(f"module 'attnkit' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"attnkit.{_HOMES[name]}"), name)

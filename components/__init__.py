@@ -4,6 +4,7 @@ from attnkit.components.batch.chiplets import Chiplets
 from attnkit.components.batch.grid import Grid
 from attnkit.components.batch.persistent import Persistent
 from attnkit.components.mask.bands import Causal, SlidingWindow, Window
+from attnkit.components.mask.block_sparse import BlockSparse
 from attnkit.components.mask.tensor import TensorMask
 from attnkit.components.readers.codebook import Codebook
 from attnkit.components.readers.dequantise import Dequantise
@@ -39,6 +40,7 @@ __all__ = [
     "Alibi",
     "AsyncCopy",
     "Bias",
+    "BlockSparse",
     "BulkCopy",
     "Causal",
     "Chiplets",

@@ -84,7 +84,8 @@ class Backend:
         has_lse = attend.blueprint.state is None or attend.blueprint.state.has_lse
         result = attend(q, k, v, inputs=inputs, scale=scale, return_lse=has_lse)
         out, lse = result if has_lse else (result, None)
-        assert (out.dtype, out.device) == (q.dtype, q.device)
+        floats = [x.dtype for x in (q, k, v) if x.itemsize > 1]
+        assert (out.dtype, out.device) == (floats[0] if floats else torch.bfloat16, q.device)
         assert_accurate(out, attend, q, k, v, inputs=inputs, scale=scale, lse=lse)
         if any(getattr(each, "requires_grad", False) for each in (q, k, v, *(inputs or {}).values())):
             assert_accurate_gradients(out, attend, q, k, v, inputs=inputs, scale=scale, lse=lse)

@@ -10,6 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 import attrs
 
 from attnkit._errors import AttnkitError, InvalidConfig, Unavailable
+from attnkit.blueprint.block_fit import fitted, mask_blocks
 from attnkit.blueprint.blueprint import Blueprint, Implementation, forced_for, overlay
 from attnkit.blueprint.config import Config, PassConfig
 from attnkit.blueprint.expansion import check_shared, first_valid, select, settle_tiling, verbatim_tensors
@@ -85,10 +86,15 @@ def _expand(config: Config, wanted: frozenset[str], deterministic: bool, fields:
     inputs = bool(wanted - roles)
     # An input that a reader uses gets its gradient by way of what the reader gives.
     gradients = wanted & roles | (roles - verbatim if inputs else frozenset())
-    return [
-        first_valid(list(propose(work)), functools.partial(_expand_pass, request, work, forced, verbatim, fields))
-        for work in stage.passes(request, gradients, inputs, differentiable(config).ordered)
-    ]
+
+    def expand_pass(work: Pass) -> PassConfig:
+        proposals, build = list(propose(work)), functools.partial(_expand_pass, request, work, forced, verbatim, fields)
+        usual, blocks = first_valid(proposals, build), mask_blocks(blueprint)
+        tile = usual.stage_config.held.size, usual.stage_config.streamed.size
+        smaller = fitted(proposals, tile, [(keys, queries) for queries, keys in blocks] if work.keys_held else blocks)
+        return first_valid([*smaller, *proposals], build) if smaller else usual
+
+    return list(map(expand_pass, stage.passes(request, gradients, inputs, differentiable(config).ordered)))
 
 
 def _expand_pass(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -9,6 +10,7 @@ from typing import TypeVar
 import attrs
 
 from attnkit._errors import AttnkitError, InvalidConfig, Unavailable
+from attnkit.blueprint.block_fit import fitted, mask_blocks
 from attnkit.blueprint.blueprint import READERS, Blueprint, Implementation, forced_for, overlay
 from attnkit.blueprint.config import Config
 from attnkit.blueprint.eight_bit import check_eight_bit, eight_bit_precision
@@ -67,7 +69,12 @@ def _expand_request(blueprint: Blueprint, request: Request, forced: Implementati
     check_eight_bit(blueprint, request)
     routine = select(request, forced, blueprint)
     proposals = list(routine.propose(request, forced, blueprint))
-    return first_valid(proposals, lambda proposal: _expand(blueprint, request, routine, forced, proposal))
+    build = functools.partial(_expand, blueprint, request, routine, forced)
+    config, blocks = first_valid(proposals, build), mask_blocks(blueprint)
+    if request.signature.few_queries:  # the rows of a tile are heads
+        blocks = [(config.stage_config.queries.size, keys) for _, keys in blocks]
+    smaller = fitted(proposals, (config.stage_config.queries.size, config.stage_config.keys.size), blocks)
+    return first_valid([*smaller, *proposals], build) if smaller else config
 
 
 def first_valid(proposals: Sequence[P], build: Callable[[P], T]) -> T:

@@ -1,17 +1,21 @@
 """Interval analysis of a predicate over a block, at the cost of its edges and not its area.
 
 What varies along one axis, such as a document number read from a tensor, is computed exactly and reduced to its
-least and greatest values. What mixes the axes is then bounded by interval arithmetic.
+least and greatest values. What mixes the axes is then bounded by interval arithmetic. What
+that cannot bound, but sees a coordinate only through a quotient, is evaluated once for each value of the quotient.
 """
 
 from __future__ import annotations
 
 import functools
 
-from attnkit.dsl.functions import Value, full, maximum, minimum, where
+from attnkit.dsl import ir
+from attnkit.dsl.builder import current
+from attnkit.dsl.functions import Value, full, iota, maximum, minimum, where
 from attnkit.dsl.ir import Node
 from attnkit.dsl.reductions import any_in_plane, reduce_max, reduce_min
 from attnkit.dsl.tile import Tile, node_of
+from attnkit.layout import Axis, Owner, register
 from attnkit.targets import DType
 
 _Range = tuple[Tile, Tile]
@@ -41,7 +45,7 @@ class _Analysis:
             return (a & c, b & d) if node.op == "and" else (a | c, b | d)
         left, right = map(self.range, node.args) if node.op in ("lt", "le", "eq", "ne") else (None, None)
         if left is None or right is None:
-            return full(False, DType.bool), full(True, DType.bool)
+            return _by_blocks(node)
         (a, b), (c, d) = left, right
         if node.op in ("lt", "le"):
             return (b < c, a < d) if node.op == "lt" else (b <= c, a <= d)
@@ -63,6 +67,44 @@ class _Analysis:
         low, high = _RULES[node.op](a, b, c, d)
         safe = (minimum(minimum(a, c), low) >= -limit) & (maximum(maximum(b, d), high) < limit)
         return where(safe, low, full(-(2**63), DType.int64)), where(safe, high, full(2**63 - 1, DType.int64))
+
+
+def _by_blocks(node: Node) -> _Range:
+    """The least and the greatest truth value of a predicate such as `table[q // 128, k // 128]`."""
+    covered, nodes, axes = full(True, DType.bool), dict[Node, Node](), dict[Axis, Axis]()
+    for axis in node.axes:
+        quotient = _only_quotient(node, axis)
+        if quotient is not None:
+            lanes, count = axis.without(Owner.REGISTER), (axis.size - 1) // quotient.args[1].attrs["value"] + 2
+            axes[axis] = Axis(f"{axis.name}_block", [*lanes.digits, register(-(-count // lanes.size))])
+            low, high = reduce_min(Tile(quotient), axis), reduce_max(Tile(quotient), axis)
+            nodes[quotient] = node_of(minimum(low + iota(axes[axis]), high))
+            covered &= high - low < axes[axis].size
+    if not nodes:
+        return full(False, DType.bool), full(True, DType.bool)
+    for each in ir.ancestors([node]):
+        if any(arg in nodes for arg in each.args):
+            args, over = [nodes.get(arg, arg) for arg in each.args], tuple(axes.get(axis, axis) for axis in each.axes)
+            nodes[each] = current().emit(each.op, args, each.dtype, over, **each.attrs)
+    return covered & ~any_in_plane(~Tile(nodes[node])), ~covered | any_in_plane(Tile(nodes[node]))
+
+
+def _only_quotient(root: Node, axis: Axis) -> Node | None:
+    """The one division by a constant through which a value depends on an axis, if that is so."""
+    quotients, seen, waiting = set(), set(), [root]
+    while waiting:
+        node = waiting.pop()
+        if node in seen or axis not in node.axes:
+            continue
+        seen.add(node)
+        divides = node.op == "floordiv" and node.args[1].op == "const" and node.args[1].low > 1
+        if divides and len(node.axes) == 1 and node.dtype is DType.int32:
+            quotients.add(node)
+        elif (node.op in ir.ELEMENTWISE or node.op == "load") and any(axis in arg.axes for arg in node.args):
+            waiting += node.args
+        else:
+            return None
+    return quotients.pop() if len(quotients) == 1 else None
 
 
 _RULES = {

@@ -293,9 +293,7 @@ def _input_view(wanted: Input, tensor: torch.Tensor, device: torch.device, sizes
     if tensor.layout is not torch.strided:
         raise InvalidInput(f"{place}: kernels read dense tensors; got {tensor.layout}. Convert it with .to_dense().")
     if _name(tensor.dtype) not in COMPUTABLE:
-        raise InvalidInput(
-            f"{place}: kernels read dense tensors of {', '.join(COMPUTABLE)}; got {tensor.dtype}."
-        )
+        raise InvalidInput(f"{place}: kernels read dense tensors of {', '.join(COMPUTABLE)}; got {tensor.dtype}.")
     if wanted.kind != "any" and not (
         tensor.dtype is torch.bool if wanted.kind == "bool" else tensor.is_floating_point()
     ):

@@ -15,9 +15,9 @@ from attnkit.ops.alignment import warn_of_unequal_lengths
 from attnkit.ops.arrangement import DENSE, Arrangement
 from attnkit.ops.call import Call, View, check_tensors, describe_call
 from attnkit.ops.captures import Snapshot
+from attnkit.ops.input_shapes import check_input_shapes
 from attnkit.ops.modes import override
 from attnkit.ops.plan import Plan
-from attnkit.ops.reader_inputs import check_reader_inputs
 from attnkit.ops.recent import Recent
 from attnkit.ops.specialised import Specialised, Traced, specialise
 from attnkit.ops.storage import check_storage
@@ -176,7 +176,7 @@ def find_plan(
     captured = plan.specialised.captures.tensors(seen.roots) if plan else None
     if plan is None or captured is None or (captured and layout_of(captured) != plan.captured_layout):
         call = describe_call(blueprint, q, k, v, inputs, scale, wishes.dropout, arrangement)
-        check_reader_inputs(blueprint, call)
+        check_input_shapes(blueprint, call)
         if plan is None or captured is None:
             specialised = specialise(blueprint, seen, call.signature, q.device, call=call)
             captured = specialised.captures.tensors(seen.roots) or {}

@@ -44,7 +44,7 @@ def assert_accurate(
     """
     __tracebackhide__ = True
     blueprint, inputs = blueprint_of(attention), inputs or {}
-    dtype = _coarsest(blueprint, q.dtype)
+    dtype = _coarsest(blueprint, out.dtype if q.itemsize == 1 else q.dtype)
     with torch.no_grad():
         plain_out, plain_lse = reference(attention, q, k, v, inputs=inputs, scale=scale, dtype=dtype)
         if lse is not None and plain_lse is None:
@@ -55,6 +55,8 @@ def assert_accurate(
         for chunk in dense.chunks():
             piece = dense.piece(chunk)
             exact_out[chunk], out_floor[chunk] = piece.out, floors.of_output(dense, chunk, piece, dtype)
+            if q.itemsize == v.itemsize == 1 and v.is_floating_point():
+                out_floor[chunk] += floors.of_eight_bit_weights(dense, chunk, piece, v.dtype)
             if piece.lse is not None:
                 exact_lse[chunk], lse_floor[chunk] = piece.lse, floors.of_lse(dense, piece, dtype)
         tainted = _tainted(q, k, v, inputs)
@@ -144,7 +146,7 @@ def _gradients(results: Iterable[Tensor | None], upstream: Iterable[Tensor], sou
 def _coarsest(blueprint: Blueprint, dtype: torch.dtype) -> torch.dtype:
     """The tensors' dtype, unless the blueprint asks for less precision."""
     precisions = [each.precision for each in (blueprint, *dict(blueprint.target).values()) if each.precision]
-    forced = [torch_dtype(role) for each in precisions for role in attrs.astuple(each) if role is not None]
+    forced = [torch_dtype(role) for each in precisions for role in attrs.astuple(each) if role and role.bytes > 1]
     return max([dtype, *forced], key=lambda each: torch.finfo(each).eps)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from attnkit.targets import DType
 from attnkit.testing.dense import Chunk, Dense, Piece
 from attnkit.testing.dense_states import slopes
 from attnkit.testing.eager import evaluating
@@ -33,6 +34,15 @@ def of_output(dense: Dense, chunk: Chunk, piece: Piece, dtype: torch.dtype) -> T
     floor += (weights * _slack(dense, piece, dtype)) @ values
     floor = (dense.written(chunk, piece.summed + floor) - piece.out).abs()
     return floor + _roundings(dtype) * (piece.out.abs() + torch.finfo(dtype).tiny)
+
+
+def of_eight_bit_weights(dense: Dense, chunk: Chunk, piece: Piece, dtype: torch.dtype) -> Tensor:
+    """What rounding the weights to an 8-bit float may add: half a unit of each, or 2⁻¹⁷ of the row's largest."""
+    weights, kind = piece.weights.abs(), DType.of(dtype).float8
+    if kind is None or not weights.numel():
+        return torch.zeros_like(piece.out)
+    errors = torch.maximum(weights / 2 ** (kind.mantissa + 1), weights.amax(-1, keepdim=True) * 2.0**-17)
+    return (dense.written(chunk, piece.summed + errors * piece.visible @ piece.values.abs()) - piece.out).abs()
 
 
 def of_lse(dense: Dense, piece: Piece, dtype: torch.dtype) -> Tensor:

@@ -24,7 +24,7 @@ from attnkit.targets import DType
 Score = Callable[..., Any]
 """`(score, b, h, q_idx, kv_idx) -> score`."""
 MaskFunction = Callable[..., Any]
-"""`(b, h, q_idx, kv_idx) -> visible`."""
+"""`(b, h, q_idx, kv_idx) -> visible`. One that is constant over blocks may give their queries and keys as `block`."""
 Reader = Callable[..., Any]
 """`(load, b, h, token, column) -> value`, where `load(token, column)` reads the tensor, and gives zero outside it.
 
@@ -46,8 +46,6 @@ class Input:
     """If given, it must be a tensor that broadcasts to these, and it arrives broadcast."""
     kind: Literal["any", "bool", "float"] = "any"
     required: bool = True
-    groups: tuple[int, ...] | None = None
-    """For each of `dims`, how many neighbours share an element."""
 
 
 class Mask:

@@ -48,15 +48,12 @@ class _Cdna:
         # The 16-wide instructions halve the registers that a head takes.
         side = 32 if row_bytes <= 256 and not request.signature.few_queries else 16
         planes = 8 if row_bytes <= 512 and not request.signature.few_queries else 4
-        if request.coded("value") and 256 < row_bytes <= 512:  # four planes have the registers for the deeper instructions
+        if request.coded("value") and 256 < row_bytes <= 512:  # fp8's 16-wide instructions are too deep
             side, planes = 32, 4
+        # Narrow keys leave room in shared memory for more values than the registers can stage.
+        steps = (32, 16) if request.coded("key") and side == 16 else (64, 32, 16)
         fitting = [each for each in request.target.instructions if each.dtype is dtype and each.shape[0] == side]
-        choices = [
-            (each, columns)
-            for columns in (64, 32, 16)
-            for each in fitting
-            if each.shape[2] <= columns or dtype.bytes == 1
-        ]
+        choices = [(each, step) for step in steps for each in fitting if each.shape[2] <= step or request.coded("key")]
         for instruction, columns in choices:
             components = Implementation(
                 tile=MatrixTile(instruction.name),

@@ -65,6 +65,8 @@ class _Hopper:
             else 8
         )
         most = 128 if head <= 128 and produced else 96 if head <= 192 and produced else 80 if produced else 64
+        if request.coded("key") and head > 192 and not produced:  # shared memory has more room than the registers
+            most = 32
         if request.coded("value"):  # the output is held twice, since the instruction's sums are coarse
             most = 128 if head <= 64 else 64
         outputs: tuple[Place, ...] = ("shared", "registers")
