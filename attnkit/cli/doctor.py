@@ -21,14 +21,19 @@ from attnkit.cli.printing import json_text, print_columns, printable
 from attnkit.cli.workload import Tensors, Workload
 from attnkit.ops import modes
 from attnkit.ops.attention import Attention
+from attnkit.ops.quantisation import Quantised
+from attnkit.ops.sage import prepare, sage_attention
 from attnkit.ops.sequences import Paged
 from attnkit.runtime.compilers import toolchain
 from attnkit.runtime.executor import Executor
 from attnkit.runtime.hip import HipExecutor
 from attnkit.runtime.probes import Finding, Probe, probes_for
 from attnkit.targets import Target
+from attnkit.testing import reference
 
 _PAGE_SIZE = 16
+_SAGE_MODES = {"qk_int8": 2.0**-7, "all_fp8": 2.0**-5}
+"""The relative error that each is allowed, against its own decoded tensors."""
 
 
 class _Case(NamedTuple):
@@ -122,6 +127,8 @@ def _run_checks(executor: Executor, device: torch.device, report: _Report) -> No
     print("\nkernels, against float64")
     for case in _CASES:
         report.attempt(case.name, functools.partial(_attend, case, executor.target, device))
+    for mode in _SAGE_MODES if any(each.dtype.bytes == 1 for each in executor.target.instructions) else ():
+        report.attempt(f"Sage attention, {mode}", functools.partial(_sage, mode, executor.target, device))
 
 
 def _probe(probe: Probe, executor: Executor, device: torch.device) -> list[Finding]:
@@ -133,6 +140,17 @@ def _attend(case: _Case, target: Target, device: torch.device) -> list[Finding]:
     tensors = tensors.tracked() if case.backward else tensors
     output = (_on_pages if case.paged else training if case.backward else inference)(case.blueprint, tensors)()
     return [Finding(case.name, inaccuracy(output, case.blueprint, tensors))]
+
+
+def _sage(mode: str, target: Target, device: torch.device) -> list[Finding]:
+    tensors = Workload.of(_CAUSAL, _shape("bfloat16", 128), target).tensors().to(device)
+    given = prepare(tensors.q, tensors.k, tensors.v, mode, 128)
+    exact, _ = reference(_CAUSAL, *(x.dequantise() if isinstance(x, Quantised) else x.float() for x in given))
+    error = float((sage_attention(*given, causal=True) - exact).norm() / exact.norm())
+    failure = (
+        None if error <= _SAGE_MODES[mode] else f"it is {error:.1e} from float64, of {_SAGE_MODES[mode]:.0e} allowed"
+    )
+    return [Finding(f"Sage attention, {mode}", failure)]
 
 
 def _on_pages(blueprint: Blueprint, tensors: Tensors) -> Callable[[], torch.Tensor]:

@@ -48,6 +48,8 @@ class Scores:
     """`hide(tile, fill)` puts `fill` where keys are hidden. It costs nothing on tiles that have none."""
     total: Callable[[Tile], Tile]
     """`total(tile)` is the partial sum of a tile over the visible keys."""
+    factors: tuple[Tile, Tile] | None = None
+    """If it is set, a tile and a positive number for each row, whose product is `values`. A state may ignore it."""
 
 
 @attrs.frozen(kw_only=True, eq=False)

@@ -97,13 +97,12 @@ class _ForwardJob:
 
         def scores(products: Tile, step: Tile) -> Scores:
             site = rows.site.at(kv_idx=keys(step))
-            return self._walk.scores(site, step + self._skipped, scaled(products, step), config.keys)
+            return self._walk.scores(site, step + self._skipped, products, config.keys)
 
-        scaled = self._gains.of_products(rows.site, keys)
         work = StageWork(
             state=self._config.state,
             rows=rows,
-            scores=scores,
+            scores=self._gains.of_products(rows.site, keys, scores),
             thin=lambda weights, step: variant.thin(rows.site.at(kv_idx=keys(step)), weights, boosted=False),
             fields=stage.init_state(config, self._config.state, rows),
             query=query,

@@ -15,42 +15,46 @@ from attnkit.traits import Fields, Observation, Rows, RunningState, Scores, Site
 
 _COARSE_KEYS = 512
 """A coarse instruction sums this many keys before float32 takes over. It then loses at most 2⁻⁹ of their sum."""
+_Scoring = Callable[[Tile, Tile], Scores]
 
 
 class Gains:
     """The scales of one job. `variant` has in its own scale those that are one number for the whole job."""
 
     def __init__(self, variant: Variant, site: Site) -> None:
-        self.variant, self._site, self._left = variant, site, None
+        self.variant, self._site = variant, site
+        self._joint: Tile | None = None
         blocks = {role: gain_block(getattr(variant.blueprint, f"{role}_reader")) for role in ("query", "key", "value")}
         self._by_token = {role for role, block in blocks.items() if block and block[0] and variant.request.coded(role)}
         if variant.request.coded("key") and not self._by_token & {"query", "key"}:
-            joint = variant.scale * variant.gain("query", site) * variant.gain("key", site)
+            self._joint = variant.scale * variant.gain("query", site) * variant.gain("key", site)
             self.variant = copy.copy(variant)
-            # A state can fold only a moderate, positive scale into its exponent. It nearly always is one.
-            self.variant.scale = dsl.minimum(dsl.maximum(abs(joint), 2.0**-40), 2.0**40)
-            self._left = dsl.where(joint == self.variant.scale, 1, joint / self.variant.scale)
+            self.variant.scale = _foldable(self._joint)
 
-    def of_products(self, rows: Site, keys: Callable[[Tile], Tile]) -> Callable[[Tile, Tile], Tile]:
-        """What turns a step's products into Q·Kᵀ. `keys(step)` gives its tokens."""
-        variant, left = self.variant, self._left
+    def of_products(self, rows: Site, keys: Callable[[Tile], Tile], score: _Scoring) -> _Scoring:
+        """`score(products, step)`, for products that still lack their scales. `keys(step)` gives a step's tokens."""
+        variant, joint = self.variant, self._joint
         if not variant.request.coded("key"):
             gain = variant.gain("key", self._site)
             # `watch` keeps a gain of unknown sign out of the scale, which states fold.
-            return lambda products, step: products if dsl.known(gain) == 1 else dsl.watch(products * gain)
-        of_rows = 1 if left is not None else variant.gain("query", rows, rows.q_idx)
+            return score if dsl.known(gain) == 1 else lambda products, step: score(dsl.watch(products * gain), step)
+        if joint is not None:
+            return lambda products, step: score(_with_rest(products.to(variant.dtype), joint, variant.scale), step)
+        of_rows = variant.gain("query", rows, rows.q_idx)
 
-        def scaled(products: Tile, step: Tile) -> Tile:
-            result = Variable.of("products", products.to(variant.dtype))
-            if left is None:
-                of_keys = dsl.as_tile(variant.gain("key", self._site, keys(step)))
-                result.set(result.get() * of_rows * of_keys if of_keys.axes else result.get() * (of_keys * of_rows))
-            else:
-                with dsl.when(left != 1, rare=True):
-                    result.set(result.get() * left)
-            return result.get()
+        def by_blocks(products: Tile, step: Tile) -> Scores:
+            products = Variable.of("products", products.to(variant.dtype)).get()
+            of_keys = dsl.as_tile(variant.gain("key", self._site, keys(step)))
+            if of_keys.axes:
+                return score(dsl.watch(products * of_rows * of_keys), step)
+            gain = (of_keys * of_rows).broadcast(*rows.q_idx.axes)
+            if variant.blueprint.score or not variant.request.signature.positive_scale:
+                return score(dsl.watch(products * gain), step)
+            positive = _foldable(gain)
+            products = _with_rest(products, gain, positive)
+            return attrs.evolve(score(dsl.watch(products * positive), step), factors=(products, positive))
 
-        return scaled
+        return by_blocks
 
     def of_output(self, columns: Tile) -> dsl.Value:
         """What the finished sum of values must be multiplied by."""
@@ -79,7 +83,20 @@ class Gains:
             total.next_unit.set(unit)
             return weights * dsl.where(scales == 0, 0, scales / unit) if scales.axes else weights
 
-        return attrs.evolve(work, state=state, scores=scores, thin=thin, accumulator=total)  # type: ignore[arg-type]
+        return attrs.evolve(work, state=state, scores=scores, thin=thin, accumulator=total)
+
+
+def _foldable(gain: Tile) -> Tile:
+    """A state can fold only a moderate, positive factor into its exponent. A gain nearly always is one."""
+    return dsl.minimum(dsl.maximum(abs(gain), 2.0**-40), 2.0**40)
+
+
+def _with_rest(products: Tile, gain: Tile, folded: Tile) -> Tile:
+    """The products, times what there is to a gain beyond its foldable part."""
+    result = Variable.of("products", products)
+    with dsl.when(dsl.any_in_plane(gain != folded), rare=True):
+        result.set(result.get() * (gain / folded))
+    return result.get()
 
 
 class _SumInParts(Variable):

@@ -14,6 +14,8 @@ from attnkit.targets import DType, Target
 
 _SMALLEST_SCALE = 2.0**-126
 """The inverse of a smaller one would overflow, so those codes are zero."""
+_WHOLE = 1.5 * 2.0**23
+"""In a sum with this the last place is worth 1, so the adder rounds to the nearest whole number."""
 
 
 @attrs.frozen(kw_only=True)
@@ -77,9 +79,9 @@ def quantise_kernel(target: Target, job: Quantising) -> dsl.Kernel:
         for first in dsl.loop(start, end, job.rows):
             token = first + dsl.iota(tokens)
             value = dsl.where(usable, dsl.minimum(dsl.maximum(read(token) * inverse, -top), top), 0)
-            if job.codes.float8 and held is DType.int8:
+            if not job.codes.float8:
+                value = value + _WHOLE - _WHOLE
+            elif held is DType.int8:
                 value = float8.encode(value, job.codes.name)
-            codes.store(
-                value if job.codes.float8 else value.round(), *at, token, column, where=token < end, bounded=(3,)
-            )
+            codes.store(value, *at, token, column, where=token < end, bounded=(3,))
     return kernel

@@ -47,8 +47,10 @@ class Softmax:
         return {"top": nothing, "limit": nothing, "shift": rows.full(0), "total": rows.full(0, partial=True)}
 
     def observe(self, rows: Rows, state: Fields, scores: Scores) -> Observation:
-        values = dsl.Variable.of("values", scores.hide(scores.values, -math.inf))
-        highest = dsl.reduce_max(values.get(), rows.keys, partial=True)
+        tile, gain = scores.factors or (scores.values, 1)
+        values = dsl.Variable.of("values", scores.hide(tile, -math.inf))
+        left = dsl.Variable.of("gain", gain) if scores.factors else None
+        highest = dsl.reduce_max(values.get(), rows.keys, partial=True) * gain
         changed = dsl.any_in_plane(highest > state["limit"])
         fields = {name: dsl.Variable.of(name, value) for name, value in state.items()}
         correction = dsl.Variable.of("correction", rows.full(1))
@@ -60,16 +62,24 @@ class Softmax:
                 fields[name].set(value)
             offset = _offset(moved)
             with dsl.when(dsl.any_in_plane(offset != 0), rare=True):
+                if left:  # rounded as `highest` was, so that the subtraction is exact
+                    values.set(values.get() * gain)
+                    left.set(1)
                 values.set(values.get() - offset)
         return Observation(
             state={name: field.get() for name, field in fields.items()},
-            scores=attrs.evolve(scores, values=values.get()),
+            scores=attrs.evolve(
+                scores,
+                values=values.get() * (left.get() if left else 1),
+                factors=(values.get(), left.get()) if left else None,
+            ),
             correction=correction.get(),
             changed=changed,
         )
 
     def weights(self, rows: Rows, state: Fields, scores: Scores) -> tuple[Fields, Tile]:
-        weights = dsl.exp2(scores.values * _rate(rows) - state["shift"])
+        tile, gain = scores.factors or (scores.values, 1)
+        weights = dsl.exp2(tile * (_rate(rows) * gain) - state["shift"])
         return {**state, "total": state["total"] + dsl.reduce_sum(weights, rows.keys, partial=True)}, weights
 
     def merge(self, rows: Rows, near: Fields, far: Fields) -> tuple[Fields, Tile, Tile]:

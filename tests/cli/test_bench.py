@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from typer.testing import CliRunner
 
 import attnkit as ak
-from attnkit.cli.bench import multi_token, scale, throughput, timing, variants
+from attnkit.cli.bench import multi_token, quantised, scale, throughput, timing, variants
 from attnkit.cli.bench.command import bench
 from attnkit.cli.bench.contest import Contender, contest
 from attnkit.cli.bench.memory import extra_bytes
@@ -58,6 +58,16 @@ def test_bad_arguments_are_refused_before_anything_runs(run, arguments):
     result, rows = run(*arguments)
     assert (result.exit_code, rows) == (2, None)
     assert arguments[-1] in result.output
+
+
+def test_quantised_and_sparse_results_are_checked_and_timed(run, monkeypatch):
+    monkeypatch.setattr(quantised, "_MODES", ["qk_int8"])
+    monkeypatch.setattr(variants, "_DENSITIES", [0.5])
+    monkeypatch.setattr(variants, "_flex", lambda formula, settings: Contender("Flex", scaled_dot_product_attention))
+    with ak.interpret():
+        result, rows = run("quantised", "sparse")
+    assert result.exit_code == 0
+    assert [set(row["ratios"]) for row in rows] == [{"with quantising", "unquantised", "SDPA"}] * 2 + [{"Flex"}, set()]
 
 
 def test_a_gemm_is_checked_before_it_is_timed(run, monkeypatch):

@@ -2,9 +2,12 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
+import attnkit as ak
 from attnkit.cli import doctor
 from attnkit.ops.modes import running_on
+from attnkit.targets import get_target
 from tests.runtime.simulated_hip import exchange_operands, install
 
 SMALL = doctor._Case("small", doctor._CAUSAL, doctor._shape("bfloat16", 16, 40, 48), paged=True)
@@ -17,6 +20,7 @@ def report():
 @pytest.fixture
 def runtime(clang, monkeypatch):
     monkeypatch.setattr(doctor, "_CASES", (SMALL,))
+    monkeypatch.setattr(doctor, "_SAGE_MODES", {})
     runtime = install(monkeypatch)
     with running_on(runtime.executor()):
         yield runtime
@@ -50,7 +54,16 @@ def test_the_report_names_the_check_under_way_in_case_the_process_dies(attnkit, 
 def test_a_failing_launch_does_not_stop_the_other_checks(attnkit, runtime):
     runtime.launch_status = 400
     assert attnkit("doctor --device cpu").status == 1
-    assert [("error 400" in each["failure"]) for each in report()["checks"]] == [True] * 5
+    assert [("error 400" in each["failure"]) for each in report()["checks"]] == [True] * 6
+
+
+@pytest.mark.parametrize(("mode", "allowed"), doctor._SAGE_MODES.items())
+def test_sage_attention_is_checked_against_its_own_codes(mode, allowed, monkeypatch):
+    with ak.interpret("gfx950"):
+        assert doctor._sage(mode, get_target("gfx950"), torch.device("cpu"))[0].mismatch is None
+        attend = doctor.sage_attention
+        monkeypatch.setattr(doctor, "sage_attention", lambda *x, **options: attend(*x, **options) * (1 + 2 * allowed))
+        assert "from float64" in doctor._sage(mode, get_target("gfx950"), torch.device("cpu"))[0].mismatch
 
 
 def test_a_device_that_cannot_be_reached_still_gets_a_report(attnkit, monkeypatch):

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import attnkit as ak
+from attnkit.ops.sage import MODES
 from attnkit.runtime.compilers import toolchain
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "real_activations.py"))
@@ -52,3 +53,12 @@ def test_saved_tensors_need_no_model_and_no_clang(tmp_path, capsys, monkeypatch)
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(SystemExit, match="absent"):
         EXAMPLE["main"](["--load", str(tmp_path / "absent.safetensors")])
+
+
+def test_sage_errors_are_listed_for_every_mode(tmp_path, capsys):
+    generator = torch.Generator().manual_seed(0)
+    save_file({name: torch.randn(2, 2, 20, 16, generator=generator).half() for name in "qkv"}, tmp_path / "saved")
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sage_errors.py"))
+    example["main"]([str(tmp_path / "saved"), "--target", "gfx942"])
+    means = {line.split()[0]: float(line.split()[-4][:-1]) for line in capsys.readouterr().out.splitlines()}
+    assert set(MODES) < means.keys() and means["kv_16bit"] < means["qk_int8"] < means["all_fp8"] < means["kv_int4"] < 20

@@ -130,9 +130,10 @@ def test_a_long_tail_beside_a_sink_keeps_its_weight(quick):
     assert (out.float() - 0.5).abs().max() <= 2.0**-8
 
 
-@pytest.mark.parametrize("gain", [0.0, -0.03, 1e-15, 3e4])
-def test_any_scale_is_honoured(quick, gain):
-    tensors, fields = coded(quick, [native(quick)] * 3, ["tensor"] * 3, 20, 200)
+@pytest.mark.parametrize("gain", [0.0, -0.03, 1e-15, 3e4, 1e20])
+@pytest.mark.parametrize("grouping", ["tensor", "block"])
+def test_any_scale_is_honoured(quick, gain, grouping):
+    tensors, fields = coded(quick, [torch.int8, torch.int8, native(quick)], [grouping] * 3, 20, 200)
     fields["inputs"]["query"].fill_(gain)
     attend, inputs = ak.Attention(**{name: x for name, x in fields.items() if name != "inputs"}), fields["inputs"]
     out = attend(*tensors, inputs=inputs)

@@ -163,5 +163,5 @@ def test_bad_readers_are_refused(build, message):
 def test_scales_of_the_wrong_rank_are_refused():
     q, cache = torch.zeros(1, 2, 1, 16), torch.zeros(1, 4, 2, 16, dtype=torch.int8)
     inputs, paged = {"k_scale": torch.ones(2), "v_scale": torch.ones(2)}, ak.Paged(None, indices([3], "cpu"))
-    with ak.interpret(), pytest.raises(ak.AttnkitError, match=r"takes \[slots, heads\]; got 1 dimensions"):
+    with ak.interpret(), pytest.raises(ak.AttnkitError, match=r"takes \[slots: 4, heads: 2\]; got the shape \[2\]"):
         scaled(per="slot")(q, cache, cache, sequences=paged, inputs=inputs)

@@ -86,13 +86,8 @@ class Cuda:
         )
         return f"{name}({', '.join(floats)})"
 
-    def select_bytes(self, low: str, high: str, places: Sequence[str]) -> str:
-        self.code.helper(
-            "ak_bytes",
-            "AK_DEVICE u32 ak_bytes(u32 a, u32 b, int i, int j, int k, int l) {\n"
-            "  return __byte_perm(a, b, i | j << 4 | k << 8 | l << 12);\n}",
-        )
-        return f"ak_bytes({low}, {high}, {', '.join(places)})"
+    def select_bytes(self, low: str, high: str, places: Sequence[int]) -> str:
+        return f"__byte_perm({low}, {high}, 0x{''.join(map(str, reversed(places)))})"
 
     def widen(self, dtype: DType, word: str, half: str) -> str:
         body = "return ak_float(half ? word & 0xffff0000 : word << 16);"

@@ -61,7 +61,7 @@ class Dialect(Protocol):
     def pack_bytes(self, dtype: DType, floats: Sequence[str]) -> str:
         """Four floats rounded into one word of 8-bit floats."""
 
-    def select_bytes(self, low: str, high: str, places: Sequence[str]) -> str:
+    def select_bytes(self, low: str, high: str, places: Sequence[int]) -> str:
         """A word made of four of the eight bytes of two words."""
 
     def widen(self, dtype: DType, word: str, half: str) -> str:

@@ -158,13 +158,8 @@ class Hip:
         )
         return f"{name}({', '.join(floats)})"
 
-    def select_bytes(self, low: str, high: str, places: Sequence[str]) -> str:
-        self.code.helper(
-            "ak_bytes",
-            "AK_DEVICE u32 ak_bytes(u32 a, u32 b, int i, int j, int k, int l) {\n"
-            "  return __builtin_amdgcn_perm(b, a, i | j << 8 | k << 16 | l << 24);\n}",
-        )
-        return f"ak_bytes({low}, {high}, {', '.join(places)})"
+    def select_bytes(self, low: str, high: str, places: Sequence[int]) -> str:
+        return f"__builtin_amdgcn_perm({high}, {low}, 0x{bytes(reversed(places)).hex()})"
 
     def widen(self, dtype: DType, word: str, half: str) -> str:
         value = "ak_float(half ? word & 0xffff0000 : word << 16)"

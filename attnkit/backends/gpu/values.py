@@ -142,7 +142,7 @@ class Values:
         if isinstance(source, Node) and source not in self.storage:
             return self._compute_bytes(source, indices)
         storage = self.storage[source] if isinstance(source, Node) else source
-        if storage.per_word < 4 or len(indices) < 4:
+        if storage.per_word < 4 or len(indices) < 4 or not all(storage.slot(each).isdigit() for each in indices):
             return _joined([self.stored_element(storage, index) for index in indices])
         if storage.is_word(*indices):
             return storage.entry(indices[0])
@@ -150,9 +150,9 @@ class Values:
         # takes eight instructions.
         halves = []
         for low, high in (indices[:2], indices[2:]):
-            a, b = f"({storage.slot(low)})", f"({storage.slot(high)})"
-            places = [f"{a} & 2", f"4 + ({b} ^ {a} & 1)", f"{a} | 1", f"4 + ({b} ^ ~{a} & 1)"]
-            halves += [self.dialect.select_bytes(storage.entry(low), storage.entry(high), places), f"{a} & 1"]
+            a, b = int(storage.slot(low)), int(storage.slot(high))
+            places = [a & 2, 4 + (b ^ a & 1), a | 1, 4 + (b ^ ~a & 1)]
+            halves += [self.dialect.select_bytes(storage.entry(low), storage.entry(high), places), str(a & 1)]
         return f"ak_permute({', '.join(halves)})"
 
     def _compute_bytes(self, node: Node, indices: Sequence[Index]) -> str:

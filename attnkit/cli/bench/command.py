@@ -20,6 +20,8 @@ class Suite(enum.StrEnum):
     VARIANTS = "variants"
     DECODE = "decode"
     PREFILL = "prefill"
+    QUANTISED = "quantised"
+    SPARSE = "sparse"
     GEMM = "gemm"
     MULTI_TOKEN = "multi-token"
     MODEL = "model"

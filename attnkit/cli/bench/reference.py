@@ -53,11 +53,17 @@ class Formula:
         return self.weights(scores) @ v
 
 
-def check(formula: Formula, tensors: Tensors, results: Sequence[Tensor], last_rows: int | None = None) -> None:
+def check(
+    formula: Formula,
+    tensors: Tensors,
+    results: Sequence[Tensor],
+    last_rows: int | None = None,
+    limit: float | None = None,
+) -> None:
     """Raise `WrongResult` unless the output, and dQ, dK and dV if they follow it, are right.
 
     The slice is the last sequence's last key head, with its query heads. `last_rows` narrows it to those queries,
-    which leaves dK and dV checked only for being finite.
+    which leaves dK and dV checked only for being finite. `limit` replaces the relative error that a dtype is allowed.
     """
     names = ("the output", "dQ", "dK", "dV")
     for name, result in zip(names, results, strict=False):
@@ -67,8 +73,8 @@ def check(formula: Formula, tensors: Tensors, results: Sequence[Tensor], last_ro
     expected = _expected(formula, tensors, first, gradients=len(results) > 1)
     for name, result, wanted in zip(names[: 2 if first else 4], results, expected, strict=False):
         error = _worst_error(result.detach()[-1, -len(wanted) :, first:], wanted[:, first:])
-        if not error <= _TOLERANCE[result.dtype]:
-            raise WrongResult(f"{name} is {error:.1e} from float64; the limit is {_TOLERANCE[result.dtype]:.0e}")
+        if not error <= (allowed := limit or _TOLERANCE[result.dtype]):
+            raise WrongResult(f"{name} is {error:.1e} from float64; the limit is {allowed:.0e}")
 
 
 def _chunks(index: Tensor, first: int = 0) -> Iterator[slice]:

@@ -4,7 +4,19 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from attnkit.cli.bench import amd, gemm, latency, memory, model, multi_token, scale, serving, throughput, variants
+from attnkit.cli.bench import (
+    amd,
+    gemm,
+    latency,
+    memory,
+    model,
+    multi_token,
+    quantised,
+    scale,
+    serving,
+    throughput,
+    variants,
+)
 from attnkit.cli.bench.command import Suite
 from attnkit.cli.bench.report import Report, Row
 from attnkit.cli.bench.settings import Settings
@@ -17,6 +29,8 @@ _SUITES: dict[Suite, tuple[Callable[[Settings], Iterator[Row]], str]] = {
     Suite.VARIANTS: (variants.variants, "{rate}, user functions; Flex's block mask is built outside its time"),
     Suite.DECODE: (serving.decode, "GB/s of keys and values; an fp8 cache counts as its unquantised size"),
     Suite.PREFILL: (serving.prefill, "{rate}, causal"),
+    Suite.QUANTISED: (quantised.quantised, "{rate}, forward from codes and scales"),
+    Suite.SPARSE: (variants.block_sparse, "{rate} of selected blocks; Flex's block mask is built outside its time"),
     Suite.GEMM: (gemm.gemm, "{rate}, M x N x K, beside torch.matmul"),
     Suite.MULTI_TOKEN: (multi_token.multi_token, "millions of visible scores a second, of 16 channels"),
     Suite.MODEL: (model.model, "tokens/s by the wall clock, in Transformers, with random weights"),

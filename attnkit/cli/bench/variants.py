@@ -10,9 +10,12 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 
 import attnkit as ak
 from attnkit.cli.bench.contest import Contender, contest
-from attnkit.cli.bench.reference import Formula, causal
+from attnkit.cli.bench.reference import Formula, Mask, causal
 from attnkit.cli.bench.report import OURS, Row
 from attnkit.cli.bench.settings import Settings
+from attnkit.components import BlockSparse
+
+_BLOCK, _DENSITIES = 128, (0.1, 0.25, 0.5)
 
 
 def formulas(settings: Settings) -> dict[str, Formula]:
@@ -44,19 +47,43 @@ def formulas(settings: Settings) -> dict[str, Formula]:
 
 
 def variants(settings: Settings) -> Iterator[Row]:
-    """Both passes of each variant. FlexAttention has no backward pass on the CPU, so there ours stands alone."""
+    """Both passes of each variant."""
+    for name, formula in formulas(settings).items():
+        ours = Contender(OURS, ak.Attention(score=formula.score, mask=formula.mask), formula)
+        yield from _both_passes(name, ours, formula, settings)
+
+
+def block_sparse(settings: Settings) -> Iterator[Row]:
+    """A random pattern of blocks, whose diagonal is selected. The rate stays level if time follows density."""
     shape = settings.shapes.variant
-    # Timing a backward pass alone repeats it on one graph, which donated buffers forbid.
-    with config.patch(donated_buffer=False):
-        for name, formula in formulas(settings).items():
-            ours = Contender(OURS, ak.Attention(score=formula.score, mask=formula.mask), formula)
-            peer, flops = _flex(formula, settings), formula.flops(shape, settings.device)
-            for direction, backward in (("forward", False), ("backward", True)):
-                row = Row(f"{shape} {name} {direction}", direction)
-                # On a GPU both sides time training's forward pass, which spares Flex a second graph for inference.
-                tensors = settings.tensors(shape, row.case, training=settings.gpu or backward)
-                contenders = [ours] if backward and not settings.gpu else [ours, peer]
-                yield contest(row, contenders, tensors, flops, backward, settings)
+    count = -(-shape.length // _BLOCK)
+    draws = torch.rand(count, count, generator=torch.Generator().manual_seed(0)).fill_diagonal_(-1)
+    ranks = draws.flatten().argsort().argsort().view(count, count).to(settings.device)
+    attend = ak.Attention(mask=BlockSparse(_BLOCK))
+    for density in _DENSITIES:
+        blocks = ranks < max(round(density * count**2), count)
+        formula = Formula(mask=_selecting(blocks))
+        ours = Contender(OURS, functools.partial(attend, inputs={"blocks": blocks}), formula)
+        yield from _both_passes(f"{density:.0%} of blocks of {_BLOCK}", ours, formula, settings)
+
+
+def _selecting(blocks: Tensor) -> Mask:
+    return lambda b, h, q_idx, kv_idx: blocks[q_idx // _BLOCK, kv_idx // _BLOCK]
+
+
+def _both_passes(name: str, ours: Contender, formula: Formula, settings: Settings) -> Iterator[Row]:
+    """FlexAttention has no backward pass on the CPU, so there ours stands alone."""
+    shape = settings.shapes.variant
+    peer, flops = _flex(formula, settings), formula.flops(shape, settings.device)
+    for direction, backward in (("forward", False), ("backward", True)):
+        row = Row(f"{shape} {name} {direction}", direction)
+        # On a GPU both sides time training's forward pass, which spares Flex a second graph for inference.
+        tensors = settings.tensors(shape, row.case, training=settings.gpu or backward)
+        contenders = [ours] if backward and not settings.gpu else [ours, peer]
+        # Timing a backward pass alone repeats it on one graph, which donated buffers forbid.
+        with config.patch(donated_buffer=False):
+            row = contest(row, contenders, tensors, flops, backward, settings)
+        yield row
 
 
 def _flex(formula: Formula, settings: Settings) -> Contender:

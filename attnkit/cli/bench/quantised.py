@@ -1,0 +1,42 @@
+"""Attention on 8-bit matrix instructions, with and without the time to quantise, beside unquantised peers."""
+
+import functools
+from collections.abc import Iterator
+
+from attnkit.cli.bench import reference
+from attnkit.cli.bench.contest import warm_calls
+from attnkit.cli.bench.peers import sdpa_peers
+from attnkit.cli.bench.report import OURS, Row
+from attnkit.cli.bench.settings import Settings, Tensors
+from attnkit.cli.bench.throughput import ours
+from attnkit.cli.bench.timing import median_seconds
+from attnkit.ops.quantisation import Quantised
+from attnkit.ops.sage import prepare, sage_attention
+
+_MODES = ("all_fp8", "qk_int8", "qk_int8_pv_fp8")
+_BLOCK = 128
+_FP8_WEIGHTS_LIMIT = 5e-2
+
+
+def quantised(settings: Settings) -> Iterator[Row]:
+    """Each result is checked against float64 attention over the same codes and scales."""
+    shape = settings.shapes.variant
+    for mode in _MODES:
+        for causal in (False, True):
+            row = Row(f"{shape} {mode} {'causal' if causal else 'full'}", mode)
+            tensors = settings.tensors(shape, row.case, training=False)
+            formula = reference.Formula(mask=reference.causal if causal else None)
+            calls = {}
+            with row.attempt(OURS):
+                given = prepare(*tensors[:3], mode, _BLOCK)
+                exact = Tensors(*(x.dequantise() if isinstance(x, Quantised) else x for x in given), tensors.upstream)
+                limit = _FP8_WEIGHTS_LIMIT if settings.gpu and "fp8" in mode else None
+                for name, operands in (OURS, given), ("with quantising", tensors[:3]):
+                    call = functools.partial(sage_attention, *operands, mode=mode, block=_BLOCK, causal=causal)
+                    reference.check(formula, exact, [call()], limit=limit)
+                    calls[name] = call
+            unquantised = [ours(causal, name="unquantised"), *sdpa_peers(settings, causal)]
+            seconds = median_seconds(calls | warm_calls(row, unquantised, tensors, backward=False), settings)
+            flops = formula.flops(shape, settings.device)
+            row.figures = {name: settings.rate(flops, each) for name, each in seconds.items()}
+            yield row.compared()
