@@ -1,27 +1,90 @@
-"""The Python blocks of these pages run, in order."""
+"""Every block of Python, and every blueprint, in the manual works, and every link leads somewhere."""
 
+import contextlib
+import os
 import re
+import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+import attnkit as ak
 
-@pytest.mark.parametrize(
-    ("page", "defines"),
-    [
-        ("README.md", "program"),
-        ("docs/components.md", "stage"),
-        ("docs/gemm.md", "y"),
-        ("docs/multi-token-attention.md", "weights"),
-        ("docs/tutorial.md", "program"),
-        ("docs/variants.md", "Retention"),
-    ],
-)
-def test_a_page_runs(page, defines, clang, tmp_path, monkeypatch):
-    text = (Path(__file__).parents[1] / page).read_text(encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page for page in [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]}
+# These need processes or a model, or are run by a test that looks at their results too.
+SPECIAL = {"context-parallelism.md", "transformers.md", "serving.md", "testing.md"}
+
+
+def blocks(name, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[name].read_text(encoding="utf-8"), re.DOTALL)
+
+
+def run(name):
     torch.manual_seed(0)
     names = {"__name__": "manual"}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
-    assert defines in names
+    exec(compile("\n".join(blocks(name)), name, "exec"), names)
+    return names
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name) and name not in SPECIAL])
+def test_a_page_runs(name, clang, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("gemma2.toml").write_text(blocks("blueprints.md", "toml")[0])
+    with ak.interpret() if name.startswith("migrating") else contextlib.nullcontext():
+        assert len(run(name)) > 3
+
+
+def test_the_page_on_transformers_runs():
+    pytest.importorskip("transformers")
+    try:
+        with ak.interpret():
+            logits = run("transformers.md")["logits"]
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    assert logits.isfinite().all()
+
+
+def test_the_ring_script_runs_under_torchrun(tmp_path):
+    script = tmp_path / "ring.py"
+    script.write_text(blocks("context-parallelism.md")[0].replace("8192", "128"))
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(
+        [*command, "--nproc-per-node", "2", script], env=environment, capture_output=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr.decode()
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "toml")])
+def test_a_page_s_blueprints_load(name, tmp_path):
+    for text in blocks(name, "toml"):
+        (tmp_path / "page.toml").write_text(text)
+        assert ak.Blueprint.load(tmp_path / "page.toml") != ak.Blueprint()
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_to_files_and_headings(name):
+    prose = re.sub(r"```.*?```|`[^`\n]*\]\([^`\n]*`", "", PAGES[name].read_text(encoding="utf-8"), flags=re.DOTALL)
+    for path, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = PAGES[name].parent / path if path else PAGES[name]
+        assert target.exists(), path
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], path
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES["README.md"].read_text(encoding="utf-8")
+    assert [name for name in PAGES if name != "README.md" and f"{name})" not in readme] == []
+
+
+def test_the_chart_shows_the_figures_of_the_benchmarks_page():
+    pytest.importorskip("matplotlib")
+    panels = runpy.run_path(str(ROOT / "scripts" / "chart.py"))["panels"]().values()
+    figures = [f"{value:g}" for _, series in panels for values in series.values() for value in values]
+    labels = re.findall(r"font-size: 7px[^>]*>(\d+)<|font: 7px[^>]*>(\d+)<", (ROOT / "docs" / "speed.svg").read_text())
+    assert ["".join(each) for each in labels] == figures

@@ -26,7 +26,7 @@ MODES: Mapping[str, Mapping[str, tuple[Any, Per]]] = {
     "all_fp8": {"q": ("fp8", "head"), "k": ("fp8", "head"), "v": ("fp8", "head")},
     "kv_16bit": {},
     "kv_fp8": {"k": ("fp8", "head"), "v": ("fp8", "head")},
-    "kv_int8": {"k": ("codebook8", "block"), "v": ("codebook8", "block")},
+    "kv_int8": {"k": ("codebook8", "channel"), "v": ("codebook8", "block")},
     "kv_int4": {"k": ("codebook4", "channel"), "v": ("codebook4", "block")},
 }
 """The format of each tensor that a mode quantises, and what shares a scale."""

@@ -16,7 +16,7 @@ from attnkit._errors import InvalidInput
 
 _SCORES = 32 * 64
 _FLOPS = 2 * _SCORES * (128 + 128)
-_MAX_PATHS = 2_000_000
+_MAX_PATHS = 20_000
 _KIND = re.compile(
     r"(?P<matrix>v_mfma|v_wmma)|(?P<exponential>v_exp)|(?P<vector>v_)|(?P<shared>ds_)|(?P<scratch>scratch_)"
     r"|(?P<global_memory>buffer_|global_|flat_)|(?P<barrier>s_barrier)"

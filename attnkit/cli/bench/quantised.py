@@ -29,7 +29,8 @@ def quantised(settings: Settings) -> Iterator[Row]:
             calls = {}
             with row.attempt(OURS):
                 given = prepare(*tensors[:3], mode, _BLOCK)
-                exact = Tensors(*(x.dequantise() if isinstance(x, Quantised) else x for x in given), tensors.upstream)
+                q, k, v = (x.dequantise() if isinstance(x, Quantised) else x for x in given)
+                exact = Tensors(q, k, v, tensors.upstream)
                 limit = _FP8_WEIGHTS_LIMIT if settings.gpu and "fp8" in mode else None
                 for name, operands in (OURS, given), ("with quantising", tensors[:3]):
                     call = functools.partial(sage_attention, *operands, mode=mode, block=_BLOCK, causal=causal)
