@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -90,9 +89,14 @@ def _summed(total: torch.Tensor) -> torch.Tensor:
     return torch.where(total[..., -1] == 0, (total[..., :-1] * exponents.exp2()).sum(-1), torch.nan)
 
 
-@functools.lru_cache(maxsize=256)
-def _facts(shape: tuple[int, ...], strides: tuple[int, ...], address: int, dtype: DType) -> tuple[bool, bool]:
-    return row_facts([View(shape, strides)], [address], dtype)
+def _is_readable(forward: ForwardPlan, d_output: torch.Tensor) -> bool:
+    """Whether the kernels can take an upstream gradient as it is laid out."""
+    key, signature = (d_output.stride(), d_output.data_ptr() % 16), forward.call.signature
+    if (known := forward.backward_plans.get(key)) is None:
+        aligned, narrow = row_facts([View.of(d_output)], [d_output.data_ptr()], signature.dtype)
+        readable = d_output.stride(3) == 1 and aligned >= signature.aligned and narrow >= signature.narrow
+        known = forward.backward_plans.keep(key, readable)
+    return known
 
 
 def run_backward(
@@ -105,16 +109,15 @@ def run_backward(
     **further: torch.Tensor,
 ) -> list[torch.Tensor | None]:
     """Find the plan for these upstream gradients, and run it. `further` are tensors that the state declares."""
-    output, signature, view = results[0], forward.call.signature, forward.views["output"]
+    output, view = results[0], forward.views["output"]
     if not view.shape[1]:  # kernels take each head of k to have at least one of q
         return [torch.zeros_like(each) if each.is_floating_point() else None for each in operands]
     if d_output is None:
         d_output = torch.zeros_like(output)
-    if (strides := d_output.stride()) != view.strides or d_output.data_ptr() % 16:
-        aligned, narrow = _facts(view.shape, strides, d_output.data_ptr() % 16, signature.dtype)
-        if strides[3] != 1 or aligned < signature.aligned or narrow < signature.narrow:
-            d_output = torch.empty_like(output).copy_(d_output)
-            strides = d_output.stride()
+    strides = d_output.stride()
+    if (strides != view.strides or d_output.data_ptr() % 16) and not _is_readable(forward, d_output):
+        d_output = torch.empty_like(output).copy_(d_output)
+        strides = d_output.stride()
     key = runnable, strides, None if d_lse is None else d_lse.stride(), layout_of(further) if further else ()
     plan = forward.backward_plans.get(key)
     if plan is None:
