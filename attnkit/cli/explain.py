@@ -1,9 +1,11 @@
 """`attnkit explain`."""
 
+import contextlib
+
 import attrs
 import torch
 
-from attnkit._errors import InvalidInput
+from attnkit._errors import AttnkitError, InvalidInput
 from attnkit.blueprint import Blueprint, Implementation
 from attnkit.blueprint.blueprint import forced_for
 from attnkit.blueprint.expansion import expand, make_request
@@ -30,7 +32,10 @@ def explain(blueprint: Blueprint, shape: Shape, target_name: str | None, determi
     target = choose_target(target_name)
     workload = Workload.of(blueprint, shape, target)
     signature, forced = call_of(workload.problem, blueprint).signature, forced_for(blueprint, target.name)
-    rows = _standings(make_request(target, signature, forced.precision), forced, blueprint, "attention")
+    request = make_request(target, signature, forced.precision)
+    with contextlib.suppress(AttnkitError):  # quantised tensors may settle on narrower roles
+        request = expand(blueprint, target, signature).request
+    rows = _standings(request, forced, blueprint, "attention")
     print(f"{title(blueprint)} on {target}, for {'determinism' if blueprint.deterministic else 'speed'}: {workload}")
     print_columns(rows)
     expand(blueprint, target, signature)

@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import attrs
-import torch
 
 from attnkit.blueprint import Blueprint, Config
 from attnkit.components.kernels.append import Appended, append_kernel
 from attnkit.dsl import Kernel
-from attnkit.ops.autograd import is_reproducible
 from attnkit.ops.call import Call
 from attnkit.ops.captures import Hooks
-from attnkit.ops.problem import Problem, call_of
-from attnkit.ops.specialised import Traced
+from attnkit.ops.problem import Problem
+from attnkit.ops.program import TracedProblem
 from attnkit.targets import Target
 
 
@@ -29,19 +27,15 @@ class Passes:
 
     @classmethod
     def trace(cls, blueprint: Blueprint, problem: Problem, target: Target) -> Passes:
-        roots, call = Hooks(blueprint).snapshot().roots, call_of(problem, blueprint, blueprint.dropout > 0)
-        traced = Traced(blueprint, roots, call.signature, target, roots[0].device if roots else torch.device("cpu"))
-        kernels: dict[str, Sequence[Kernel]] = {"forward": traced.kernels}
-        if problem.backward:
-            others = {f"input_{name}": x for name, x in problem.inputs.items()} | (traced.captures.tensors(roots) or {})
-            wanted = {"query", "key", "value", *(name for name, x in others.items() if getattr(x, "requires_grad", 0))}
-            kernels["backward"] = traced.backward_kernels(
-                blueprint, roots, frozenset(wanted), is_reproducible(blueprint)
-            )
+        traced = TracedProblem(blueprint, Hooks(blueprint).snapshot().roots, problem, target, blueprint.dropout > 0)
+        call = traced.call
+        kernels: dict[str, Sequence[Kernel]] = {"forward": traced.forward.kernels}
+        if traced.backward is not None:
+            kernels["backward"] = traced.backward
         if problem.sequences == "paged":
             parts = _appended("k", "key", call), _appended("v", "value", call)
             kernels["append"] = [append_kernel(target, parts, packed=True, paged=True)]
-        return cls(traced.config, call, kernels)
+        return cls(traced.forward.config, call, kernels)
 
 
 def _appended(name: str, role: str, call: Call) -> Appended:

@@ -16,10 +16,10 @@ from attnkit.components.kernels.blocks import Blocks
 from attnkit.components.kernels.variant import Variant
 from attnkit.components.kernels.walk import Walk
 from attnkit.layout import Axis, Owner, register
-from attnkit.ops.call import View
 from attnkit.ops.captures import Captures, Hooks
 from attnkit.ops.plan import Plan, Runnable
 from attnkit.ops.problem import call_of
+from attnkit.ops.views import View
 from attnkit.runtime import interpreter
 from attnkit.targets import DType, Target
 

@@ -14,7 +14,7 @@ from attnkit.blueprint import Blueprint
 from attnkit.blueprint.blueprint import inputs_of
 from attnkit.cli.options import Shape
 from attnkit.cli.tensor_files import read_tensors
-from attnkit.ops.call import check_tensors
+from attnkit.ops.call import check_tensors, result_dtype
 from attnkit.ops.problem import Problem, call_of
 from attnkit.targets import DType, Target
 from attnkit.traits import Input
@@ -54,7 +54,7 @@ class Workload:
     def of(cls, blueprint: Blueprint, shape: Shape, target: Target, *, heads: int = 8, length: int = 1024) -> Workload:
         """`heads` and `length` apply where the options leave them open."""
         sizes = {name: size for name, size in dataclasses.asdict(shape).items() if isinstance(size, int)}
-        dtype, given = _dtype(shape.dtype), {}
+        dtype, given, quantised = _dtype(shape.dtype), {}, {}
         if shape.input is None:
             usual = {"head_dim": 128, "heads": math.lcm(heads, shape.kv_heads or 1), "q_len": shape.kv_len or length}
             sizes, dtype = usual | sizes, dtype or (torch.float32 if target.vendor == "cpu" else torch.bfloat16)
@@ -63,14 +63,18 @@ class Workload:
         else:
             given = read_tensors(shape.input)
             if dtype is not None:
-                given |= {name: given[name].to(dtype) for name in "qkv" if isinstance(given[name], torch.Tensor)}
+                given |= {name: given[name].to(dtype) for name in "qkv" if getattr(given[name], "itemsize", 1) > 1}
             q, k, v = (given[name] for name in "qkv")
             try:
                 check_tensors(q, k, v)
             except InvalidInput as error:
                 raise InvalidInput(f"{shape.input}: {error}") from None
             sizes = dict(zip(("batch", "heads", "q_len", "head_dim"), q.shape, strict=True))
-            sizes, dtype = sizes | {"kv_heads": k.shape[1], "kv_len": k.shape[2], "value_dim": v.shape[3]}, q.dtype
+            packing = getattr(blueprint.value_reader, "columns_per_element", 1)
+            sizes |= {"kv_heads": k.shape[1], "kv_len": k.shape[2], "value_dim": v.shape[3] * packing}
+            dtype = result_dtype(q, k, v)
+            if any(each.itemsize == 1 for each in (q, k, v)):
+                quantised = {"q_dtype": q.dtype, "kv_dtype": k.dtype, "value_dtype": v.dtype}
         wanted = inputs_of(blueprint)
         for name, each in wanted.items():
             if each.required and each.dims is None and name not in given:
@@ -78,7 +82,11 @@ class Workload:
                     f"the run-time input {name!r} declares no shape, so it cannot be made up. "
                     "Save it beside q, k and v, and pass the file with --input."
                 )
-        fields: dict[str, Any] = {**sizes, "inputs": {name: given[name] for name in wanted if name in given}}
+        fields: dict[str, Any] = {
+            **sizes,
+            **quantised,
+            "inputs": {name: given[name] for name in wanted if name in given},
+        }
         problem = Problem(dtype=dtype, **fields)
         call_of(problem, blueprint)
         return cls(blueprint, problem, given)
@@ -147,7 +155,7 @@ def _dtype(name: str | None) -> torch.dtype | None:
     if name is None:
         return None
     try:
-        if DType.of(name).is_float:
+        if DType.of(name).is_float and DType.of(name).bytes > 1:
             return getattr(torch, DType.of(name).name)
     except InvalidConfig:
         pass

@@ -15,11 +15,11 @@ from attnkit.components.kernels.append import Appended, append_kernel
 from attnkit.components.readers.float8 import FORMATS
 from attnkit.components.readers.rotary import Rotary
 from attnkit.ops import small_kernels
-from attnkit.ops.call import View
 from attnkit.ops.modes import choose_executor
 from attnkit.ops.plan import Plan
 from attnkit.ops.recent import Recent
 from attnkit.ops.sequences import Paged, check_offsets, check_pages
+from attnkit.ops.views import View
 from attnkit.runtime.executor import Executor
 from attnkit.targets import DType
 

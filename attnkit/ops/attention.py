@@ -15,15 +15,14 @@ from attnkit.blueprint.blueprint import hooks_of
 from attnkit.components import Causal
 from attnkit.ops.arrangement import DENSE, Arrangement, arrange, check_destinations, check_values, repacked
 from attnkit.ops.autograd import differentiable_call, is_reproducible, refuse_tangents
-from attnkit.ops.backward import receiver_views, receivers
 from attnkit.ops.call import autocast
 from attnkit.ops.captures import Hooks
-from attnkit.ops.forward import Wishes, find_plan, forward_views, with_contiguous_rows
+from attnkit.ops.forward import Wishes, find_plan, with_contiguous_rows
 from attnkit.ops.modes import override
-from attnkit.ops.problem import Problem, call_of
-from attnkit.ops.program import Program, emit
+from attnkit.ops.problem import Problem, call_of, wanted_gradients
+from attnkit.ops.program import Program, TracedProblem
 from attnkit.ops.sequences import Packed, Paged
-from attnkit.ops.specialised import Traced, specialise
+from attnkit.ops.specialised import specialise
 from attnkit.ops.storage import check_storage
 from attnkit.targets import Target, get_target
 
@@ -194,28 +193,13 @@ class Attention(torch.nn.Module):
         call, device = call_of(problem, self._blueprint, self._drops()), torch.empty(0, device=device).device
         specialised = specialise(self._blueprint, seen, call.signature, device, call=call)
         if problem.backward:
-            wanted = _wanted(problem, specialised.captures.tensors(seen.roots) or {})
+            wanted = wanted_gradients(problem, specialised.captures.tensors(seen.roots) or {})
             specialised.backward(self._blueprint, seen.roots, wanted, is_reproducible(self._blueprint), call)
 
     def emit(self, target: str | Target, problem: Problem | None = None, /, **fields: Any) -> Program:
         """The source of a problem's kernels, for any target. A persistent kernel's `grid` is for one processor."""
         problem, roots = _problem(problem, fields), self._hooks.snapshot().roots
-        call, device = (
-            call_of(problem, self._blueprint, self._drops()),
-            roots[0].device if roots else torch.device("cpu"),
-        )
-        traced = Traced(self._blueprint, roots, call.signature, get_target(target), device)
-        captured = traced.captures.tensors(roots) or {}
-        views = forward_views(traced, call, captured, Wishes(True, problem.backward, self._drops()))
-        program = emit(traced.config, traced.kernels, views, call.scalars, 1)
-        if not problem.backward:
-            return program
-        kernels = traced.backward_kernels(
-            self._blueprint, roots, _wanted(problem, captured), is_reproducible(self._blueprint)
-        )
-        views |= {"output_gradient": views["output"], "lse_gradient": views["lse"]}
-        views |= receiver_views(receivers(kernels), views, {name: view.shape for name, view in views.items()})
-        return attrs.evolve(program, backward=emit(traced.config, kernels, views, call.scalars, 1))
+        return TracedProblem(self._blueprint, roots, problem, get_target(target), self._drops()).program()
 
     def extra_repr(self) -> str:
         given = attrs.asdict(
@@ -232,14 +216,6 @@ def _in_dynamo() -> bool:
     if torch.compiler._is_exporting_flag:
         raise Unavailable("torch.export cannot save attention, whose kernels live in this process. Use torch.compile.")
     return torch.compiler.is_dynamo_compiling()
-
-
-def _wanted(problem: Problem, captured: Mapping[str, torch.Tensor]) -> frozenset[str]:
-    """The tensors whose gradients a problem's backward pass finds."""
-    others = {**{f"input_{name}": value for name, value in problem.inputs.items()}, **captured}
-    return frozenset(
-        {"query", "key", "value", *(name for name, x in others.items() if getattr(x, "requires_grad", False))}
-    )
 
 
 def _problem(problem: Problem | None, fields: Mapping[str, Any]) -> Problem:

@@ -8,9 +8,9 @@ import torch
 
 from attnkit.components.kernels.totals import BINS, LOWEST_EXPONENT
 from attnkit.dsl import Kernel
-from attnkit.ops.call import View, like_queries, row_facts
 from attnkit.ops.forward import ForwardPlan, layout_of
 from attnkit.ops.plan import Plan, Runnable
+from attnkit.ops.views import View, like_queries, row_facts
 from attnkit.targets import DType
 
 

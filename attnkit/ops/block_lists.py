@@ -10,13 +10,7 @@ from torch import Tensor
 from attnkit._errors import InvalidInput
 from attnkit.components.kernels.block_lists import mark_blocks_kernel
 from attnkit.ops import small_kernels
-from attnkit.ops.call import View
-from attnkit.ops.modes import choose_executor
-from attnkit.ops.plan import Plan
-from attnkit.ops.recent import Recent
 from attnkit.targets import DType
-
-_PLANS: Recent[Plan] = Recent(256)
 
 
 def blocks_from_indices(indices: Tensor, counts: Tensor | None = None, *, key_blocks: int) -> Tensor:
@@ -45,12 +39,5 @@ def blocks_from_indices(indices: Tensor, counts: Tensor | None = None, *, key_bl
     rows, dtype = math.prod(outer), torch.promote_types(indices.dtype, counts.dtype)
     tensors = {"indices": indices.reshape(rows, places).to(dtype), "counts": counts.reshape(rows).to(dtype)}
     tensors["marks"] = torch.zeros(rows, key_blocks, dtype=torch.bool, device=indices.device)
-    executor = choose_executor(indices.device)
-    key = (executor, torch.get_num_threads(), *map(small_kernels.layout, tensors.values()))
-    plan = _PLANS.get(key)
-    if plan is None:
-        views = {name: View.of(tensor) for name, tensor in tensors.items()}
-        plan = small_kernels.plan_of(executor, mark_blocks_kernel, (DType.of(dtype),), views, {}, indices.device)
-        _PLANS.keep(key, plan)
-    plan.run([tensor.data_ptr() for tensor in tensors.values()])
+    small_kernels.launch(mark_blocks_kernel, lambda: (DType.of(dtype),), tensors)
     return tensors["marks"].view(*outer, key_blocks)

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 import numbers
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import attrs
 import torch
 
 from attnkit._errors import InvalidInput, Unavailable
 from attnkit.blueprint import Blueprint
-from attnkit.blueprint.blueprint import inputs_of
-from attnkit.blueprint.expansion import LONGEST_STAGE
 from attnkit.ops.arrangement import DENSE, Arrangement
+from attnkit.ops.inputs import describe_inputs
+from attnkit.ops.views import View, like_queries, row_facts
 from attnkit.targets import DType
-from attnkit.targets.dtypes import COMPUTABLE
-from attnkit.traits import Input, InputSpec, Signature, Stored
+from attnkit.traits import Signature, Stored
 
 LONGEST_SEQUENCE = 2**30 - 1
 _FLOAT8 = tuple(dtype.name for dtype in DType if dtype.float8)
@@ -28,21 +26,6 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-class View(NamedTuple):
-    """How a kernel sees a tensor."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> View:
-        return cls(tuple(tensor.shape), tensor.stride())
-
-    @classmethod
-    def contiguous(cls, *shape: int) -> View:
-        return cls(shape, tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape))))
 
 
 @attrs.frozen
@@ -110,23 +93,6 @@ def autocast(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.get_autocast_dtype(kind)) if lowered else tensor
 
 
-def like_queries(q: View, columns: int) -> View:
-    """A dense tensor whose heads and tokens are ordered as q's are, so that the caller's reshape is free."""
-    batch, heads, tokens, _ = q.shape
-    if heads > 1 and tokens > 1 and q.strides[1] < q.strides[2]:
-        strides = View.contiguous(batch, tokens, heads, columns).strides
-        return View((batch, heads, tokens, columns), (strides[0], strides[2], strides[1], 1))
-    return View.contiguous(batch, heads, tokens, columns)
-
-
-def row_facts(views: Collection[View], addresses: Iterable[int], dtype: DType) -> tuple[bool, bool]:
-    """Whether some [batch, heads, tokens, columns] tensors are aligned, and whether narrow, as `Signature` means."""
-    steps = [step for shape, strides in views for size, step in zip(shape[:3], strides, strict=False) if size > 1]
-    offsets = [step * dtype.bytes for step in (*steps, *(view.shape[3] for view in views))]
-    reach = max(view.strides[2] * min(view.shape[2], LONGEST_STAGE) for view in views)
-    return not any(offset % 16 for offset in (*offsets, *addresses)), reach * dtype.bytes < 2**31 - 2**16
-
-
 def describe_call(
     blueprint: Blueprint,
     q: torch.Tensor,
@@ -162,16 +128,9 @@ def describe_call(
     aligned, narrow = (all(each) for each in zip(*facts, strict=True))
     scalars: dict[str, float] = {"scale": float(scale), "group": max(q.shape[1] // max(k.shape[1], 1), 1)}
 
-    specs, sizes = [], _sizes(q, k, arrangement)
-    wanted = _check_names(blueprint, inputs)
-    for name in sorted(inputs):
-        given = inputs[name]
-        if isinstance(given, torch.Tensor):
-            views[f"input_{name}"] = view = _input_view(wanted[name], given, q.device, sizes)
-            specs.append(InputSpec(name, DType.of(given.dtype), len(view.shape)))
-        else:
-            specs.append(InputSpec(name, _number_type(wanted[name], given, dtype), None))
-            scalars[f"input_{name}"] = given
+    sizes = _sizes(q, k, arrangement)
+    specs, input_views, input_scalars = describe_inputs(blueprint, inputs, dtype, q.device, sizes)
+    views, scalars = views | input_views, scalars | input_scalars
     views |= {name: View.of(tensor) for name, tensor in arrangement.indices.items()}
     splits = arrangement.num_splits or int(arrangement.batch_invariant)
     scalars |= {"num_splits": splits, "out_scale": arrangement.out_scale or 1.0}
@@ -199,7 +158,7 @@ def describe_call(
         key=key,
         value=value,
         output=output,
-        inputs=tuple(specs),
+        inputs=specs,
     )
     return Call(signature, views, scalars)
 
@@ -258,55 +217,3 @@ def _sizes(q: torch.Tensor, k: torch.Tensor, arrangement: Arrangement) -> dict[s
     ragged = {"queries": arrangement.queries != "dense", "keys": arrangement.keys != "dense"}
     lengths = {"queries": q.shape[2], "keys": keys}
     return {"batch": batch, "heads": q.shape[1]} | {name: -n if ragged[name] else n for name, n in lengths.items()}
-
-
-def _check_names(blueprint: Blueprint, inputs: Mapping[str, Any]) -> dict[str, Input]:
-    wanted = inputs_of(blueprint)
-    for name in inputs:
-        if name not in wanted:
-            close = difflib.get_close_matches(str(name), wanted, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(map(repr, wanted)) or 'none'}."
-            raise InvalidInput(f"inputs: this attention has no input {name!r}. {hint}")
-    for name, each in wanted.items():
-        if each.required and name not in inputs:
-            raise InvalidInput(f"inputs: {name!r} is missing. Pass inputs={{{name!r}: ...}}.")
-    return wanted
-
-
-def _number_type(wanted: Input, value: Any, dtype: DType) -> DType:
-    if wanted.dims is not None or not isinstance(value, numbers.Real):
-        expected = "a tensor or a number" if wanted.dims is None else "a tensor"
-        raise InvalidInput(f"inputs[{wanted.name!r}]: expected {expected}; got {type(value).__name__}.")
-    if isinstance(value, bool):
-        return DType.bool
-    if isinstance(value, numbers.Integral):
-        if not -(2**63) <= int(value) < 2**63:
-            raise InvalidInput(f"inputs[{wanted.name!r}]: {value} does not fit in 64 bits. Pass a float.")
-        return DType.int32 if abs(int(value)) < 2**30 else DType.int64
-    return DType.float64 if dtype is DType.float64 else DType.float32
-
-
-def _input_view(wanted: Input, tensor: torch.Tensor, device: torch.device, sizes: Mapping[str, int]) -> View:
-    place = f"inputs[{wanted.name!r}]"
-    if tensor.device != device:
-        raise InvalidInput(f"{place}: it is on {tensor.device}, but q is on {device}. Move it with .to().")
-    if tensor.layout is not torch.strided:
-        raise InvalidInput(f"{place}: kernels read dense tensors; got {tensor.layout}. Convert it with .to_dense().")
-    if _name(tensor.dtype) not in COMPUTABLE:
-        raise InvalidInput(f"{place}: kernels read dense tensors of {', '.join(COMPUTABLE)}; got {tensor.dtype}.")
-    if wanted.kind != "any" and not (
-        tensor.dtype is torch.bool if wanted.kind == "bool" else tensor.is_floating_point()
-    ):
-        raise InvalidInput(f"{place}: expected a {wanted.kind} tensor; got {tensor.dtype}. Convert it with .to().")
-    if wanted.dims is None:
-        return View.of(tensor)
-    own = ([1] * len(wanted.dims) + list(tensor.shape))[-len(wanted.dims) :]
-    shape = [
-        size if sizes[dim] < 0 and size != 1 else abs(sizes[dim]) for dim, size in zip(wanted.dims, own, strict=True)
-    ]
-    try:
-        return View.of(tensor.expand(shape))
-    except RuntimeError:
-        raise InvalidInput(
-            f"{place}: the shape {list(tensor.shape)} does not broadcast to [{', '.join(wanted.dims)}] = {shape}."
-        ) from None

@@ -13,7 +13,7 @@ from attnkit.blueprint import Blueprint
 from attnkit.blueprint.selection import selection_key
 from attnkit.ops.alignment import warn_of_unequal_lengths
 from attnkit.ops.arrangement import DENSE, Arrangement
-from attnkit.ops.call import Call, View, check_tensors, describe_call
+from attnkit.ops.call import Call, check_tensors, describe_call
 from attnkit.ops.captures import Snapshot
 from attnkit.ops.input_shapes import check_input_shapes
 from attnkit.ops.modes import override
@@ -21,6 +21,7 @@ from attnkit.ops.plan import Plan
 from attnkit.ops.recent import Recent
 from attnkit.ops.specialised import Specialised, Traced, specialise
 from attnkit.ops.storage import check_storage
+from attnkit.ops.views import View
 
 _PLANS: Recent[ForwardPlan] = Recent(1024)
 _WITH_ROWS = frozenset({"query", "key", "value", "output", "attended"})

@@ -17,9 +17,10 @@ from attnkit.blueprint import Blueprint
 from attnkit.ops.arrangement import DENSE
 from attnkit.ops.autograd import final, is_reproducible
 from attnkit.ops.backward import run_backward
-from attnkit.ops.call import View, autocast, check_tensors, describe_call, like_queries, result_dtype
+from attnkit.ops.call import autocast, check_tensors, describe_call, result_dtype
 from attnkit.ops.forward import Wishes, draw_seed
 from attnkit.ops.recordings import RECORDINGS, SETTINGS, Recording
+from attnkit.ops.views import View, like_queries
 from attnkit.traits import Signature
 
 

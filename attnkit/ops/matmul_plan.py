@@ -16,10 +16,10 @@ from attnkit.blueprint.expansion import LONGEST_STAGE, first_valid, make_request
 from attnkit.blueprint.selection import select, selection_key
 from attnkit.components.kernels.gemm import GemmConfig, gemm_kernels
 from attnkit.components.stage.product import ProductStage
-from attnkit.ops.call import View
 from attnkit.ops.plan import Plan, Runnable
 from attnkit.ops.recent import Recent
 from attnkit.ops.small_kernels import rows_aligned
+from attnkit.ops.views import View
 from attnkit.runtime.executor import Executor
 from attnkit.targets import DType, Target
 from attnkit.traits import GemmSignature, Request

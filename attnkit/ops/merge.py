@@ -10,10 +10,10 @@ from torch import Tensor
 from attnkit._errors import InvalidInput
 from attnkit.components.kernels.merge_results import merge_results_kernel
 from attnkit.ops import small_kernels
-from attnkit.ops.call import View
 from attnkit.ops.modes import choose_executor
 from attnkit.ops.plan import Plan
 from attnkit.ops.recent import Recent
+from attnkit.ops.views import View
 from attnkit.runtime.executor import Executor
 from attnkit.targets import DType
 

@@ -19,10 +19,10 @@ from attnkit.components.kernels.multi_token.windows import Taps
 from attnkit.components.routines.multi_token import OPERATOR, MultiTokenRoutine
 from attnkit.dsl import Kernel
 from attnkit.ops import small_kernels
-from attnkit.ops.call import View
 from attnkit.ops.multi_token_call import Geometry
 from attnkit.ops.plan import Plan, Runnable
 from attnkit.ops.recent import Recent
+from attnkit.ops.views import View
 from attnkit.runtime import huge_pages
 from attnkit.runtime.executor import Executor
 from attnkit.targets import DType, Target

@@ -15,7 +15,8 @@ from attnkit.backends.host import host_function
 from attnkit.dsl import Kernel
 from attnkit.dsl.ir import walk
 from attnkit.ops.block_tables import Kept, TableKey, digest, kept_tables, table_built_by
-from attnkit.ops.call import Call, View
+from attnkit.ops.call import Call
+from attnkit.ops.views import View
 from attnkit.runtime.devices import memory_of
 from attnkit.runtime.executor import Binding, Executor, Geometry
 

@@ -56,16 +56,10 @@ class Problem:
     sequences: Literal["dense", "packed", "paged"] = attrs.field(default="dense", validator=_kind)
     """With "packed" and "paged", queries are packed, and `q_len` and `kv_len` are each sequence's."""
     page_size: int = attrs.field(default=16, validator=_count)
-    kv_dtype: torch.dtype = attrs.field(
-        default=attrs.Factory(lambda self: self.dtype, takes_self=True), converter=_torch_dtype
-    )
-    q_dtype: torch.dtype = attrs.field(
-        default=attrs.Factory(lambda self: self.dtype, takes_self=True), converter=_torch_dtype
-    )
-    """Like `kv_dtype`, it is for tensors that are quantised; `dtype` is then that of the rest, and of the output."""
-    value_dtype: torch.dtype = attrs.field(
-        default=attrs.Factory(lambda self: self.kv_dtype, takes_self=True), converter=_torch_dtype
-    )
+    q_dtype: torch.dtype | None = attrs.field(default=None, converter=attrs.converters.optional(_torch_dtype))
+    kv_dtype: torch.dtype | None = attrs.field(default=None, converter=attrs.converters.optional(_torch_dtype))
+    value_dtype: torch.dtype | None = attrs.field(default=None, converter=attrs.converters.optional(_torch_dtype))
+    """These three are for tensors that are quantised. The values' follows `kv_dtype`, and all follow `dtype`."""
     backward: bool = False
     """Whether q, k and v need gradients. Then so do the inputs and captured tensors that require them."""
 
@@ -87,11 +81,11 @@ def call_of(problem: Problem, blueprint: Blueprint, dropout: bool = False) -> Ca
             indices = {"kv_lens": offsets[1:], "block_table": tensor(batch, pages, dtype=torch.int32)}
         arrangement = Arrangement("packed", problem.sequences, indices={**indices, "cu_seqlens_q": offsets})
     q, k, v = (
-        tensor(*rows, size // getattr(reader, "columns_per_element", 1), dtype=dtype)
+        tensor(*rows, size // getattr(reader, "columns_per_element", 1), dtype=dtype or problem.dtype)
         for rows, size, reader, dtype in (
             (queries, problem.head_dim, blueprint.query_reader, problem.q_dtype),
             (keys, problem.head_dim, blueprint.key_reader, problem.kv_dtype),
-            (keys, problem.value_dim, blueprint.value_reader, problem.value_dtype),
+            (keys, problem.value_dim, blueprint.value_reader, problem.value_dtype or problem.kv_dtype),
         )
     )
     if result_dtype(q, k, v) != problem.dtype and problem.dtype.itemsize > 1:
@@ -103,3 +97,11 @@ def call_of(problem: Problem, blueprint: Blueprint, dropout: bool = False) -> Ca
     }
     inputs |= {name: x.to("meta") if isinstance(x, torch.Tensor) else x for name, x in problem.inputs.items()}
     return describe_call(blueprint, q, k, v, inputs, problem.scale, dropout, arrangement)
+
+
+def wanted_gradients(problem: Problem, captured: Mapping[str, torch.Tensor]) -> frozenset[str]:
+    """The tensors whose gradients a problem's backward pass finds."""
+    others = {**{f"input_{name}": value for name, value in problem.inputs.items()}, **captured}
+    return frozenset(
+        {"query", "key", "value", *(name for name, x in others.items() if getattr(x, "requires_grad", False))}
+    )

@@ -5,16 +5,23 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 import attrs
+import torch
 
 from attnkit.backends import cpu, gpu
 from attnkit.backends.host import describe
 from attnkit.backends.signature import Argument
 from attnkit.backends.source import KernelSource
-from attnkit.blueprint import Config
+from attnkit.blueprint import Blueprint, Config
 from attnkit.dsl import Kernel
-from attnkit.ops.call import View
+from attnkit.ops.autograd import is_reproducible
+from attnkit.ops.backward import receiver_views, receivers
+from attnkit.ops.forward import Wishes, forward_views
 from attnkit.ops.plan import Sizing
+from attnkit.ops.problem import Problem, call_of, wanted_gradients
+from attnkit.ops.specialised import Traced
+from attnkit.ops.views import View
 from attnkit.runtime.compilers import Compiled, compile_source
+from attnkit.targets import Target
 
 
 @attrs.frozen
@@ -74,3 +81,29 @@ def emit(
             )
         )
     return Program(config, tuple(emitted), sum(each.bytes for each in workspaces))
+
+
+class TracedProblem:
+    """A problem's kernels for any target, as tile IR."""
+
+    def __init__(
+        self, blueprint: Blueprint, roots: Sequence[torch.Tensor], problem: Problem, target: Target, dropout: bool
+    ) -> None:
+        self.call, self._wishes = call_of(problem, blueprint, dropout), Wishes(True, problem.backward, dropout)
+        device = roots[0].device if roots else torch.device("cpu")
+        self.forward = Traced(blueprint, roots, self.call.signature, target, device)
+        self._captured = self.forward.captures.tensors(roots) or {}
+        self.backward: list[Kernel] | None = None
+        if problem.backward:
+            wanted = wanted_gradients(problem, self._captured)
+            self.backward = self.forward.backward_kernels(blueprint, roots, wanted, is_reproducible(blueprint))
+
+    def program(self) -> Program:
+        """The same, printed."""
+        config, views = self.forward.config, forward_views(self.forward, self.call, self._captured, self._wishes)
+        program = emit(config, self.forward.kernels, views, self.call.scalars, 1)
+        if self.backward is None:
+            return program
+        views |= {"output_gradient": views["output"], "lse_gradient": views["lse"]}
+        views |= receiver_views(receivers(self.backward), views, {name: view.shape for name, view in views.items()})
+        return attrs.evolve(program, backward=emit(config, self.backward, views, self.call.scalars, 1))

@@ -12,10 +12,7 @@ from attnkit._errors import InvalidInput
 from attnkit.blueprint.expansion import LARGEST_HEAD
 from attnkit.components.kernels.quantise import Quantising, largest_code, quantise_kernel
 from attnkit.ops import codebooks, small_kernels
-from attnkit.ops.call import View, like_queries
-from attnkit.ops.modes import choose_executor
-from attnkit.ops.plan import Plan
-from attnkit.ops.recent import Recent
+from attnkit.ops.views import View, like_queries
 from attnkit.targets import DType
 
 Per = Literal["block", "head", "channel"]
@@ -23,7 +20,6 @@ Per = Literal["block", "head", "channel"]
 _LINEAR = (torch.int8, *(getattr(torch, dtype.name) for dtype in DType if dtype.float8))
 _CODEBOOK_BITS = {"codebook8": 8, "codebook4": 4}
 _MOST_ROWS = 64
-_PLANS: Recent[Plan] = Recent(256)
 
 
 @attrs.frozen(eq=False)
@@ -147,12 +143,12 @@ def _linear(x: Tensor, format: torch.dtype, per: Per, block: int, mean: Tensor |
     else:
         scales, block = _largest(x, per, block, mean) / largest_code(DType.of(format)), _MOST_ROWS
         given = scales if per == "channel" else scales[:, :, None].expand(-1, -1, columns)
-    tensors = {"given": x, "codes": codes, "scales": given} | ({} if mean is None else {"mean": mean})
-    executor, block = choose_executor(x.device), min(block, max(tokens, _MOST_ROWS))
-    key = (executor, torch.get_num_threads(), per, block, *map(small_kernels.layout, tensors.values()))
-    plan = _PLANS.get(key)
-    if plan is None:
-        job = Quantising(
+    tensors = {"given": x, "codes": codes, "found" if per == "block" else "scales": given}
+    tensors |= {} if mean is None else {"mean": mean}
+    block = min(block, max(tokens, _MOST_ROWS))
+
+    def job() -> Quantising:
+        return Quantising(
             given=DType.of(x.dtype),
             codes=DType.of(format),
             columns=columns,
@@ -161,11 +157,8 @@ def _linear(x: Tensor, format: torch.dtype, per: Per, block: int, mean: Tensor |
             centred=mean is not None,
             finds_scales=per == "block",
         )
-        views = {name: View.of(tensor) for name, tensor in tensors.items()}
-        plan = _PLANS.keep(
-            key, small_kernels.plan_of(executor, quantise_kernel, (job,), views, {"block": block}, x.device)
-        )
-    plan.run([tensor.data_ptr() for tensor in tensors.values()])
+
+    small_kernels.launch(quantise_kernel, lambda: (job(),), tensors, {"block": block})
     return codes, scales
 
 

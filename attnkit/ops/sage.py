@@ -13,9 +13,10 @@ from attnkit._errors import InvalidInput
 from attnkit.components import Causal, Codebook, Dequantise
 from attnkit.ops import small_kernels
 from attnkit.ops.attention import Attention
-from attnkit.ops.call import View, autocast, like_queries
+from attnkit.ops.call import autocast
 from attnkit.ops.modes import choose_executor
 from attnkit.ops.quantisation import Per, Quantised, quantise
+from attnkit.ops.views import View, like_queries
 from attnkit.targets import DType
 from attnkit.traits import Mask, MaskFunction, Reader
 

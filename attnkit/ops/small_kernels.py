@@ -10,14 +10,16 @@ from torch import Tensor
 
 from attnkit._errors import InvalidInput, Unavailable
 from attnkit.dsl import Kernel
-from attnkit.ops.call import View
+from attnkit.ops.modes import choose_executor
 from attnkit.ops.plan import Plan, Runnable
 from attnkit.ops.recent import Recent
 from attnkit.ops.storage import check_storage
+from attnkit.ops.views import View
 from attnkit.runtime.executor import Executor
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LOADED: Recent[Runnable] = Recent(256)
+_PLANS: Recent[Plan] = Recent(512)
 
 
 def plan_of(
@@ -32,6 +34,23 @@ def plan_of(
     key = executor, trace, arguments
     runnable = _LOADED.get(key) or _LOADED.keep(key, Runnable([trace(executor.target, *arguments)], executor))
     return Plan(runnable, views, scalars, device)
+
+
+def launch(
+    trace: Callable[..., Kernel],
+    arguments: Callable[[], tuple[Hashable, ...]],
+    tensors: Mapping[str, Tensor],
+    scalars: Mapping[str, float] | None = None,
+) -> None:
+    """Run `trace(target, *arguments())`, whose arguments follow from the tensors' names and layouts and the scalars."""
+    device, scalars = next(iter(tensors.values())).device, scalars or {}
+    executor = choose_executor(device)
+    key = (executor, trace, torch.get_num_threads(), *tensors, *scalars.items(), *map(layout, tensors.values()))
+    plan = _PLANS.get(key)
+    if plan is None:
+        views = {name: View.of(tensor) for name, tensor in tensors.items()}
+        plan = _PLANS.keep(key, plan_of(executor, trace, arguments(), views, scalars, device))
+    plan.run([tensor.data_ptr() for tensor in tensors.values()])
 
 
 def layout(tensor: Tensor) -> tuple[Any, ...]:

@@ -53,7 +53,9 @@ def quantise_kernel(target: Target, job: Quantising) -> dsl.Kernel:
 
     with dsl.kernel("quantise", target, planes) as kernel:
         given, codes = declare("given", job.given), declare("codes", held, writable=True)
-        scales = dsl.Tensor("scales", DType.float32, [None] * 3, writable=job.finds_scales)
+        scales = dsl.Tensor(
+            "found" if job.finds_scales else "scales", DType.float32, [None] * 3, writable=job.finds_scales
+        )
         block, cube, column = dsl.scalar("block", DType.int32, low=1), dsl.cube_index(), dsl.iota(columns)
         heads, blocks = given.size(1), dsl.ceil_div(given.size(2), block)
         dsl.launch(given.size(0).to(DType.int64) * heads * blocks)

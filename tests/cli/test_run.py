@@ -90,3 +90,11 @@ def test_bad_options_are_explained(attnkit, options, message):
 def test_it_checks_gradients_when_asked(attnkit):
     status, output, _ = attnkit(f"run bloom {SMALL} --backward")
     assert (status, "gradients included" in output) == (0, True), output
+
+
+def test_quantised_tensors_of_a_file_keep_their_dtypes(attnkit):
+    q, k, v = torch.randn(3, 1, 2, 40, 64)
+    torch.save({"q": q.to(torch.float8_e4m3fnuz), "k": k.to(torch.float8_e4m3fnuz), "v": v}, "codes.pt")
+    status, output, _ = attnkit("check llama --input codes.pt --dtype float16 --target gfx942")
+    assert status == 0 and "32x32x16" in output and "float8_e4m3fnuz" in output
+    assert "--dtype: expected float16" in attnkit("check llama --dtype float8_e5m2 --target gfx942")[2]

@@ -30,7 +30,7 @@ def ones(*shape, **options):
         ({"k": ones(1, 2, 4, 8, 48)}, r"k: expected \[batch, heads, seq, dim\]"),
         ({"k": ones().half()}, "k: its dtype is torch.float16, but q's is torch.float32"),
         ({"v": ones(device="meta")}, "v: its device is meta, but q's is cpu"),
-        (dict.fromkeys("qkv", ones().int()), "q: expected float16, bfloat16, float32 or float64; got torch.int32"),
+        (dict.fromkeys("qkv", ones().int()), "q: expected float16, .*, or 8-bit codes; got torch.int32"),
         (dict.fromkeys("kv", ones(3, 4, 8, 48)), "k: its batch size is 3, but q's is 2"),
         ({"k": ones(2, 4, 8, 32)}, "k: its head size is 32, but q's is 48"),
         ({"v": ones(2, 4, 9, 48)}, "v: its length is 9, but k's is 8"),

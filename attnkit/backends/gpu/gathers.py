@@ -12,7 +12,7 @@ import numpy as np
 
 from attnkit.backends.gpu.indices import Counter, Index
 from attnkit.backends.gpu.shared_access import SharedMemory
-from attnkit.backends.gpu.values import memory_type, widest_run
+from attnkit.backends.gpu.spelling import memory_type, widest_run
 from attnkit.dsl import ir
 from attnkit.dsl.evaluate import static_value
 from attnkit.dsl.ir import Node

@@ -7,7 +7,8 @@ import itertools
 from attnkit.backends.access import contiguous_run
 from attnkit.backends.gpu.dialect import C_TYPES
 from attnkit.backends.gpu.indices import Index, each_register, first_copy, shifted
-from attnkit.backends.gpu.values import Values, memory_type, total, widest_run
+from attnkit.backends.gpu.spelling import memory_type, total, widest_run
+from attnkit.backends.gpu.values import Values
 from attnkit.backends.signature import pointer_of, stride_of
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
@@ -109,6 +110,7 @@ def load(values: Values, node: Node) -> None:
     code.line(storage.declaration(storage.needs_zeroing(access.axis, access.width)))
     if (
         access.width >= 4
+        and not storage.packed
         and access.axis is node.axes[-1]
         and any(user.op in ir.FLOAT8 for user in values.placement.users[node])
     ):

@@ -15,7 +15,8 @@ import numpy as np
 
 from attnkit.backends.gpu.dialect import HALVES
 from attnkit.backends.gpu.indices import Counter, Index, UnitPart, digit_text, shifted
-from attnkit.backends.gpu.values import Values, widest_run
+from attnkit.backends.gpu.spelling import widest_run
+from attnkit.backends.gpu.values import Values
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
 from attnkit.layout import Axis, Owner, lane, register

@@ -7,8 +7,8 @@ from attnkit.backends.gpu import direct
 from attnkit.backends.gpu.global_memory import GlobalAccess
 from attnkit.backends.gpu.indices import Counter, Index, first_copy
 from attnkit.backends.gpu.shared_access import SharedAccess, SharedMemory, matrix_access
+from attnkit.backends.gpu.spelling import memory_type
 from attnkit.backends.gpu.storage import Storage
-from attnkit.backends.gpu.values import memory_type
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
 from attnkit.layout import Axis

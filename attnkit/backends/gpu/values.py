@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import linecache
-import math
 import re
-import struct
 from collections.abc import Sequence
 
 from attnkit._errors import Unavailable
 from attnkit.backends.gpu.code import Code, identifier
-from attnkit.backends.gpu.dialect import C_TYPES, HALVES, WORD_TYPES, Dialect
+from attnkit.backends.gpu.dialect import C_TYPES, HALVES, Dialect
 from attnkit.backends.gpu.indices import Counter, Index, UnitPart, each_register, register_part, shifted
 from attnkit.backends.gpu.placement import Placement, is_digits
+from attnkit.backends.gpu.spelling import joined_bytes, literal, memory_type, total
 from attnkit.backends.gpu.storage import Storage
 from attnkit.backends.signature import Argument, argument_of
 from attnkit.dsl import ir
@@ -44,19 +43,6 @@ def unsupported(node: Node, target: Target) -> Unavailable:
         f"{node.origin.file}:{node.origin.line}: {target} kernels have no {node.op} in {node.dtype}. "
         "Convert the value or the tensor to float32."
     )
-
-
-def literal(value: float, dtype: DType) -> str:
-    if dtype is DType.bool:
-        return "true" if value else "false"
-    if dtype.is_integer:
-        text = f"{value}{'ll' if dtype is DType.int64 else 'u' if dtype is DType.uint32 else ''}"
-        return f"({value + 1} - 1)" if value in (-(2**31), -(2**63)) else f"({text})" if value < 0 else text
-    if not math.isfinite(value):
-        return f"ak_float({struct.unpack('I', struct.pack('f', value))[0]:#x})"
-    digits = f"{value:.9g}"
-    digits += "f" if "." in digits or "e" in digits else ".0f"
-    return f"({digits})" if digits[0] == "-" else digits
 
 
 class Values:
@@ -143,7 +129,7 @@ class Values:
             return self._compute_bytes(source, indices)
         storage = self.storage[source] if isinstance(source, Node) else source
         if storage.per_word < 4 or len(indices) < 4 or not all(storage.slot(each).isdigit() for each in indices):
-            return _joined([self.stored_element(storage, index) for index in indices])
+            return joined_bytes([self.stored_element(storage, index) for index in indices])
         if storage.is_word(*indices):
             return storage.entry(indices[0])
         # Each pair also fetches its neighbours' bytes, which the compiler then shares: a transposition of four words
@@ -161,7 +147,7 @@ class Values:
         if node.dtype.float8:
             floats = [self.element(node.args[0], index) for index in indices]
             return self.dialect.pack_bytes(node.dtype, floats + ["0.0f"] * (4 - len(floats)))
-        return _joined([self._compute(node, index) for index in indices])
+        return joined_bytes([self._compute(node, index) for index in indices])
 
     def for_memory(self, source: Node | Storage, indices: Sequence[Index]) -> str:
         """Elements side by side, as a value of `memory_type`."""
@@ -259,6 +245,9 @@ class Values:
         if codes in self.words:
             at = f"({self.storage[codes].position(index)})"
             pair, half = f"{self.words[codes]}[{at} / 4] >> ({at} & 2) * 8", f"{at} & 1"
+        elif codes in self.storage and (storage := self.storage[codes]).packed:
+            at = f"({storage.slot(index)})"
+            pair, half = f"{storage.entry(index)} >> ({at} & 2) * 8", f"{at} & 1"
         name, kind = f"ak_widen_{node.op}", node.op.removeprefix("float8_").removesuffix("fn")
         statement = f'asm("cvt.rn.f16x2.{kind}x2 %0, %1;" : "=r"(word) : "h"(pair));'
         self.code.helper(name, f"AK_DEVICE u32 {name}(u16 pair) {{ u32 word; {statement} return word; }}")
@@ -302,24 +291,3 @@ class Values:
     def integer_function(self, op: str, dtype: DType, args: Sequence[str]) -> str:
         definition = f"template <class T> AK_DEVICE T ak_{op}(T a, T b) {{ return {_ON_INTEGERS[op]}; }}"
         return f"{self.code.helper(f'ak_{op}', definition)}<{C_TYPES[dtype]}>({', '.join(args)})"
-
-
-def _joined(elements: Sequence[str]) -> str:
-    if len(elements) == 1:
-        return elements[0]
-    return f"({' | '.join(f'(u32)(u8){each} << {8 * place}' for place, each in enumerate(elements))})"
-
-
-def total(terms: Sequence[str]) -> str:
-    """The sum of signed terms."""
-    return f"({' '.join(terms).removeprefix('+ ')})" if terms else "0"
-
-
-def memory_type(dtype: DType, count: int) -> str:
-    """The type through which `count` adjacent elements move."""
-    return C_TYPES[dtype] if dtype.bytes == 8 else WORD_TYPES[count * dtype.bytes]
-
-
-def widest_run(dtype: DType) -> int:
-    """The most elements that move at once."""
-    return 16 // dtype.bytes if dtype not in (DType.bool, DType.int16) and dtype.bytes <= 4 else 1

@@ -1,0 +1,44 @@
+"""Tensors as kernels see them: shapes and strides."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import torch
+
+from attnkit.blueprint.expansion import LONGEST_STAGE
+from attnkit.targets import DType
+
+
+class View(NamedTuple):
+    """How a kernel sees a tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> View:
+        return cls(tuple(tensor.shape), tensor.stride())
+
+    @classmethod
+    def contiguous(cls, *shape: int) -> View:
+        return cls(shape, tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape))))
+
+
+def like_queries(q: View, columns: int) -> View:
+    """A dense tensor whose heads and tokens are ordered as q's are, so that the caller's reshape is free."""
+    batch, heads, tokens, _ = q.shape
+    if heads > 1 and tokens > 1 and q.strides[1] < q.strides[2]:
+        strides = View.contiguous(batch, tokens, heads, columns).strides
+        return View((batch, heads, tokens, columns), (strides[0], strides[2], strides[1], 1))
+    return View.contiguous(batch, heads, tokens, columns)
+
+
+def row_facts(views: Collection[View], addresses: Iterable[int], dtype: DType) -> tuple[bool, bool]:
+    """Whether some [batch, heads, tokens, columns] tensors are aligned, and whether narrow, as `Signature` means."""
+    steps = [step for shape, strides in views for size, step in zip(shape[:3], strides, strict=False) if size > 1]
+    offsets = [step * dtype.bytes for step in (*steps, *(view.shape[3] for view in views))]
+    reach = max(view.strides[2] * min(view.shape[2], LONGEST_STAGE) for view in views)
+    return not any(offset % 16 for offset in (*offsets, *addresses)), reach * dtype.bytes < 2**31 - 2**16
