@@ -5,6 +5,8 @@ A row of the table is a count and then that many entries, each twice a tile's in
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+
 import attrs
 
 from attnkit import dsl
@@ -18,6 +20,8 @@ from attnkit.traits import Request, Site, Work
 
 _EMPTY = -1
 _ROWS_AT_ONCE = 16
+_PATCH = 16
+"""Blocks along each side of a patch. A GPU has the cubes to take every block at once; a CPU gains by skipping."""
 
 
 def table_kernels(blueprint: Blueprint, request: Request, blocks: Blocks) -> list[dsl.Kernel]:
@@ -33,7 +37,7 @@ def table_kernels(blueprint: Blueprint, request: Request, blocks: Blocks) -> lis
 
 
 def _classify(variant: Variant, blocks: Blocks) -> bool:
-    """One cube marks one block."""
+    """One cube marks one block, or on the CPU one patch of them."""
     sequences, b, h = variant.sequences, dsl.symbol("b"), dsl.symbol("h")
     anywhere = variant.site(dsl.full(0, DType.int32), h).at(b=b, q_idx=dsl.symbol("query"), kv_idx=dsl.symbol("key"))
     with dsl.valid_where(lambda: dsl.full(False, DType.bool)):
@@ -45,27 +49,62 @@ def _classify(variant: Variant, blocks: Blocks) -> bool:
     longest = blocks.order(sequences.longest_query, sequences.longest_key)[1]
     down, across = extent.tiles, dsl.maximum(dsl.ceil_div(longest, blocks.columns), 1)
     table = dsl.Tensor.workspace(blocks.table, DType.int32, [batches, heads, down, across + 1])
-    dsl.launch(batches.to(DType.int64) * heads * down * across)
+    members = sequences.group if by_head and blocks.grouped else 1
+    side = _PATCH if boundable and variant.request.target.vendor == "cpu" else 1
+    patches_down, patches_across = (dsl.ceil_div(count, side) for count in (down, across))
+    dsl.launch(batches.to(DType.int64) * heads * patches_down * patches_across)
 
-    row, column = dsl.cube_index() // across, dsl.cube_index() % across
-    work = Work(row // down // heads, row // down % heads, row % down)
-    site, tile = blocks.place(variant, work)
-    solved, (top, bottom, _) = blocks.solve(variant, site, tile), blocks.span(variant, site, tile)
-    left = solved.may[0] + column * blocks.columns
-    some = dsl.Variable.of("some", dsl.full(False, DType.bool))
-    every = dsl.Variable.of("every", left + blocks.columns <= blocks.order(site.q_len, site.kv_len)[1])
-    with dsl.when(left < solved.may[1]):
-        for member in dsl.loop(sequences.group if by_head and blocks.grouped else 1):
-            block = _Block(variant, site.at(h=site.h + member), blocks, top, bottom, left)
-            may, must = block.bound() if boundable else (dsl.as_tile(True), dsl.as_tile(False))
-            some.set(some.get() | must)
-            every.set(every.get() & may)
-            with dsl.when(may & ~must):
-                block.survey(some, every)
-    table.store(
-        dsl.where(some.get(), column * 2 + dsl.where(every.get(), 0, 1), _EMPTY), work.b, work.h, work.tile, column + 1
-    )
+    row, first_column = dsl.cube_index() // patches_across, dsl.cube_index() % patches_across * side
+    corner = Work(row // patches_down // heads, row // patches_down % heads, row % patches_down * side)
+    is_dismissed = _dismissal(variant, blocks, corner, first_column, members) if side > 1 else lambda block: False
+    for tile_of_launch in _run(corner.tile, side, down):
+        work = attrs.evolve(corner, tile=tile_of_launch)
+        site, tile = blocks.place(variant, work)
+        solved, (top, bottom, _) = blocks.solve(variant, site, tile), blocks.span(variant, site, tile)
+        for column in _run(first_column, side, across):
+            whole = _Block(variant, site, blocks, top, bottom, solved.may[0] + column * blocks.columns)
+            some = dsl.Variable.of("some", dsl.full(False, DType.bool))
+            every = dsl.Variable.of("every", whole.left + blocks.columns <= blocks.order(site.q_len, site.kv_len)[1])
+            with dsl.when((whole.left < solved.may[1]) & ~dsl.as_tile(is_dismissed(whole))):
+                for member in dsl.loop(members):
+                    block = attrs.evolve(whole, site=site.at(h=site.h + member))
+                    may, must = block.bound() if boundable else (dsl.as_tile(True), dsl.as_tile(False))
+                    some.set(some.get() | must)
+                    every.set(every.get() & may)
+                    with dsl.when(may & ~must):
+                        block.survey(some, every)
+            mark = dsl.where(some.get(), column * 2 + dsl.where(every.get(), 0, 1), _EMPTY)
+            table.store(mark, work.b, work.h, work.tile, column + 1)
     return not solved.tight
+
+
+def _run(first: Tile, count: int, end: Tile) -> Iterable[Tile]:
+    return [first] if count == 1 else dsl.loop(first, dsl.minimum(first + count, end))
+
+
+def _dismissal(
+    variant: Variant, blocks: Blocks, corner: Work, column: Tile, members: dsl.Value
+) -> Callable[[_Block], Tile]:
+    """Bound a whole patch from its corner. The result says whether a block lies in it, and it is empty."""
+    site, tile = blocks.place(variant, corner)
+    large = attrs.evolve(blocks, rows=blocks.rows * _PATCH, columns=blocks.columns * _PATCH)
+    top, left = blocks.span(variant, site, tile)[0], blocks.solve(variant, site, tile).may[0] + column * blocks.columns
+    held, streamed = blocks.order(site.q_len, site.kv_len)
+    bottom, empty = dsl.minimum(top + large.rows, held), dsl.Variable.of("empty", dsl.full(False, DType.bool))
+    with dsl.when((top < bottom) & (left < streamed)):
+        empty.set(True)
+        # Positions outside the mask's band are looked at too, and an index may be out of range there.
+        with dsl.valid_where(lambda: False):
+            for member in dsl.loop(members):
+                may, _ = _Block(variant, site.at(h=site.h + member), large, top, bottom, left).bound()
+                empty.set(empty.get() & ~may)
+    dismissed = empty.get()
+
+    def is_dismissed(block: _Block) -> Tile:
+        down = (block.site.b == site.b) & (block.top >= top) & (block.bottom <= bottom)
+        return dismissed & down & (block.left >= left) & (block.left + blocks.columns <= left + large.columns)
+
+    return is_dismissed
 
 
 @attrs.frozen(eq=False)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import attnkit as ak
 from attnkit import dsl
-from attnkit.components import Softcap
+from attnkit.components import SlidingWindow, Softcap
 from attnkit.layout import Axis, register
 from attnkit.ops import block_tables
 from attnkit.runtime import interpreter
@@ -94,3 +94,13 @@ def test_a_changed_or_replaced_tensor_gets_a_new_table(tensors):
         ):
             inputs = {"documents": change()}
             assert_accurate(attend(*tensors, inputs=inputs), attend, *tensors, inputs=inputs)
+
+
+@pytest.mark.parametrize("window", [None, 1300])
+def test_patches_of_blocks_are_dismissed_only_where_they_are_empty(window):
+    """A patch is 1024 tokens square. Two far tokens share a document, alone in theirs."""
+    documents = torch.arange(3200) // 450
+    documents[[2047, 3199]], documents[[1024, 2048]] = 0, 99
+    q, k, v = torch.randn(3, 1, 1, 3200, 16, generator=torch.manual_seed(0))
+    attend = ak.Attention(mask=SlidingWindow(window) & same_document if window else same_document)
+    assert_accurate(attend(q, k, v, inputs={"documents": documents}), attend, q, k, v, inputs={"documents": documents})

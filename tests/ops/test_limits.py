@@ -50,11 +50,11 @@ def test_sizes_past_the_limits_are_refused(nothing_is_built, queries, keys, mess
 
 
 def test_a_table_of_too_many_blocks_is_refused(nothing_is_built):
-    q, attend = repeated(length=2**24), ak.Attention(mask=documents)
+    q, attend = repeated(length=2**26), ak.Attention(mask=documents)
     with pytest.raises(ak.Unavailable, match=r"cubes.*ak\.Packed"):
-        attend(q, q, q, inputs={"document": torch.zeros(1, dtype=torch.int32).expand(2**24)})
+        attend(q, q, q, inputs={"document": torch.zeros(1, dtype=torch.int32).expand(2**26)})
     with pytest.raises(ak.Unavailable, match=r"cubes.*ak\.Packed"):
-        attend.prepare(device="cpu", head_dim=8, dtype=torch.float32, q_len=2**24, inputs={"document": torch.zeros(1)})
+        attend.prepare(device="cpu", head_dim=8, dtype=torch.float32, q_len=2**26, inputs={"document": torch.zeros(1)})
 
 
 def test_a_workspace_that_the_device_could_never_hold_is_refused(nothing_is_built, monkeypatch):
@@ -74,7 +74,7 @@ def test_a_backward_pass_that_is_too_large_is_refused_before_the_forward_runs(mo
             attend(repeated(batch=2**10), large, large)
 
 
-@pytest.mark.parametrize(("target", "longest"), [("cpu", 2_965_760), ("sm_90", 5_931_520), ("gfx942", 1_048_512)])
+@pytest.mark.parametrize(("target", "longest"), [("sm_90", 5_931_520), ("gfx942", 1_048_512)])
 def test_a_table_serves_the_lengths_that_the_manual_gives(target, longest):
     problem = {"head_dim": 128, "dtype": torch.bfloat16, "inputs": {"document": torch.zeros(1, dtype=torch.int32)}}
     assert not ak.Attention(mask=documents).supports(target, q_len=longest + 1, **problem)
