@@ -13,6 +13,7 @@ from attnkit.traits import Mask
 from tests.serving.batches import Batch, indices, on
 
 
+@on("cpu", "simulate-gfx942", "gpu")
 def test_padded_lanes_read_nothing_out_of_range_going_backward(family):
     def kept(b, h, q_idx, kv_idx, *, keep):
         return keep[q_idx] & keep[kv_idx]
@@ -20,7 +21,7 @@ def test_padded_lanes_read_nothing_out_of_range_going_backward(family):
     def distant(score, b, h, q_idx, kv_idx):
         return score + (q_idx - kv_idx)
 
-    for length in (129, 1025) if family.name in ("cpu", "gpu") else (129,):
+    for length in (129,) if family.name.startswith("simulate") else (129, 1025):
         inputs = {"keep": family.randn(length) > -1}
         family.train(*family.tensors(length, heads=1), mask=Causal() & kept, score=distant, inputs=inputs)
 

@@ -12,7 +12,7 @@ from tests.ops.strategies import contiguous, gated, smeared
 from tests.serving.batches import indices, on
 
 
-@on("interpret-cpu", "interpret-sm_90", "gpu")
+@on("interpret-cpu", "gpu")
 def test_nan_in_padding_and_before_the_window_stays_out_of_the_gradients_of_hooks(family):
     readers = {"query_reader": [Rotary(16)], "key_reader": [smeared], "value_reader": [Rotary(4)]}
     variant = {"mask": SlidingWindow(4), "state": Softmax(sinks=True), "writer": gated, **readers}

@@ -120,12 +120,14 @@ def _inputs(case, backend, attend, parts):
         for q, k, _ in parts
     ]
     wide = torch.promote_types(case.dtype, torch.float32)
-    for reader in (case.variant[f"{role}_reader"][0] for role in ("key", "value") if case.codes):
-        shape = {"tensor": [], "head": [case.kv_heads], "token": [len(parts[0][0]), case.kv_heads, longest]}[reader.per]
-        shape += [16] * bool(reader.column_group)
-        for each in own if reader.per == "token" else [shared]:
-            each[reader.scale] = (randn(*shape, dtype=wide).abs() / 4 + 1) * 4 / 2**reader.bits
-            each[reader.offset] = randn(*shape, dtype=wide) / 4 - 2
+    for role, columns in (("key", case.head), ("value", case.value)) if case.codes else ():
+        reader = case.variant[f"{role}_reader"][0]
+        for each, (_, k, _) in zip(own, parts, strict=True):
+            sizes = dict(zip(("batch", "heads", "tokens"), k.shape, strict=False), columns=columns)
+            shape = reader.input_shapes(sizes)[reader.scale]
+            holder = each if "batch" in shape else shared
+            holder[reader.scale] = (randn(*shape.values(), dtype=wide).abs() / 4 + 1) * 4 / 2**reader.bits
+            holder[reader.offset] = randn(*shape.values(), dtype=wide) / 4 - 2
     wanted = inputs_of(attend.blueprint)
     shared, *own = ({name: x for name, x in each.items() if name in wanted} for each in (shared, *own))
     for each in (x for given in (shared, *own) for x in given.values() if isinstance(x, torch.Tensor)):

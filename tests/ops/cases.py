@@ -56,14 +56,14 @@ class Case:
 
 def _readers(head):
     rotary = st.builds(c.Rotary, st.sampled_from([head // 2 * 2, 4]), interleaved=st.booleans())
-    return st.sampled_from([0, 0, 0, 1, 2]).flatmap(
+    return st.sampled_from([0, 1, 1, 2]).flatmap(
         lambda count: st.lists(rotary | st.just(s.smeared), min_size=count, max_size=count, unique_by=type)
     )
 
 
 @st.composite
 def _dequantise(draw, name, codes, head):
-    per = draw(st.sampled_from(["tensor", "head", "token"]))
+    per = draw(st.sampled_from(["tensor", "head", "sequence", "token"]))
     return c.Dequantise(
         f"{name}_scale",
         offset=f"{name}_zero" if codes is torch.uint8 else None,
@@ -88,15 +88,18 @@ def _lengths(draw, packed, ragged_keys, longest):
 @st.composite
 def cases(draw, backend):
     """Calls that the defaults must accept. What is forced may be refused."""
-    dtype, trains, packed = draw(st.sampled_from(backend.dtypes)), draw(st.booleans()), draw(st.booleans())
+    dtype, packed = draw(st.sampled_from(backend.dtypes)), draw(st.booleans())
+    trains = draw(st.sampled_from([False, False, True]))
     page_size = None if trains else draw(st.sampled_from([None, None, 16, 0, 1, 7, 64, 256]))
     codes = None if trains else draw(s.sometimes(st.sampled_from(CODES), 3))
     head, variant = draw(HEADS), draw(s.variants)
     value = draw(st.just(head) | HEADS)
     latent = value <= head and codes is None and draw(st.sampled_from([False, False, False, True]))
+    # A reader keeps a tensor from the copy engines, so most cases have none.
+    readers = draw(st.sampled_from([False, False, True]))
     for role, name, size in (("query", "q", head), ("key", "k", head), ("value", "v", value)):
         decoding = [draw(_dequantise(name, codes, size))] if codes and role != "query" else []
-        variant[f"{role}_reader"] = decoding + draw(_readers(size))
+        variant[f"{role}_reader"] = decoding + (draw(_readers(size)) if readers else [])
 
     forward = draw(s.sometimes(s.implementations(backend.target, dtype)))
     backward = draw(s.sometimes(s.implementations(backend.target, dtype, backward=True))) if trains else None
