@@ -153,7 +153,9 @@ class Dense:
                 inside = (row >= 0) & (row < tokens) & (place >= 0) & (place < columns)
                 return torch.where(inside, tensor[b, h, row.clamp(0, tokens - 1), place.clamp(0, columns - 1)], 0)
 
-            return self._site.at(b=b, h=h, **{coordinate: token}).call(reader, load, b, h, token, column)
+            return self._site.at(b=b, h=h, columns=shape[3], **{coordinate: token}).call(
+                reader, load, b, h, token, column
+            )
 
         return self._rounded(per_element(read, *self._indices(*(slice(0, size) for size in shape))))
 

@@ -133,6 +133,13 @@ class Stack:
 
     def __call__(self, load: Callable[..., Any], b: Any, h: Any, token: Any, column: Any, *, site: Site) -> Any:
         def through(reader: Reader, below: Callable[..., Any], row: Any, place: Any) -> Any:
+            if place is column or site.columns is None:
+                return at_row(reader, below, row, place)
+            within = (as_tile(place) >= 0) & (place < site.columns)
+            with valid_where(lambda: within):
+                return where(within, at_row(reader, below, row, where(within, place, 0)), 0)
+
+        def at_row(reader: Reader, below: Callable[..., Any], row: Any, place: Any) -> Any:
             if row is token:
                 return site.call(reader, below, b, h, token, as_tile(place))
             index, length = ("q_idx", site.q_len) if site.kv_idx is None else ("kv_idx", site.kv_len)
@@ -202,6 +209,8 @@ class Site:
     inputs: Mapping[str, Any]
     q_idx: Any = None
     kv_idx: Any = None
+    columns: int | None = None
+    """The head size of the tensor that is being read."""
     position: Callable[[Any, Any, Any], Any] | None = None
     """`position(side, b, index)` gives `q_token` or `kv_token`; they are the indices themselves if None."""
 

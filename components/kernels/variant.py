@@ -112,7 +112,9 @@ class Variant:
         """Queries, keys or values, through their reader and divided by `gain`; zero outside the sequence and head."""
         if self.request.coded(role):
             return self.sequences.load(role, site.b, self._head(role, site)[0], token, column)
-        return self._read(role, site, token, column)[0]
+        tile, gain = self._read(role, site, token, column)
+        # A scale that varies in general may be one number in a narrow tile, and `gain` has not left that one out.
+        return tile * gain if dsl.known(gain) != 1 and dsl.known(self.gain(role, site)) == 1 else tile
 
     def gain(self, role: str, site: Site, token: Tile | None = None, column: Tile | None = None) -> dsl.Value:
         """What `read_at` has left for the scores or the output to be multiplied by, or else 1.
@@ -159,7 +161,7 @@ class Variant:
         inside = (token < length) & (column < self.columns(role))
         here = site.at(q_idx=token, kv_idx=None) if role == "query" else site.at(q_idx=None, kv_idx=token)
         with dsl.valid_where(lambda: inside & self.sequences.exists(site.b)):
-            tile = here.call(reader, load, site.b, h, token, column)
+            tile = here.at(columns=self.columns(role)).call(reader, load, site.b, h, token, column)
         if verbatim:
             return tile, 1
         tile = self._result(reader, tile)

@@ -53,3 +53,23 @@ def test_the_mean_of_131072_ones_is_one(family):
     paged = ak.Paged(None, torch.tensor([2**17], dtype=torch.int32, device=family.device), layout="HND")
     out = SCALED(ones * 0, keys, keys, sequences=paged, inputs={"k_scale": 1.0, "v_scale": 1.0}, num_splits=1)
     assert torch.equal(out, ones)
+
+
+@on("interpret-cpu", "interpret-sm_80")
+def test_a_head_within_one_group_of_columns_keeps_its_scale(family):
+    q, k, v = family.tensors(9, head=5, dtype=torch.float32)
+    readers = {f"{role}_reader": Dequantise(per="head", column_group=64) for role in ("key", "value")}
+    codes = (each.to(torch.float8_e4m3fn) for each in (k, v))
+    family.check(q, *codes, inputs={"scale": torch.tensor([[0.25], [3.0]])}, **readers)
+
+
+@on("interpret-cpu")
+def test_a_stacked_reader_sees_zeros_beside_the_head(family):
+    def shifted(load, b, h, token, column):
+        return load(token, column + 1)
+
+    q, k, v = family.tensors(1, head=16, dtype=torch.float32)
+    inputs = {"scale": torch.ones(2), "zero": torch.ones(2)}
+    stack = [Dequantise(offset="zero", column_group=8), shifted]
+    out, _ = family.check(q, k, torch.ones_like(v, dtype=torch.int8), inputs=inputs, value_reader=stack)
+    assert out[0, 0, 0].tolist() == [2] * 15 + [0]
