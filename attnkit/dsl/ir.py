@@ -210,6 +210,8 @@ class Kernel:
     """A kernel that follows one that leads may be set up on the chip early; it still waits for it to finish."""
     half_precision: bool = False
     """Whether results are rounded to 16 bits, so that loose nodes may use approximations good to 11."""
+    flushes: bool = False
+    """Whether a result below the smallest normal number may be zero, where such numbers are slow."""
 
 
 def corners(node: Node) -> list[tuple[Node, ...]]:

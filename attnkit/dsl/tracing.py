@@ -25,6 +25,7 @@ def kernel(
     *,
     resident_cubes: int = 1,
     half_precision: bool = False,
+    flushes: bool = False,
     overlap: Literal["leads", "follows"] | None = None,
 ) -> Iterator[ir.Kernel]:
     """Trace the block into a kernel whose cubes have `planes` planes. The result is opaque.
@@ -32,9 +33,16 @@ def kernel(
     `resident_cubes` should fit on a compute unit together. `half_precision` says that results end in 16 bits, so
     that functions of scores may use the hardware's 11-bit approximations. A kernel that "follows" one that
     "leads" is launched while that still runs, and waits for it on the chip.
+    `flushes` lets a result below the smallest normal number be zero.
     """
     traced = ir.Kernel(
-        name, target, planes, resident_cubes=resident_cubes, half_precision=half_precision, overlap=overlap
+        name,
+        target,
+        planes,
+        resident_cubes=resident_cubes,
+        half_precision=half_precision,
+        flushes=flushes,
+        overlap=overlap,
     )
     with building(traced) as builder:
         yield traced

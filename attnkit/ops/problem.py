@@ -38,8 +38,8 @@ def _same_as(name: str) -> Any:
 class Problem:
     """The shapes and types of a call on contiguous tensors.
 
-    Lengths and counts do not shape a kernel, except that four queries or fewer select one for decoding; they give
-    a program its grid and its workspace.
+    Lengths and counts do not shape a kernel, except that a few queries select one for decoding; they give a
+    program its grid and its workspace.
     """
 
     head_dim: int = attrs.field(validator=_count)

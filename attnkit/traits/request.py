@@ -49,7 +49,10 @@ class Signature:
     positive_scale: bool = True
     """Whether the scale lies between 2⁻²⁰ and 2²⁰, so that it can be folded into an exponent."""
     few_queries: bool = False
-    """Whether keys may be split among cubes, as in decoding: at most four queries a sequence, on average."""
+    """Whether keys may be split among cubes, as in decoding: at most four queries a sequence, on average. On
+    the CPU it may be more."""
+    group_rows: int = 0
+    """With few queries on the CPU, the rows that a group's heads can fill: 16, 32 or 64, or 0 if they are fewer."""
     queries: Literal["dense", "packed"] = "dense"
     keys: Literal["dense", "packed", "paged", "cached"] = "dense"
     """A cache with no block table is "cached"."""

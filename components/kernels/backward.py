@@ -56,6 +56,7 @@ def _pass_kernel(
         launch.planes,
         resident_cubes=launch.resident_cubes,
         half_precision=request.dtype("weights").bytes == 2,
+        flushes=True,  # a bias that decays leaves a band of weights whose gradients are subnormal
     ) as kernel:
         variant = Variant(config.blueprint, request, blocks.side)
         trace = PassTrace(variant, config.state, stage, blocks, fields, wanted, config.request.signature.few_queries)

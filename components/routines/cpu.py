@@ -27,7 +27,8 @@ class _Cpu:
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
         # Lanes run along the queries, so that softmax needs no exchange, unless there are too few to fill them.
-        partitioner = forced.partitioner or (PlanePartitioner() if request.signature.few_queries else UnitPartitioner())
+        few, filled = request.signature.few_queries, request.signature.group_rows
+        partitioner = forced.partitioner or (PlanePartitioner() if few and not filled else UnitPartitioner())
         along_queries = partitioner.lanes(request.target) == 1
         components = Implementation(
             tile=RegisterTile(),
@@ -37,7 +38,7 @@ class _Cpu:
             schedule=Sequential(),
             batch=Grid(),
         )
-        rows = 64 // request.target.plane_size if along_queries else 4
+        rows = (filled or 64) // request.target.plane_size if along_queries else 4
         yield Proposal(components=components, rows=rows, columns=64, planes=1)
 
     def propose_backward(

@@ -37,6 +37,7 @@ define internal void @cube(ptr %job, ptr noalias align {line} %scratch, i32 %cub
 ; Any number of threads call this with one job, and each takes cubes until none is left.
 define void @{name}(ptr %job) #0 {{
 entry:
+  %mode = alloca i32
   %next = getelementptr i8, ptr %job, i64 {job.NEXT_CUBE}
   %count = getelementptr i8, ptr %job, i64 {job.CUBES}
   %cubes = load i32, ptr %count
@@ -50,7 +51,7 @@ take:
   %more = icmp ult i32 %cube, %cubes
   br i1 %more, label %run, label %finish
 run:
-  call void @cube(ptr %job, ptr %scratch, i32 %cube)
+{run}
   br label %take
 finish:
   call void @free(ptr %arena)
@@ -71,6 +72,18 @@ attributes #0 = {{ nounwind "no-builtins" "min-legal-vector-width"="{bits}" "pre
 
 {metadata}
 """
+_RUN = "  call void @cube(ptr %job, ptr %scratch, i32 %cube)"
+# x86 takes a hundred cycles or more over a subnormal result, unless bit 15 of the thread's MXCSR flushes it.
+_RUN_FLUSHING = f"""\
+  call void @llvm.x86.sse.stmxcsr(ptr %mode)
+  %usual = load i32, ptr %mode
+  %flushing = or i32 %usual, {1 << 15}
+  store i32 %flushing, ptr %mode
+  call void @llvm.x86.sse.ldmxcsr(ptr %mode)
+{_RUN}
+  store i32 %usual, ptr %mode
+  call void @llvm.x86.sse.ldmxcsr(ptr %mode)"""
+_MODE_INTRINSICS = [f"declare void @llvm.x86.sse.{name}mxcsr(ptr)" for name in ("st", "ld")]
 
 
 def print_kernel(kernel: ir.Kernel, processor: Processor | None = None) -> KernelSource:
@@ -84,7 +97,9 @@ def print_kernel(kernel: ir.Kernel, processor: Processor | None = None) -> Kerne
     frame = Frame(Plan(body, kernel.target.plane_size), processor, arguments)
     _Printer(frame, body).block(None)
     name = "attnkit_" + re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
+    flushing = kernel.flushes and processor.triple.startswith("x86_64")
     text = _MODULE.format(
+        run=_RUN_FLUSHING if flushing else _RUN,
         name=name,
         processor=processor,
         job=job,
@@ -93,7 +108,7 @@ def print_kernel(kernel: ir.Kernel, processor: Processor | None = None) -> Kerne
         arena=frame.scratch_bytes + CACHE_LINE,
         bits=8 * processor.vector_bytes,
         body=frame.code.body(),
-        declarations="\n".join(frame.code.declarations),
+        declarations="\n".join([*frame.code.declarations, *_MODE_INTRINSICS * flushing]),
         metadata="\n".join(frame.code.metadata),
     )
     return KernelSource(name, kernel.target, text, arguments, frame.lanes, frame.scratch_bytes, tuple(frame.checks))
