@@ -5,10 +5,12 @@ TORCH ?= torch==2.13.0
 PYTEST_FLAGS ?= --numprocesses auto --maxprocesses 8
 
 BIN := $(VENV)/bin
+# Each worker has a core, and further threads would only spin.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST_FLAGS)
 BLUEPRINT := examples/blueprints/gemma2.toml
 SETUP := "$(PYTHON)" scripts/environment.py $(VENV) --torch "$(TORCH)"
 
-.PHONY: demo test lint
+.PHONY: demo test test-all lint
 .NOTPARALLEL:
 
 demo: $(VENV)/.ready
@@ -17,7 +19,10 @@ demo: $(VENV)/.ready
 	$(BIN)/attnkit run $(BLUEPRINT)
 
 test: $(VENV)/.ready-test
-	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+	$(PYTEST) --quick
+
+test-all: $(VENV)/.ready-test
+	$(PYTEST)
 
 lint: $(VENV)/.ready-lint
 	$(BIN)/python -m ruff check

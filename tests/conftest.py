@@ -1,6 +1,9 @@
 """The back ends that end-to-end tests run on. `pytest -m gpu` selects the tests that need a GPU."""
 
+import collections
 import contextlib
+import gc
+import hashlib
 import math
 from collections.abc import Iterator
 
@@ -20,10 +23,33 @@ settings.register_profile(
     "attnkit", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("attnkit")
+_SAMPLED = 7
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs an NVIDIA or AMD GPU")
+    config.addinivalue_line("markers", "slow: takes some seconds in all, so that --quick samples its cases")
+    gc.set_threshold(20_000)  # tracing makes many small objects, and few cycles
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--quick", action="store_true", help=f"run one in {_SAMPLED} of the cases of each slow test")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """A slow test with one case is left out. The cases of the others are picked by a hash of their names."""
+    if not config.getoption("quick"):
+        return
+    tests = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("slow") and not item.get_closest_marker("gpu"):
+            tests[item.nodeid.partition("[")[0]].append(item)
+    dropped = set()
+    for cases in tests.values():
+        cases.sort(key=lambda item: hashlib.sha256(item.nodeid.encode()).digest())
+        dropped.update(cases[math.ceil((len(cases) - 1) / _SAMPLED) :])
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

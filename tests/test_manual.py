@@ -38,6 +38,7 @@ def test_a_page_runs(name, clang, tmp_path, monkeypatch):
         assert len(run(name)) > 3
 
 
+@pytest.mark.slow
 def test_the_page_on_transformers_runs():
     pytest.importorskip("transformers")
     try:
@@ -48,6 +49,7 @@ def test_the_page_on_transformers_runs():
     assert logits.isfinite().all()
 
 
+@pytest.mark.slow
 def test_the_ring_script_runs_under_torchrun(tmp_path):
     script = tmp_path / "ring.py"
     script.write_text(blocks("context-parallelism.md")[0].replace("8192", "128"))

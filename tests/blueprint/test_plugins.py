@@ -53,6 +53,7 @@ def write_plugin(folder, name, body):
     (folder / f"{name}.py").write_text(f"from attnkit.blueprint import register\n{registration}\n{body}\n")
 
 
+@pytest.mark.slow
 def test_the_installed_example_runs_forward_and_backward_on_simulated_gfx942(installed, discover, clang):
     discover(installed)
     attend = ak.Attention(ak.Blueprint.load(EXAMPLE / "blueprint.toml"))
@@ -66,6 +67,7 @@ def test_the_installed_example_runs_forward_and_backward_on_simulated_gfx942(ins
     assert set(testing.assert_accurate_gradients(out, attend, q, k, v)) == {"q", "k", "v"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["InterleavedPartitioner", "SmearedKeys", "TeamTile"])
 def test_each_component_of_the_example_keeps_its_contracts(installed, discover, name):
     discover(installed)
@@ -93,6 +95,7 @@ def test_a_broken_plugin_warns_and_leaves_nothing_behind(tmp_path, discover, loa
         load('score.kind = "plugin_broken"')
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", ["--import plugin_mine list score", "list score --import plugin_mine.py"])
 def test_the_command_imports_a_module_when_asked(tmp_path, arguments):
     (tmp_path / "plugin_mine.py").write_text(

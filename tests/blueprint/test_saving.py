@@ -82,6 +82,7 @@ masks = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(mask=masks, name=st.text(), scale=st.floats(allow_nan=False, allow_infinity=False))
 def test_any_mask_name_and_scale_survive(tmp_path_factory, validator, mask, name, scale):

@@ -43,6 +43,7 @@ def test_importing_the_command_does_not_import_torch():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 
+@pytest.mark.slow
 def test_a_suite_that_cannot_run_says_why_and_the_next_goes_on(run):
     result, (skipped, *rows) = run("portable", "forward")
     assert result.exit_code == 0
@@ -60,6 +61,7 @@ def test_bad_arguments_are_refused_before_anything_runs(run, arguments):
     assert arguments[-1] in result.output
 
 
+@pytest.mark.slow
 def test_quantised_and_sparse_results_are_checked_and_timed(run, monkeypatch):
     monkeypatch.setattr(quantised, "_MODES", ["qk_int8"])
     monkeypatch.setattr(variants, "_DENSITIES", [0.5])
@@ -70,6 +72,7 @@ def test_quantised_and_sparse_results_are_checked_and_timed(run, monkeypatch):
     assert [set(row["ratios"]) for row in rows] == [{"with quantising", "unquantised", "SDPA"}] * 2 + [{"Flex"}, set()]
 
 
+@pytest.mark.slow
 def test_a_gemm_is_checked_before_it_is_timed(run, monkeypatch):
     result, rows = run("gemm")
     assert result.exit_code == 0 and [set(row["ratios"]) for row in rows] == [{"torch", "torch float32"}] * 3
@@ -78,6 +81,7 @@ def test_a_gemm_is_checked_before_it_is_timed(run, monkeypatch):
     assert result.exit_code == 1 and "WRONG" in result.output and not any(row["ratios"] for row in rows)
 
 
+@pytest.mark.slow
 def test_multi_token_attention_is_checked_before_it_is_timed(run, monkeypatch):
     result, rows = run("multi-token")
     assert result.exit_code == 0 and [set(row["ratios"]) for row in rows] == [{"eager"}] * 2
@@ -159,6 +163,7 @@ def test_gpu_launches_alternate_and_each_follows_a_flush(monkeypatch):
     assert [name for name in log if name != "flush"][-4:] == ["quick", "slow", "slow", "quick"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", list(variants.formulas(SETTINGS)))
 def test_each_variant_traces_and_matches_its_dense_form(name):
     formula = variants.formulas(SETTINGS)[name]
@@ -190,6 +195,7 @@ def test_the_scale_suite_checks_and_measures_both_lengths():
     assert row.failed and not row.figures
 
 
+@pytest.mark.slow
 def test_amd_counts_are_labelled_as_not_run(run):
     result, rows = run("amd")
     assert "compiled, not run" in result.output

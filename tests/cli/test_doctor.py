@@ -26,6 +26,7 @@ def runtime(clang, monkeypatch):
         yield runtime
 
 
+@pytest.mark.slow
 def test_a_sound_chip_is_described_and_passes(attnkit, runtime, monkeypatch):
     monkeypatch.setenv("ATTNKIT_NOTE", str(Path.home() / "mine"))
     status, output, _ = attnkit("doctor --device cpu")
@@ -36,6 +37,7 @@ def test_a_sound_chip_is_described_and_passes(attnkit, runtime, monkeypatch):
     assert report()["sound"] and {"mfma 32x32x8 float16, from registers", "small"} <= set(names)
 
 
+@pytest.mark.slow
 def test_a_wrong_product_is_reported_with_the_kernels_that_it_spoils(attnkit, runtime):
     runtime.damage = exchange_operands
     status, output, _ = attnkit("doctor --device cpu")
@@ -57,6 +59,7 @@ def test_a_failing_launch_does_not_stop_the_other_checks(attnkit, runtime):
     assert [("error 400" in each["failure"]) for each in report()["checks"]] == [True] * 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "allowed"), doctor._SAGE_MODES.items())
 def test_sage_attention_is_checked_against_its_own_codes(mode, allowed, monkeypatch):
     with ak.interpret("gfx950"):

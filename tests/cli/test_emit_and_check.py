@@ -51,6 +51,7 @@ def test_check_tells_forced_from_inferred_and_counts_budgets(attnkit, clang):
     assert 0 < report["registers"]["used"] <= report["registers"]["budget"] <= 256
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.toml")), ids=lambda path: path.name)
 def test_every_example_expands_for_every_target(attnkit, path):
     status, output, _ = attnkit("check", path)
@@ -58,6 +59,7 @@ def test_every_example_expands_for_every_target(attnkit, path):
     assert "sm_90: bfloat16" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "status"),
     [('tile.kind = "matrix"', 0), ('target.cpu.tile.kind = "matrix"', 1), ('precision.scores = "bf16"', 1)],

@@ -87,6 +87,7 @@ def test_bad_options_are_explained(attnkit, options, message):
     assert (status, message in errors) == (1, True), errors
 
 
+@pytest.mark.slow
 def test_it_checks_gradients_when_asked(attnkit):
     status, output, _ = attnkit(f"run bloom {SMALL} --backward")
     assert (status, "gradients included" in output) == (0, True), output

@@ -51,6 +51,7 @@ def test_it_draws_in_the_terminal(attnkit):
         assert expected in output
 
 
+@pytest.mark.slow
 def test_it_draws_an_image(attnkit):
     pytest.importorskip("matplotlib")
     Path("a.toml").write_text("format = 1\nextends = 'bloom'\nname = '$\\not{math$'")

@@ -96,6 +96,7 @@ def test_an_absent_gpu_is_ranked_by_counts_and_says_so(attnkit, clang):
         assert expected in output
 
 
+@pytest.mark.slow
 def test_the_cpu_is_timed(attnkit):
     Path("a.json").write_text('{"format": 1, "extends": "bloom"}')
     status, output, _ = attnkit("tune a.json --target cpu --head-dim 16 --q-len 24 --trials 2")

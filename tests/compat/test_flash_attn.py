@@ -70,6 +70,7 @@ def test_arguments_are_in_flash_attentions_order():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("queries", "keys"), [(5, 9), (9, 5)])
 @pytest.mark.parametrize(
     "options",
@@ -126,6 +127,7 @@ def test_packed_sequences_attend_separately(interpreted, paged):
     assert_same(result[:2], (torch.cat(outs), torch.cat(lses, 1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("queries", "addressing", "interleaved", "options"),
     [
@@ -173,6 +175,7 @@ def test_dropout_follows_the_seed(interpreted):
     assert torch.equal(outs[0], outs[1]) and not torch.equal(outs[0], outs[2])
 
 
+@pytest.mark.slow
 def test_training_calls_compile_into_one_graph(interpreted):
     def model(qkv, offsets):
         hidden = flash.flash_attn_qkvpacked_func(qkv, window_size=(3, 0), softcap=7.0)[0]

@@ -47,6 +47,7 @@ def test_arguments_are_in_torchs_order(ours):
     assert list(inspect.signature(ours).parameters)[: len(expected)] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("create", [create_block_mask, torch_flex.create_block_mask])
 def test_combined_masks_and_a_learned_bias_train(tensors, create):
     documents, bias = torch.tensor([[0] * 5 + [1] * 7, [0] * 9 + [1] * 3]), torch.randn(2, 12, dtype=torch.float64)

@@ -97,6 +97,7 @@ def test_dropout_zeroes_some_weights_and_boosts_the_rest(interpreted):
     torch.testing.assert_close(weights[weights != 0].unique(), torch.tensor([1 / 0.75]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_it_compiles_into_one_graph(interpreted, dynamic):
     def model(q, mask):

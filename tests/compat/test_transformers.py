@@ -90,6 +90,7 @@ def assert_generate_alike(ours, eager, batch, **options):
     assert_same(*(torch.stack(each.logits) for each in results))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "side"), [("mistral", "right"), ("gemma2", "left"), ("gpt_oss", "left"), ("llama4_text", "left")]
 )
@@ -98,12 +99,14 @@ def test_padded_batches_train_as_with_eager_attention(interpreted, kind, side):
     assert_train_alike(twins(kind), batch, batch["attention_mask"].bool())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize(("kind", "prompt"), [("mistral", 7), ("gemma2", 4), ("gpt_oss", 7), ("llama4_text", 6)])
 def test_generation_follows_eager_attention_past_the_window(interpreted, kind, prompt, cache):
     assert_generate_alike(*twins(kind), padded(prompt), cache_implementation=cache)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gradients", [False, True])
 def test_a_static_cache_fills_in_chunks(interpreted, gradients):
     (ours, eager), tokens = twins("llama"), torch.randint(50, (2, 9))
@@ -113,6 +116,7 @@ def test_a_static_cache_fills_in_chunks(interpreted, gradients):
     assert_same(torch.cat(chunks, 1), eager(tokens).logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("marks", ["no cache", "default cache", "cu_seq_lens", "seq_idx"])
 def test_packed_sequences_do_not_see_each_other(interpreted, marks):
     (ours, eager), tokens, lengths = twins("mistral"), torch.randint(50, (1, 12)), [3, 8, 1]
@@ -128,17 +132,20 @@ def test_packed_sequences_do_not_see_each_other(interpreted, marks):
     assert_same(ours(tokens, **options[marks]).logits, apart)
 
 
+@pytest.mark.slow
 def test_cross_attention_and_position_bias_train_and_generate(interpreted):
     models, batch = twins("t5", auto="AutoModelForSeq2SeqLM", decoder_start_token_id=0), padded(side="right")
     assert_train_alike(models, {**batch, "decoder_input_ids": torch.randint(50, (2, 6))}, ...)
     assert_generate_alike(*models, batch, cache_implementation="static")
 
 
+@pytest.mark.slow
 def test_an_encoder_window_looks_both_ways(interpreted):
     batch = padded(side="right")
     assert_train_alike(twins("modernbert", auto="AutoModel"), batch, batch["attention_mask"].bool())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("additive", [False, True])
 def test_a_mask_of_four_dimensions_is_the_whole_mask(interpreted, additive):
     (ours, eager), tokens = twins("llama"), torch.randint(50, (2, 9))
@@ -147,6 +154,7 @@ def test_a_mask_of_four_dimensions_is_the_whole_mask(interpreted, additive):
     assert_same(ours(tokens, bias if additive else visible).logits, eager(tokens, bias).logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("marks", ["attention_mask", "position_ids"])
 def test_no_tensor_is_length_by_length(marks):
     class Sizes(TorchDispatchMode):
@@ -176,6 +184,7 @@ def test_dropout_applies_only_in_training(interpreted):
         assert not torch.allclose(ours.train()(tokens).logits, eager(tokens).logits, atol=0.01)
 
 
+@pytest.mark.slow
 def test_a_registered_blueprint_adds_to_the_model_under_any_cache(interpreted):
     register("alibi", ak.Blueprint(score=Alibi()))
     (ours, eager), tokens, slopes = twins("llama", "alibi"), torch.randint(3, 50, (1, 9)), torch.rand(4)
@@ -191,6 +200,7 @@ def test_a_registered_blueprint_adds_to_the_model_under_any_cache(interpreted):
         assert_same(torch.cat([ours(each, cache=cache).logits for each in tokens.split(8, 1)], 1), expected)
 
 
+@pytest.mark.slow
 def test_a_padded_model_compiles_into_one_graph(interpreted):
     (ours, eager), batch = twins("llama", num_hidden_layers=1), padded()
     compiled = torch.compile(ours, fullgraph=True, backend="eager")
@@ -199,6 +209,7 @@ def test_a_padded_model_compiles_into_one_graph(interpreted):
         assert_same(compiled(**batch).logits[kept], eager(**batch).logits[kept])
 
 
+@pytest.mark.slow
 def test_decoding_from_a_static_cache_compiles_into_one_graph(interpreted):
     config = transformers.CompileConfig(fullgraph=True, backend="eager", mode=None)
     config._compile_all_devices = True
@@ -240,6 +251,7 @@ def pretrained(auto, name):
         pytest.skip(f"{name} cannot be downloaded: {error}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "cache"), [("openai-community/gpt2", "static"), ("HuggingFaceTB/SmolLM2-135M-Instruct", "dynamic")]
 )
@@ -247,6 +259,7 @@ def test_real_decoders_generate_as_with_eager_attention(name, cache):
     assert_generate_alike(*pretrained(transformers.AutoModelForCausalLM, name), padded(), cache_implementation=cache)
 
 
+@pytest.mark.slow
 def test_real_bert_encodes_as_with_eager_attention():
     batch = padded(side="right")
     with torch.no_grad():

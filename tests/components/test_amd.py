@@ -28,6 +28,7 @@ def check(target, attend, q, k, v):
         assert_accurate_gradients(out, attend, q, k, v, lse=lse)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "head", "dtype", "backward"),
     [
@@ -42,11 +43,13 @@ def test_rdna_trains(target, head, dtype, backward):
     check(target, attend, q, k, v)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["gfx1101", "gfx1102", "gfx1151", "gfx1200"])
 def test_relatives_compile_to_wmma(target):
     assert "v_wmma" in ak.Attention().emit(target, head_dim=16, dtype=torch.float16).compile().assembly
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [get_target("gfx906"), amd_device("gfx1153:xnack-")], ids=str)
 def test_a_chip_with_no_known_matrix_instruction_warns_and_multiplies_by_fma(target):
     attend = ak.Attention()
@@ -55,6 +58,7 @@ def test_a_chip_with_no_known_matrix_instruction_warns_and_multiplies_by_fma(tar
         assert "v_fma" in attend.emit(target, head_dim=16, dtype=torch.bfloat16).compile().assembly
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "memory"), [("gfx942", None), ("gfx950", c.AsyncCopy(2)), ("gfx950", c.AsyncCopy(3))], ids=str
 )
@@ -75,6 +79,7 @@ def test_direct_loads_reach_rows_beyond_a_buffer_s_range():
     check("gfx950", attend, q, far, v)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 2, 8])
 def test_chiplets_deal_every_tile(count):
     attend = ak.Attention(mask=c.Causal(), batch=c.Chiplets(count), partitioner=c.PlanePartitioner(1))

@@ -41,11 +41,13 @@ def name_of(value):
     return value if isinstance(value, str) else type(value).__name__
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("component", "target"), INTERPRETED, ids=name_of)
 def test_a_standard_component_keeps_its_contracts(component, target):
     assert "attends accurately" in check(component, target=target)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("clang")
 @pytest.mark.parametrize("component", [c.MatrixTile("16x16x16"), c.Softmax(), c.Persistent()], ids=name_of)
 def test_contracts_hold_in_hip_source(component):

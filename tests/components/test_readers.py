@@ -1,5 +1,6 @@
 """Users' readers and writers, in whole kernels."""
 
+import pytest
 import torch
 
 from attnkit.components import Causal, TensorMask
@@ -11,6 +12,7 @@ def rotary(load, b, h, token, column, *, cos, sin):
     return load(token, column) * cos[token, column % half] + partner * sin[token, column % half]
 
 
+@pytest.mark.slow
 def test_readers_rotate_queries_and_keys(family):
     q, k, v = family.tensors(150, heads=4, kv_heads=2)
     angles = family.randn(150, 32)
@@ -26,6 +28,7 @@ def test_a_reader_gets_the_head_of_its_own_tensor_and_zero_outside_it(family):
     family.check(q, k, v, value_reader=smoothed, inputs={"gains": family.randn(2, 2, 70)})
 
 
+@pytest.mark.slow
 def test_a_writer_gates_the_output(family):
     def gated(value, b, h, token, column, *, gate):
         return value * torch.sigmoid(gate[b, h, token, column])

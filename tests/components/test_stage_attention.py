@@ -1,6 +1,7 @@
 """Stage attention is a component like any other."""
 
 import attrs
+import pytest
 import torch
 
 import attnkit as ak
@@ -19,6 +20,7 @@ class Doubling(PartitionedStage):
         super().write(config, output * 2, store)
 
 
+@pytest.mark.slow
 def test_a_replaced_stage_shapes_the_kernel(family):
     q, k, v = family.tensors(70, 200)
     expected, _ = family.check(q * 2, k, v * 2, stage=PartitionedStage())

@@ -23,6 +23,7 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("clang", "one_thread")
 def test_every_layer_of_the_model_matches_float64(tmp_path, capsys):
     pytest.importorskip("transformers")

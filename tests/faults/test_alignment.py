@@ -21,12 +21,14 @@ def assert_uniform_over(visible, out, v):
     assert torch.equal(out[0, :, 1].cpu(), expected.bfloat16())
 
 
+@pytest.mark.slow
 @LENGTHS
 def test_flash_attentions_causal_mask_ends_at_the_last_key(family, queries, keys):
     q, k, v = revealing(family, queries, keys)
     assert_uniform_over(torch.ones(queries, keys).tril(keys - queries), flash_attn_func(q, k, v, causal=True), v)
 
 
+@pytest.mark.slow
 @LENGTHS
 def test_sdpas_causal_mask_starts_at_the_first_key(family, queries, keys):
     q, k, v = revealing(family, queries, keys)
@@ -34,6 +36,7 @@ def test_sdpas_causal_mask_starts_at_the_first_key(family, queries, keys):
     assert_uniform_over(torch.ones(queries, keys).tril(), out.transpose(1, 2), v)
 
 
+@pytest.mark.slow
 def test_a_window_of_four_to_the_left_holds_five_keys_in_prefill_and_decoding(family):
     (q, k, v), visible = revealing(family, 20, 20), torch.ones(20, 20).tril().triu(-4)
     assert_uniform_over(visible, flash_attn_func(q, k, v, window_size=(4, 0)), v)

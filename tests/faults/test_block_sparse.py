@@ -10,6 +10,7 @@ from attnkit.components import TensorMask
 from attnkit.testing import assert_accurate
 
 
+@pytest.mark.slow
 def test_rows_of_blocks_that_list_nothing_give_zeros(family):
     q, k, v = family.tensors(640, heads=256 if family.device.type == "cuda" else 1)
     counts = torch.tensor([[[5, 0, 0, 0, 5]]], dtype=torch.int32, device=family.device)

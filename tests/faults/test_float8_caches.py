@@ -21,6 +21,7 @@ def through_a_cache(q, k, v, dtype=torch.float8_e4m3fn, k_scale=1.0, v_scale=1.0
     return SCALED(q, *caches, sequences=paged, inputs=scales), *held
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e4m3fnuz], ids=str)
 def test_formats_that_differ_in_their_bias_are_not_confused(family, dtype):
     q, k, v = family.tensors(1)

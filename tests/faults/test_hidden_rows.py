@@ -12,6 +12,7 @@ def gradients_of(out, *tensors):
     return torch.autograd.grad(out, tensors, torch.ones_like(out))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padded", [False, True], ids=["rows hidden", "causal with padded keys"])
 def test_a_fully_masked_row_has_no_output_and_no_gradient(family, padded):
     (q, k, v), index = family.tensors(8), torch.arange(8, device=family.device)
@@ -23,6 +24,7 @@ def test_a_fully_masked_row_has_no_output_and_no_gradient(family, padded):
     assert all(each.isfinite().all() for each in gradients)
 
 
+@pytest.mark.slow
 def test_scores_that_a_bias_swallows_or_a_cap_saturates_still_train(family):
     q, k, v = family.tensors(65)
     q[:, :, :3], k[:, :, ::2], k[:, :, 1::2] = 32, 32, -32
@@ -33,6 +35,7 @@ def test_scores_that_a_bias_swallows_or_a_cap_saturates_still_train(family):
     assert all(each.isfinite().all() for each in gradients_of(out, q, k, v, bias))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [{"batch": 0}, {"heads": 0}, {"heads": 0, "kv_heads": 1}, {"keys": 0}], ids=str)
 def test_a_dimension_of_size_zero_gives_zero_gradients(family, sizes):
     tensors = family.tensors(9, **sizes)

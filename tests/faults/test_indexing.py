@@ -13,6 +13,7 @@ from attnkit.traits import Mask
 from tests.serving.batches import Batch, indices, on
 
 
+@pytest.mark.slow
 @on("cpu", "simulate-gfx942", "gpu")
 def test_padded_lanes_read_nothing_out_of_range_going_backward(family):
     def kept(b, h, q_idx, kv_idx, *, keep):
@@ -26,6 +27,7 @@ def test_padded_lanes_read_nothing_out_of_range_going_backward(family):
         family.train(*family.tensors(length, heads=1), mask=Causal() & kept, score=distant, inputs=inputs)
 
 
+@pytest.mark.slow
 @on("interpret-sm_90")
 def test_a_mask_may_index_out_of_range_where_those_before_it_have_decided(family):
     pattern = torch.tensor([True, False, True, True])

@@ -20,6 +20,7 @@ for mode in (contextlib.nullcontext(), ak.simulate("gfx942")):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("clang")
 def test_a_constant_that_differs_in_a_new_process_misses_the_disk_cache():
     exec(compile(SCRIPT, "<string>", "exec"), {"FACTOR": 3, "__name__": "__main__"})

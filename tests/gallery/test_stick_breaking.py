@@ -1,5 +1,6 @@
 import math
 
+import pytest
 import torch
 
 import attnkit as ak
@@ -28,6 +29,7 @@ def test_two_runs_of_keys_merge_in_order():
     torch.testing.assert_close(merged["spent"], costs.sum(-1, True))
 
 
+@pytest.mark.slow
 def test_rounding_does_not_reach_the_gradients_of_keys_after_the_stick_is_used_up():
     torch.manual_seed(0)
     attend, (q, k, v) = build("stick_breaking", 2000).attend, tensors(9, 2000, dtype=torch.float32)

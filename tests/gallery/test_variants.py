@@ -47,6 +47,7 @@ def padded(variant, lengths, **fields):
     return attrs.evolve(variant, attend=ak.Attention(variant.attend.blueprint, mask=mask, **fields))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VARIANTS)
 def test_the_reference_and_float64_kernels_give_the_formula(name):
     torch.manual_seed(0)
@@ -60,6 +61,7 @@ def test_the_reference_and_float64_kernels_give_the_formula(name):
             assert_same(variant.attend(q, k, v, inputs=variant.inputs), expected, sources)
 
 
+@pytest.mark.slow
 @compiled
 @pytest.mark.parametrize("name", VARIANTS)
 def test_outputs_and_gradients_obey_the_accuracy_rule(family, name):
@@ -78,6 +80,7 @@ def small_tiles(target):
     return {"tile": tile, "tiling": tiling, "backward": Implementation(tiling=tiling)}
 
 
+@pytest.mark.slow
 @compiled
 @pytest.mark.parametrize("name", ["forgetting", "softpick", "stick_breaking"])
 def test_another_tiling_serves_sequences_of_different_lengths(family, name):
@@ -99,6 +102,7 @@ def test_differential_attention_gives_its_formula(queries, keys, largest):
     )
 
 
+@pytest.mark.slow
 @compiled
 def test_the_kernels_of_differential_attention_obey_the_accuracy_rule(family):
     dtype = torch.float32 if family.name == "cpu" else torch.bfloat16

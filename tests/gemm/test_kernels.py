@@ -137,6 +137,7 @@ def test_a_cdna_step_moves_each_byte_once_and_has_no_bank_conflicts(target, shar
     assert [each for each in bank_conflicts(gemm_kernels(config(target))[0]) if each.degree > 1] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "traits", "wanted"),
     [

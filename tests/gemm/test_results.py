@@ -20,6 +20,7 @@ def matrix(rows, columns, device="cpu", dtype=torch.bfloat16, transposed=False, 
     return inner.T if transposed else inner
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("m", "n", "k", "transposed", "dtype", "out_dtype"),
     [

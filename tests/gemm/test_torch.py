@@ -73,6 +73,7 @@ def test_the_backward_pass_runs_where_the_forward_did(monkeypatch):
     assert targets == ["sm_80"] * 3
 
 
+@pytest.mark.slow
 def test_it_compiles_into_one_graph_with_dynamic_sizes(quick):
     def layer(a, b, alpha):
         return gemm(a, b, alpha).relu() + gemm(a, b, 2.0, torch.float32)

@@ -20,6 +20,7 @@ def compiled(target, kernel=(3, 3), inputs=1, sparse=False, filled=("output", "d
     return {each.name: compile_source(print_kernel(each)) for step in steps for each in step.kernels(chip)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "options"), [("gfx942", {"kernel": (5, 5)}), ("gfx950", {"inputs": 16, "sparse": True})], ids=str
 )
@@ -27,6 +28,7 @@ def test_no_amd_kernel_spills(clang, target, options):
     assert [each.resources.scratch_bytes for each in compiled(target, **options).values()] == [0] * 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "options"), [("sm_80", {"filled": ["output"]}), ("sm_90", {})], ids=str)
 def test_the_forward_kernel_moves_16_bytes_at_a_time_and_takes_one_exponential_for_each_score(target, options):
     pytest.importorskip("cuda.bindings")

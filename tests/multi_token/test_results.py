@@ -20,6 +20,7 @@ def depthwise(length, backend, **more):
     return problem(length, **{"groups": 2, "dtype": torch.bfloat16, "device": backend.device, **more})
 
 
+@pytest.mark.slow
 def test_aligned_rows_that_span_several_tiles(family):
     check(*depthwise(272, family), **DEPTHWISE)
 
@@ -28,11 +29,13 @@ def test_rows_with_steps_that_need_no_mask(quick):
     check(*problem(520, (1, 1), inputs=1, outputs=1, dtype=torch.float16, device=quick.device))
 
 
+@pytest.mark.slow
 def test_sparsemax_with_odd_rows_a_stride_and_mixed_channels(family):
     tensors = problem(263, (2, 2), inputs=2, outputs=2, device=family.device)
     check(*tensors, stride=2, dilation=(1, 3), padding=(1, 2), sparse=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("length", "kernel", "options"),
     [
@@ -50,6 +53,7 @@ def test_filters_that_are_staged_in_other_ways(quick, length, kernel, options):
     check(*problem(length, kernel, inputs=1, outputs=1, dtype=torch.float16, device=quick.device), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_random_geometries(seed):
     torch.manual_seed(seed)
@@ -76,6 +80,7 @@ def test_float32_is_about_as_accurate_as_pytorch(quick, sparse):
         assert (ours.cpu() - truth).abs().max() <= 2 * (theirs - truth).abs().max() + floor
 
 
+@pytest.mark.slow
 @both
 def test_float64_gradients_match_finite_differences(sparse):
     torch.manual_seed(0)
@@ -85,6 +90,7 @@ def test_float64_gradients_match_finite_differences(sparse):
     assert torch.autograd.gradcheck(lambda *each: multi_token_attention(*each, **options), tensors)
 
 
+@pytest.mark.slow
 @both
 def test_huge_and_infinite_scores(hardware, sparse):
     scores, *filter = depthwise(160, hardware)

@@ -16,6 +16,7 @@ def pattern(backend, *shape):
     return (torch.rand(shape) < 0.5).to(backend.device)
 
 
+@pytest.mark.slow
 def test_it_is_the_dense_mask_of_its_blocks_forward_and_backward(family):
     q, k, v = (x.requires_grad_() for x in family.tensors(150, 200, batch=2, heads=2, kv_heads=1, head=32))
     blocks = pattern(family, 2, 2, 3, 4).to(torch.int8) * -3
@@ -25,6 +26,7 @@ def test_it_is_the_dense_mask_of_its_blocks_forward_and_backward(family):
         check(out, ak.Attention(mask=TensorMask() & Causal()), q, k, v, inputs=dense, lse=lse)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("block", "outer"), [((1, 64), ()), ((7, 13), (2,)), ((96, 16), (2, 1)), ((1000, 1), (1, 2))], ids=str
 )
@@ -34,6 +36,7 @@ def test_blocks_may_have_any_size_and_be_shared(quick, block, outer):
     quick.train(*tensors, mask=BlockSparse(*block), inputs={"blocks": blocks})
 
 
+@pytest.mark.slow
 @on("cpu", "interpret-gfx942", "interpret-gfx950", "interpret-sm_80", "interpret-sm_90", "gpu")
 @pytest.mark.parametrize("block", [64, 128])
 def test_unselected_blocks_are_neither_loaded_nor_multiplied(family, block):
@@ -94,6 +97,7 @@ def test_bad_lists_are_named():
         blocks_from_indices(torch.zeros(2, 2).int(), torch.zeros(3).int(), key_blocks=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["gfx942", "gfx950"])
 def test_machine_code_does_not_spill(target, clang):
     program = ak.Attention(mask=BlockSparse(128)).emit(

@@ -96,6 +96,7 @@ def test_a_changed_or_replaced_tensor_gets_a_new_table(tensors):
             assert_accurate(attend(*tensors, inputs=inputs), attend, *tensors, inputs=inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [None, 1300])
 def test_patches_of_blocks_are_dismissed_only_where_they_are_empty(window):
     """A patch is 1024 tokens square. Two far tokens share a document, alone in theirs."""

@@ -61,6 +61,7 @@ def test_the_number_of_threads_does_not_change_the_result():
     assert torch.equal(*results)
 
 
+@pytest.mark.slow
 @needs_fork
 def test_a_forked_child_can_attend_before_and_after_its_parent():
     run_script("""
@@ -80,6 +81,7 @@ for _ in range(2):
 """)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_importing_asks_nothing_of_a_gpu_and_starts_no_thread():
     run_script("""
@@ -99,6 +101,7 @@ assert threading.active_count() == 1 and "numba" not in sys.modules
 """)
 
 
+@pytest.mark.slow
 def test_a_first_call_may_be_interrupted_anywhere():
     q, k, v = (torch.randn(1, 1, 9, 8, requires_grad=True) for _ in range(3))
 
@@ -127,6 +130,7 @@ def test_a_first_call_may_be_interrupted_anywhere():
             assert_accurate_gradients(attend(q, k, v), attend, q, k, v)
 
 
+@pytest.mark.slow
 def test_new_lengths_and_equal_functions_compile_nothing_and_hold_no_more(monkeypatch):
     monkeypatch.setattr(forward, "_PLANS", Recent(8))
 

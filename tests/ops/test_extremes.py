@@ -12,6 +12,7 @@ def assert_mean_of_values(out, v):
     torch.testing.assert_close(out, v.double().mean(2, keepdim=True).to(v.dtype).expand_as(out))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [32.0, 1e5, 1e18])
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("keys", [17, 300])
@@ -22,6 +23,7 @@ def test_equal_scores_of_any_size_give_the_mean(backend, size, sign, keys):
     assert lse.isfinite().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("direction", [1, -1], ids=["rising", "falling"])
 def test_scores_may_climb_through_every_magnitude(family, dtype, direction):
@@ -33,6 +35,7 @@ def test_scores_may_climb_through_every_magnitude(family, dtype, direction):
     family.check(q, k, v, scale=0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_a_row_biased_by_the_lowest_number_is_not_empty(family, dtype):
     q, k, v = family.tensors(65, dtype=dtype)
@@ -53,6 +56,7 @@ def test_softcap_saturates(family):
     torch.testing.assert_close(lse, torch.full_like(lse, 50 + math.log(4)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [-0.2, 0.0, 1e-30, 2.0**-20, 3.0, 1e7])
 def test_any_finite_scale_works(backend, scale):
     q, k, v = backend.tensors(70, 60)
@@ -66,6 +70,7 @@ def test_the_scale_of_a_call_overrides_the_blueprints(backend):
     assert torch.equal(fixed(q, k, v, scale=0.125), plain(q, k, v))
 
 
+@pytest.mark.slow
 def test_a_sink_counts_once_and_alone_fills_an_empty_row(family):
     q, k, v = family.tensors(300, 290, heads=4)
     sinks = torch.tensor([0.5, -1e30, 1e30, -math.inf], device=family.device)
@@ -89,6 +94,7 @@ def test_a_nan_key_or_value_shows(backend, key):
     assert out[0, 0].isnan().all() and out[0, 1, :, 7].isnan().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("queries", "keys"), [(1, 17), (1, 48), (3, 301), (70, 301)])
 def test_keys_before_every_window_may_be_nan(backend, queries, keys):
     q, k, v = backend.tensors(queries, keys)

@@ -27,11 +27,13 @@ def gradients_of(out, *tensors):
     return torch.autograd.grad(out, tensors, torch.ones_like(out))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("head", "value"), [(1, 1), (6, 59), (128, 128), (192, 128), (256, 256), (576, 512)])
 def test_any_head_size_trains(quick, head, value):
     quick.train(*quick.tensors(33, 70, head=head, value=value), mask=Causal())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "gfx942", "gfx950", "sm_80", "sm_90"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_the_widest_heads_have_a_backward_pass(target, dtype):
@@ -39,11 +41,13 @@ def test_the_widest_heads_have_a_backward_pass(target, dtype):
     assert verdict, verdict.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["simulate-gfx942"], indirect=True)
 def test_a_head_too_wide_for_matrix_tiles_trains(backend):
     backend.train(*backend.tensors(20, 30, heads=1, head=256, dtype=torch.float32), mask=Causal())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("head", "dtype"), [(64, torch.bfloat16), (128, torch.float16)], ids=str)
 def test_long_sequences_keep_every_processor_busy(hardware, head, dtype):
     length, heads = (1100, 48) if hardware.device.type == "cuda" else (300, 4)
@@ -51,6 +55,7 @@ def test_long_sequences_keep_every_processor_busy(hardware, head, dtype):
     hardware.train(*tensors, mask=Causal())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [{"batch": 0}, {"queries": 0}, {"keys": 0}], ids=str)
 def test_an_empty_problem_gives_zero_gradients(quick, sizes):
     tensors = quick.tensors(**{"queries": 9, "keys": 9, **sizes})
@@ -59,6 +64,7 @@ def test_an_empty_problem_gives_zero_gradients(quick, sizes):
         assert gradient.shape == tensor.shape and not gradient.any()
 
 
+@pytest.mark.slow
 def test_rows_that_see_no_key_have_no_gradient(backend):
     q, k, v = backend.tensors(200, 40)
     (gradient,) = gradients_of(backend.train(q, k, v, mask=Causal())[0], q)
@@ -73,6 +79,7 @@ def test_masked_rows_and_keys_have_no_gradient(quick):
     assert not d_q[:, :, 4:].any() and not d_k[:, :, :3].any() and not d_v[:, :, :3].any()
 
 
+@pytest.mark.slow
 def test_keys_before_every_window_may_be_nan(family):
     q, k, v = family.tensors(70, 301)
     k[:, :, :224] = v[:, :, :224] = math.nan
@@ -80,6 +87,7 @@ def test_keys_before_every_window_may_be_nan(family):
     assert not d_k[:, :, :224].any() and not d_v[:, :, :224].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [32.0, -32.0, 2.0**17, -(2.0**17)])
 def test_equal_scores_of_any_size_share_the_gradient(family, size):
     q, k, v = family.tensors(17, 150)
@@ -140,6 +148,7 @@ def test_one_tensor_may_be_query_key_and_value(quick):
     quick.train(x, x, x, mask=Causal())
 
 
+@pytest.mark.slow
 def test_slopes_biases_and_sinks_get_gradients_in_their_own_shapes(family):
     q, k, v = family.tensors(129, batch=2, heads=4, kv_heads=2)
     inputs = {"slopes": family.randn(4).abs() / 8, "bias": family.randn(2, 1, 1, 129), "sinks": family.randn(4)}
@@ -168,6 +177,7 @@ def test_parameters_and_captured_tensors_get_gradients(quick):
     assert checked.keys() == {"table", "components.0.gates"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", [Sigmoid(bias=-3.0), Softpick()], ids=["sigmoid", "softpick"])
 def test_other_normalisers_train_on_packed_documents(quick, state):
     q, k, v = quick.tensors(200, heads=4, kv_heads=2)
@@ -187,6 +197,7 @@ def test_gradients_flow_through_readers_and_the_writer(quick):
     quick.train(q, k, v, query_reader=mixed, key_reader=mixed, value_reader=mixed, writer=gated, inputs=inputs)
 
 
+@pytest.mark.slow
 def test_deterministic_gradients_repeat_bit_for_bit(hardware):
     q, k, v = hardware.tensors(1500 if hardware.device.type == "cuda" else 300, heads=8, kv_heads=2)
     inputs = {"slopes": hardware.randn(8).abs() / 64}
@@ -195,6 +206,7 @@ def test_deterministic_gradients_repeat_bit_for_bit(hardware):
     assert all(all(map(torch.equal, run, runs[0])) for run in runs[1:])
 
 
+@pytest.mark.slow
 def test_both_passes_drop_the_same_weights(family):
     q, k, v = family.tensors(64)
     v[:] = torch.eye(64)

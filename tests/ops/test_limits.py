@@ -26,6 +26,7 @@ def nothing_is_built(monkeypatch):
     monkeypatch.delattr(torch, "empty_strided")
 
 
+@pytest.mark.slow
 def test_the_last_keys_of_the_longest_sequence_are_the_right_ones(family):
     def from_the_end(load, b, h, token, column):
         return load(token, column) + (token - (LONGEST - 10))

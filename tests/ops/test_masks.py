@@ -23,6 +23,7 @@ def uniform_over(visible):
     return (visible / visible.sum(-1, keepdim=True).clamp(min=1))[:, -64:].bfloat16()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("queries", "keys"), [(2, 5), (5, 2), (1, 130), (200, 40)])
 def test_causal_lines_up_the_last_query_and_the_last_key(backend, queries, keys):
     expected = uniform_over(torch.ones(queries, keys).tril(keys - queries))
@@ -45,6 +46,7 @@ def test_a_window_looks_both_ways(family):
     assert torch.equal(weights_of(family, Window(4, 2), 20, 20), uniform_over(torch.ones(20, 20).tril(2).triu(-4)))
 
 
+@pytest.mark.slow
 def test_masks_combine_as_sets_do(family):
     def first(b, h, q_idx, kv_idx):
         return kv_idx < 2
@@ -54,6 +56,7 @@ def test_masks_combine_as_sets_do(family):
     assert torch.equal(weights_of(family, Causal() & ~SlidingWindow(4) | first, 20, 20), expected)
 
 
+@pytest.mark.slow
 def test_rows_that_see_no_key_give_zeros(backend):
     q, k, v = backend.tensors(8)
     visible = torch.ones(8, 8, dtype=torch.bool, device=backend.device)
@@ -62,11 +65,13 @@ def test_rows_that_see_no_key_give_zeros(backend):
         assert not out[:, :, empty].any() and (lse[:, :, empty] == -math.inf).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(3, 1, 7, 7), (1, 4, 7, 7), (3, 1, 1, 7), (7, 1), ()], ids=str)
 def test_a_tensor_mask_broadcasts(backend, shape):
     backend.check(*backend.tensors(7, batch=3, heads=4), mask=TensorMask(), inputs={"mask": backend.randn(*shape) > 0})
 
 
+@pytest.mark.slow
 def test_a_bias_may_be_wider_than_the_queries(family):
     q, k, v = family.tensors(7, batch=3, dtype=torch.float16)
     family.check(q, k, v, score=Bias(), inputs={"bias": family.randn(3, 1, 1, 7)})
@@ -79,6 +84,7 @@ def test_whole_rows_of_blocks_may_be_empty(backend):
     assert not out[:, :, 128:512].any()
 
 
+@pytest.mark.slow
 def test_a_mask_tensor_is_read_afresh_at_each_call(backend):
     q, k, v = backend.tensors(20, 300)
     mask = torch.arange(300, device=backend.device) < 30
@@ -87,6 +93,7 @@ def test_a_mask_tensor_is_read_afresh_at_each_call(backend):
         mask.logical_not_()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mask",
     [Causal(), SlidingWindow(8), TensorMask(), Mask.of(same_document)],

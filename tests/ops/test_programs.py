@@ -10,6 +10,7 @@ from attnkit.ops import plan
 PROBLEM = ak.Problem(head_dim=128, dtype=torch.bfloat16, batch=2, heads=8, q_len=1024)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "instruction"),
     [("gfx942", "32x32x8bf16_1k"), ("gfx950", "32x32x16_bf16"), ("sm_80", "mma.sync"), ("sm_90", "wgmma.mma_async")],
@@ -20,6 +21,7 @@ def test_each_gpu_gets_its_matrix_instruction(target, instruction):
     assert instruction in attend.emit(target, PROBLEM).source
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fields",
     [

@@ -20,6 +20,7 @@ SHARDS = int(os.environ.get("ATTNKIT_TEST_SHARDS", 1))
 FORCED = attrs.fields_dict(Implementation)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decoding", [False, True], ids=["prefill", "decoding"])
 @pytest.mark.parametrize("mask", [None, Causal()], ids=["full", "causal"])
 def test_one_kernel_serves_any_shape_and_strides(backend, mask, decoding):
@@ -31,6 +32,7 @@ def test_one_kernel_serves_any_shape_and_strides(backend, mask, decoding):
     agrees()
 
 
+@pytest.mark.slow
 def test_one_backward_pass_serves_any_shape_and_strides(backend):
     @settings(max_examples=4 if backend.interpreted else 12)
     @given(shapes())
@@ -40,6 +42,7 @@ def test_one_backward_pass_serves_any_shape_and_strides(backend):
     agrees()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_any_combination_matches_float64_or_is_refused(backend, shard, record_property):
     accepted = []

@@ -179,6 +179,7 @@ def test_two_ranks_agree_with_one_process(tmp_path):
     assert_all_succeed([spawned("one_of_two", tmp_path / "store", rank) for rank in range(2)])
 
 
+@pytest.mark.slow
 def test_four_ranks_agree_with_one_process(tmp_path):
     assert_all_succeed([spawned("all_four", tmp_path / "store")])
 
@@ -192,6 +193,7 @@ def alone(tmp_path, monkeypatch):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_chunks_merge_within_the_accuracy_rule(family, alone):
     attention = ak.Attention(mask=Causal(), state=Softmax(sinks=True))
     q, k, v = (each.requires_grad_() for each in family.tensors(80, kv_heads=1))
@@ -201,6 +203,7 @@ def test_chunks_merge_within_the_accuracy_rule(family, alone):
     assert_accurate_gradients(output, attention, q, k, v, inputs=inputs, lse=lse)
 
 
+@pytest.mark.slow
 def test_an_ordered_state_and_a_writer_keep_the_accuracy_rule(family, alone):
     attention = ak.Attention(mask=Causal(), state=StickBreaking(), writer=gated)
     q, k, v = (each.requires_grad_() for each in family.tensors(80, kv_heads=1))

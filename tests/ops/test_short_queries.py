@@ -8,6 +8,7 @@ from attnkit.components import Alibi, Causal
 from tests.serving.batches import on
 
 
+@pytest.mark.slow
 @on("cpu")
 @pytest.mark.parametrize(("queries", "group", "rows"), [(5, 1, 4), (1, 14, 16), (7, 4, 32), (40, 3, 64)])
 def test_tiles_fit_the_rows_of_a_group(family, queries, group, rows):

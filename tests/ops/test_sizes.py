@@ -12,6 +12,7 @@ from attnkit.targets import DType, get_target
 from attnkit.traits import Signature
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "gfx90a", "gfx942", "gfx950", "sm_80", "sm_90"])
 @pytest.mark.parametrize("dtype", [DType.bfloat16, DType.float32], ids=str)
 def test_every_head_size_has_a_config(target, dtype):
@@ -24,6 +25,7 @@ def test_every_head_size_has_a_config(target, dtype):
             assert config.stage_config.head.size >= head and config.stage_config.value.size >= value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("head", "value"), [(1, 1), (6, 59), (72, 72), (100, 8), (128, 128), (192, 128), (256, 256), (576, 512)]
 )
@@ -33,6 +35,7 @@ def test_odd_and_large_heads_read_nothing_beside_them(family, head, value):
     family.check(q, k, v, mask=Causal())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", [64, 128, 256])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_long_sequences_keep_every_processor_busy(hardware, head, dtype):
@@ -41,6 +44,7 @@ def test_long_sequences_keep_every_processor_busy(hardware, head, dtype):
     hardware.check(*tensors, mask=Causal())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [{"batch": 0}, {"heads": 0}, {"queries": 0}, {"queries": 0, "keys": 0}], ids=str)
 def test_no_rows_give_an_empty_output(backend, sizes):
     q, k, v = backend.tensors(**{"queries": 9, "keys": 9, **sizes})
@@ -60,6 +64,7 @@ def test_an_empty_head_is_refused():
         ak.attention(q, k, v, scale=1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch", "heads"), [(65537, 1), (1, 65537)])
 def test_batches_and_heads_may_pass_the_limits_of_a_grid(hardware, batch, heads):
     hardware.check(*hardware.tensors(2, batch=batch, heads=heads, head=16))

@@ -16,6 +16,7 @@ def test_a_view_gives_the_bits_of_its_copy(backend, layout):
     assert torch.equal(out, backend.attention(mask=Causal())(*(x.contiguous() for x in views)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", [1, 2, 3])
 def test_a_pointer_may_be_misaligned(backend, by):
     tensors = backend.tensors(64)

@@ -8,6 +8,7 @@ from attnkit.components import Causal, SlidingWindow
 from attnkit.ops import plan
 
 
+@pytest.mark.slow
 def test_integer_arithmetic_and_negative_indices_are_pythons(family):
     table = family.randn(7)
 
@@ -18,6 +19,7 @@ def test_integer_arithmetic_and_negative_indices_are_pythons(family):
     family.check(*family.tensors(40, 50, dtype=torch.float32), score=score)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [129, 257])
 def test_padded_lanes_read_nothing_out_of_range(family, length):
     kept, gates = family.randn(length) > -1, family.randn(length)
@@ -28,6 +30,7 @@ def test_padded_lanes_read_nothing_out_of_range(family, length):
     )
 
 
+@pytest.mark.slow
 def test_an_index_out_of_range_raises_only_where_it_is_visible_and_a_gpu_clamps_it(family):
     def score(score, b, h, q_idx, kv_idx, *, q_pos, table):
         return score + table[q_pos - kv_idx]
@@ -43,6 +46,7 @@ def test_an_index_out_of_range_raises_only_where_it_is_visible_and_a_gpu_clamps_
             attend(q, k, v, inputs={"table": table[:7]})
 
 
+@pytest.mark.slow
 def test_a_changed_constant_is_never_stale(family):
     q, k, v = family.tensors(16)
     factor = 1

@@ -65,6 +65,7 @@ def check(backend, tensors, **fields):
     assert (out - exact).norm() < exact.norm() * (2.0 ** -(kind.mantissa + 2) if kind else 2.0**-7)
 
 
+@pytest.mark.slow
 @NATIVE
 def test_all_fp8_with_a_scale_for_each_tensor_or_head(family):
     tensors, fields = coded(family, [native(family)] * 3, ["tensor", "head", "head"], heads=4, kv_heads=2, head=128)
@@ -73,6 +74,7 @@ def test_all_fp8_with_a_scale_for_each_tensor_or_head(family):
     check(family, tensors, mask=Causal(), **fields)
 
 
+@pytest.mark.slow
 @on("cpu", "interpret-sm_90", "simulate-gfx942", "gpu")
 def test_all_fp8_with_a_scale_for_each_block(family):
     tensors, fields = coded(family, [native(family, wide=True)] * 3, ["block"] * 3, head=80)
@@ -90,6 +92,7 @@ def test_scales_follow_their_tokens_under_a_window(family, grouping):
     check(family, tensors, mask=SlidingWindow(50), score=Softcap(20.0), state=Softmax(), **fields)
 
 
+@pytest.mark.slow
 @on("interpret-sm_80", "interpret-sm_90", "simulate-gfx942", "simulate-gfx950", "gpu", "gpu-sm_80")
 def test_int8_keys_beside_16_bit_values(family):
     tensors, fields = coded(family, [torch.int8, torch.int8, torch.bfloat16], ["block", "block", None], head=128)
@@ -104,6 +107,7 @@ def test_int8_keys_beside_fp8_values_scaled_by_channel(quick):
     check(quick, tensors, **fields)
 
 
+@pytest.mark.slow
 @on("cpu", "interpret-gfx942", "interpret-gfx950", "interpret-sm_90", "gpu")
 @pytest.mark.parametrize("dtype", [E4M3, FNUZ], ids=str)
 def test_ocp_and_fnuz_are_never_mistaken_for_each_other(family, dtype):
@@ -114,6 +118,7 @@ def test_ocp_and_fnuz_are_never_mistaken_for_each_other(family, dtype):
     assert family.name == "cpu" or products(family.target, (q, k, k)) == (multiplied, multiplied)
 
 
+@pytest.mark.slow
 def test_long_sums_lose_nothing_to_hopper_s_coarse_accumulator(quick):
     q, k, v = (
         torch.full((1, 1, n, 64), x, device=quick.device).to(native(quick))
@@ -223,6 +228,7 @@ def test_quantised_queries_do_not_train():
         ak.attention(q.to(E4M3), k, v.requires_grad_()).sum().backward()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "formats", "instructions"),
     [

@@ -56,6 +56,7 @@ def test_a_fitted_codebook_beats_even_steps_and_a_given_one_may_be_in_any_order(
     assert errors[0] < 0.75 * errors[1] and errors[1] == pytest.approx(errors[2], rel=1e-3)
 
 
+@pytest.mark.slow
 @on("cpu", "interpret-gfx942", "gpu")
 @pytest.mark.parametrize("mode", MODES)
 def test_each_mode_is_attention_over_its_quantised_tensors(family, mode):

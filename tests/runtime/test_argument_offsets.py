@@ -27,6 +27,7 @@ def assert_offsets_agree(kernel):
     assert compile_source(source).resources.argument_offsets == tuple(each.offset for each in source.arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_attention_kernels(family):
     blueprint, fields, expected = FAMILIES[family]

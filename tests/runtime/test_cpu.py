@@ -190,6 +190,7 @@ def test_what_only_a_gpu_can_do_is_unavailable():
         executor().load(kernel)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_forked_children_give_the_right_result(tmp_path):
     script = """

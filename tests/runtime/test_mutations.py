@@ -42,11 +42,13 @@ def run_mutant(monkeypatch):
 IN_LOOP = r"(for \(int step_.*?)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["gfx942", "gfx950", "gfx1100"])
 def test_a_kernel_that_is_left_alone_passes(run_mutant, target):
     run_mutant(target, IN_LOOP, r"\1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "barrier"), [("gfx942", "workgroup_barrier"), ("gfx950", "barrier"), ("gfx1100", "workgroup_barrier")]
 )
@@ -67,6 +69,7 @@ def test_a_wait_that_is_dropped_or_short_faults(run_mutant, replacement):
         run_mutant("gfx950", before_giving, rf"\1{replacement}", which=-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "digits", "swapped"),
     [

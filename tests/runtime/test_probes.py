@@ -25,11 +25,13 @@ def mismatches(executor, device=HOST, probes=None):
     return {name: mismatch for name, mismatch in findings if mismatch}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", DISTINCT, ids=str)
 def test_probes_pass_without_hardware(target, clang):
     assert mismatches((simulator if target.vendor == "amd" else interpreter).executor(target)) == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", DISTINCT, ids=str)
 def test_machine_code_holds_every_matrix_instruction(target, clang):
     sources = [print_kernel(probe.kernel) for probe in probes_for(target)]

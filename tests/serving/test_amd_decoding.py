@@ -9,6 +9,7 @@ import attnkit as ak
 from attnkit.components import Causal
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("clang")
 @pytest.mark.parametrize("target", ["gfx942", "gfx950"])
 @pytest.mark.parametrize("cache", [torch.bfloat16, torch.float8_e4m3fn], ids=str)

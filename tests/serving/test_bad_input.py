@@ -71,6 +71,7 @@ def test_unchecked_offsets_never_leave_their_tensors(family, side, case):
     assert buffer.isfinite().all() and not buffer[::2].any()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unchecked")
 @pytest.mark.parametrize("queries", [1, 10])
 @pytest.mark.parametrize("case", PAGES)

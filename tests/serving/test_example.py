@@ -11,6 +11,7 @@ from .batches import on
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "serve.py"))
 
 
+@pytest.mark.slow
 @on("cpu")
 def test_paged_serving_yields_the_greedy_tokens_of_transformers(family):
     pytest.importorskip("transformers")

@@ -21,6 +21,7 @@ def latent_call(backend, q_lengths, kv_lengths):
     return batch, call | {"v": call["k"][..., :512]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("splits", [1, 3])
 def test_latent_values_are_the_first_columns_of_paged_keys(family, splits):
     batch, call = latent_call(family, [1, 2, 1], [100, 33, 0])
@@ -52,6 +53,7 @@ def top_keys(batch, count):
     return lists, masks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("splits", [None, 2])
 def test_each_query_sees_only_its_chosen_keys_in_a_paged_cache(family, splits):
     batch, slopes = Batch(family, [1, 7, 3], [300, 50, 2]), family.randn(4).abs() / 50

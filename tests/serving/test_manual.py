@@ -22,6 +22,7 @@ def test_the_manual_appends_and_attends(family):
         assert_accurate(out, names["attend"], *tensors)
 
 
+@pytest.mark.slow
 @on("interpret-cpu")
 @pytest.mark.parametrize(("suite", "count"), [(serving.decode, 4), (serving.prefill, 2)], ids=["decode", "prefill"])
 def test_each_benchmark_row_is_checked_and_has_a_peer(family, suite, count):

@@ -1,5 +1,6 @@
 """Sequences of different lengths, end to end."""
 
+import pytest
 import torch
 
 import attnkit as ak
@@ -21,6 +22,7 @@ def train(batch, attend, inputs=None):
         assert_accurate_gradients(result, attend, *tensors, inputs=inputs)
 
 
+@pytest.mark.slow
 def test_each_sequence_attends_and_trains_alone(family):
     train(Batch(family, [130, 1, 17], [130, 70, 9], heads=2, kv_heads=1), CAUSAL)
 
@@ -29,6 +31,7 @@ def test_empty_sequences_give_zeros_and_zero_gradients(family):
     train(Batch(family, [0, 25, 3], [7, 0, 3]), CAUSAL)
 
 
+@pytest.mark.slow
 @on("cpu", "simulate-gfx942", "gpu")
 def test_a_few_queries_of_wide_grouped_heads_train_among_empty_sequences(family):
     for lengths in (([0, 5, 3], [7, 0, 3]), ([0, 1, 0, 1], [4, 9, 0, 2])):
@@ -55,6 +58,7 @@ def test_nan_in_one_sequence_stays_there(family):
     assert torch.equal(out[:20], clean[:20]) and torch.equal(out[29:], clean[29:])
 
 
+@pytest.mark.slow
 @on("interpret-gfx942")
 def test_scores_masks_and_states_train_on_packed_tokens(family):
     inputs = {"slopes": family.randn(4).abs().requires_grad_(), "sinks": family.randn(4).requires_grad_()}
@@ -63,6 +67,7 @@ def test_scores_masks_and_states_train_on_packed_tokens(family):
     train(Batch(family, [70, 5], [90, 5]), ak.Attention(mask=Causal(), state=StickBreaking()))
 
 
+@pytest.mark.slow
 @on("cpu", "interpret-sm_90")
 def test_hooks_can_read_tensors_that_are_packed_as_the_tokens_are(family):
     def forget(score, b, h, q_idx, kv_idx, *, q_token, kv_token, gates):

@@ -23,6 +23,7 @@ def test_shuffled_pages_with_nan_in_unused_slots_match_dense_attention(family, l
     batch.check(CAUSAL, batch.paged(batch.pages(layout=layout)))
 
 
+@pytest.mark.slow
 @on("interpret-sm_90", "interpret-cpu")
 @BOTH
 @pytest.mark.parametrize(("page_size", "contiguous"), [(1, False), (7, False), (256, False), (150, True)])
@@ -31,12 +32,14 @@ def test_pages_may_have_any_size(family, lengths, page_size, contiguous):
     batch.check(CAUSAL, batch.paged(batch.pages(page_size, contiguous=contiguous)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("queries", [1, 40])
 def test_dense_queries_read_a_contiguous_cache(family, queries):
     batch = Batch(family, [queries] * 3, [90, 40, 0], heads=6, kv_heads=2)
     batch.check(CAUSAL, batch.paged(batch.pages(100, contiguous=True), dense=True))
 
 
+@pytest.mark.slow
 @on("interpret-sm_90", "interpret-gfx942", "interpret-cpu")
 @pytest.mark.parametrize(("head", "dtype"), [(59, torch.float16), (8, torch.float32), (256, torch.bfloat16)], ids=str)
 def test_decoding_takes_any_head_size_and_group(family, head, dtype):
@@ -53,6 +56,7 @@ def serving_variant(backend):
     return attend, {"slopes": backend.randn(4).abs(), "sinks": backend.randn(4), "new_token_bias": tree}
 
 
+@pytest.mark.slow
 @BOTH
 def test_a_window_softcap_alibi_sinks_and_a_tree_ignore_nan_before_the_window(family, lengths):
     batch, (attend, inputs) = Batch(family, *lengths), serving_variant(family)
@@ -93,6 +97,7 @@ def test_splits_use_the_callers_workspace_and_refuse_a_small_one(family):
         CAUSAL(**call, num_splits=3, workspace=workspace[:256])
 
 
+@pytest.mark.slow
 @on("interpret-cpu", "interpret-sm_90", "simulate-gfx942", "gpu")
 @pytest.mark.parametrize(("lengths", "splits"), [(DECODE, 1), (DECODE, 2), (MIXED, None)], ids=["1", "2", "mixed"])
 def test_an_fp8_output_is_scaled_and_saturates(family, lengths, splits):
@@ -113,6 +118,7 @@ class RelativeBias(torch.nn.Module):
         return score + self.table[h, torch.clamp(q_pos - kv_idx, 0, 31)]
 
 
+@pytest.mark.slow
 @on("cpu", "interpret-gfx942", "gpu")
 def test_a_learned_bias_gives_the_same_outputs_in_training_prefill_and_decoding(family):
     attend, lengths = ak.Attention(score=RelativeBias(), mask=Causal()).to(family.device), [50, 37]

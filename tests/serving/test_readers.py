@@ -35,6 +35,7 @@ def verify_decoded(batch, out, k_scales, v_scales):
     batch.verify(CAUSAL, out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths", [DECODE, PREFILL], ids=["decode", "prefill"])
 def test_an_fp8_cache_is_read_with_one_scale_for_each_tensor(family, lengths):
     batch = Batch(family, *lengths)
@@ -43,6 +44,7 @@ def test_an_fp8_cache_is_read_with_one_scale_for_each_tensor(family, lengths):
     verify_decoded(batch, out, [2.0**-5] * 3, [0.25] * 3)
 
 
+@pytest.mark.slow
 @on("interpret-sm_90", "interpret-cpu", "interpret-gfx942")
 @pytest.mark.parametrize("dtype", FLOAT8, ids=str)
 def test_each_fp8_format_gives_its_own_exact_values(family, dtype):
@@ -109,12 +111,14 @@ def test_the_reference_decodes_a_low_bit_cache_as_its_formula_does(family, bits)
     torch.testing.assert_close(out, reference(CAUSAL, batch.q[0].double(), keys[0], values[0])[0], rtol=0, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bits", "lengths"), [(4, DECODE), (2, PREFILL)], ids=["4-bit decode", "2-bit prefill"])
 def test_a_paged_low_bit_cache_is_decoded_and_rotated_on_load(family, bits, lengths):
     batch, attend, inputs, _, _ = low_bit_cache(family, bits, lengths)
     batch.verify(attend, attend(**batch.paged(), inputs=inputs), inputs=of_sequence(inputs))
 
 
+@pytest.mark.slow
 @on("interpret-cpu", "interpret-sm_90")
 @pytest.mark.parametrize(("columns", "interleaved"), [(64, False), (24, False), (10, True)])
 def test_queries_are_rotated_by_their_place_among_the_keys(family, columns, interleaved):

@@ -33,6 +33,7 @@ def test_prefill_can_be_split_too(family):
     batch.check(CAUSAL, batch.paged(), num_splits=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("splits", [1, 4, 64])
 def test_splits_that_a_window_leaves_empty_add_nothing_and_a_sink_counts_once(family, splits):
     batch, attend = Batch(family, [1], [512]), ak.Attention(mask=Causal() & SlidingWindow(5), state=Softmax(sinks=True))
@@ -40,6 +41,7 @@ def test_splits_that_a_window_leaves_empty_add_nothing_and_a_sink_counts_once(fa
     batch.check(attend, call, {"sinks": family.randn(4)}, num_splits=splits)
 
 
+@pytest.mark.slow
 def test_an_ordered_state_is_merged_in_order(family):
     def faint(score, b, h, q_idx, kv_idx):
         """Leaves enough of the stick for every split to matter."""
@@ -49,6 +51,7 @@ def test_an_ordered_state_is_merged_in_order(family):
     batch.check(ak.Attention(score=faint, mask=Causal(), state=StickBreaking()), batch.paged(), num_splits=5)
 
 
+@pytest.mark.slow
 @on("interpret-sm_90", "interpret-gfx942", "interpret-cpu")
 @pytest.mark.parametrize("state", [Sigmoid(bias=-5.0), Softpick(), Retention()], ids=lambda each: type(each).__name__)
 def test_other_states_merge_their_splits(family, state):

@@ -19,6 +19,7 @@ def tensors(dtype, length=200):
     return [torch.randn(1, 2, length, 64, generator=generator).to(dtype).requires_grad_() for _ in range(3)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_pytorchs_fused_attention_obeys_the_rule(dtype):
     q, k, v = tensors(dtype)

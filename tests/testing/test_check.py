@@ -118,13 +118,13 @@ class ForgetsTheQueries(c.GradientStage):
         return super().passes(request, gradients - {"query"}, inputs, ordered)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("component", "target", "message"),
     [
         (reads_one_too_far, "cpu", r'"stays in bounds".*test_check.py:\d+, in reads_one_too_far: .* out of range'),
         (takes_a_logarithm, "cpu", '"stays in bounds".* gives NaN at'),
         (halves_its_gradient, "cpu", '"gradients match finite differences".* of q .* pass gradients=False'),
-        (overflows, "cpu", '"blocks agree with the predicate".* hides a key of a block taken for full'),
         (NeverHides(), "cpu", '"hidden keys get no weight".* scores.hide'),
         (IgnoresTheUnit(), "cpu", '"respects the unit".* where rows.unit is 1/4'),
         (NeverRescales(), "cpu", r'"is independent of chunking".* in tiles of \d+ keys'),
@@ -150,6 +150,7 @@ def test_gradients_can_be_left_out():
     assert check(halves_its_gradient, gradients=False) == ["stays in bounds", "attends accurately"]
 
 
+@pytest.mark.slow
 def test_a_problem_gives_inputs_and_bounds_the_shapes():
     def gated(value, b, h, token, column, *, gate):
         return value * gate[h, token]
@@ -173,3 +174,10 @@ def test_a_function_with_other_names_needs_its_trait():
 def test_a_component_that_the_target_lacks_is_unavailable():
     with pytest.raises(ak.Unavailable, match="no instruction for BulkCopy"):
         check(c.BulkCopy(), target="gfx942")
+
+
+def test_a_mask_that_wraps_keeps_its_contract_unless_its_blocks_go_unmasked(monkeypatch):
+    check(overflows, target="cpu")
+    monkeypatch.setattr("attnkit.components.kernels.walk.Walk._partial", lambda walk, step: dsl.as_tile(False))
+    with pytest.raises(AssertionError, match=r'"blocks agree with the predicate".* hides a key of a block taken for'):
+        check(lambda b, h, q_idx, kv_idx: kv_idx + 3 <= q_idx, target="cpu")

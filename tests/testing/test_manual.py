@@ -3,9 +3,11 @@
 import re
 from pathlib import Path
 
+import pytest
 import torch
 
 
+@pytest.mark.slow
 def test_the_examples_run_in_order():
     page = (Path(__file__).parents[2] / "docs" / "testing.md").read_text(encoding="utf-8")
     torch.manual_seed(0)

@@ -52,6 +52,7 @@ def with_everything():
     return attend, {"slopes": slopes, "sinks": sinks, "heat": 0.7, "period": 3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("causal", [False, True])
 def test_the_function_compiles_once_for_all_lengths(interpreted, graphs, causal):
     call = compiled(ak.attention, graphs, dynamic=True)
@@ -61,6 +62,7 @@ def test_the_function_compiles_once_for_all_lengths(interpreted, graphs, causal)
     assert graphs.frame_count == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_inputs_lse_dropout_readers_and_writers_give_what_they_give_eagerly(interpreted, graphs, dynamic):
     (attend, inputs), tensors = with_everything(), problem()
@@ -78,6 +80,7 @@ def test_inputs_lse_dropout_readers_and_writers_give_what_they_give_eagerly(inte
         assert_same(*results, [*tensors, inputs["slopes"], inputs["sinks"]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", [None, Softpick(), StickBreaking()], ids=repr)
 def test_layers_that_are_alike_share_a_graph_and_train_their_own_parameters(interpreted, graphs, state):
     tensors = problem()
@@ -95,6 +98,7 @@ def test_a_captured_tensor_is_read_afresh_without_recompiling(interpreted, graph
     assert graphs.frame_count == 1
 
 
+@pytest.mark.slow
 def test_a_shape_that_user_code_reads_is_never_stale(interpreted, graphs):
     (q, k, v), table = problem(), None
     call = compiled(ak.Attention(score=lambda s, b, h, i, j: s + table[j % len(table)]), graphs, dynamic=True)
@@ -103,6 +107,7 @@ def test_a_shape_that_user_code_reads_is_never_stale(interpreted, graphs):
         assert_same(call(q, k, v), (scores_of(q, k) + table[torch.arange(30) % size]).softmax(-1) @ v, [q, table])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("built", ["inside", "outside"])
 def test_packed_sequences_train_in_one_graph_and_their_offsets_are_checked(interpreted, graphs, built):
     layer = Layer().double()
@@ -177,6 +182,7 @@ def gain_held_in(place):
 places = pytest.mark.parametrize("place", ["closure", "global", "dictionary", "attribute"])
 
 
+@pytest.mark.slow
 @places
 def test_a_changed_constant_is_never_stale_and_the_backward_pass_keeps_the_forwards(interpreted, graphs, place):
     (attend, put), (q, k, v) = gain_held_in(place), problem()
@@ -237,6 +243,7 @@ def test_an_attention_that_is_built_in_the_compiled_function_breaks_the_graph(in
     assert_same(torch.compile(call, backend=graphs)(q, k, v, gates), call(q, k, v, gates), [q, k, v, gates])
 
 
+@pytest.mark.slow
 def test_checkpointing_and_autocast_work_inside_a_graph(interpreted, graphs):
     layer, tensors, results = Layer(dropout=0.3), [each.float() for each in problem()], []
 
@@ -278,6 +285,7 @@ def test_the_operators_pass_opcheck(interpreted, training):
         assert set(torch.library.opcheck(library.attention_backward, arguments).values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_inductor_trains_a_layer_with_dropout(graphs, device):
     torch.manual_seed(0)
@@ -299,6 +307,7 @@ def test_export_is_refused():
         torch.export.export(ak.Attention(), tuple(problem()), strict=False)
 
 
+@pytest.mark.slow
 def test_an_eager_call_loads_neither_dynamo_nor_the_operators():
     script = """
 import sys, torch, attnkit as ak

@@ -44,6 +44,7 @@ def deterministic_algorithms():
 states = pytest.mark.parametrize("state", [None, StickBreaking()], ids=["softmax", "ordered"])
 
 
+@pytest.mark.slow
 @states
 def test_reproducible_gradients_are_accurate_and_repeat(hardware, state):
     if hardware.name == "gpu-sm_80":
@@ -58,6 +59,7 @@ def test_reproducible_gradients_are_accurate_and_repeat(hardware, state):
     assert_identical(runs)
 
 
+@pytest.mark.slow
 @states
 def test_the_order_of_waves_changes_no_bit(clang, state):
     attend, runs = ak.Attention(score=relative, mask=Causal(), state=state, deterministic=True), []

@@ -33,6 +33,7 @@ class Thinned(Softmax):
         return {"survivors": Input("survivors")}
 
 
+@pytest.mark.slow
 def test_both_passes_drop_the_same_weights(family):
     attend, dtype = ak.Attention(mask=Causal(), dropout=0.3), torch.bfloat16
     kept = survivors(attend, 2, 4, 50, dtype, family.device)

@@ -1,11 +1,13 @@
 import runpy
 from pathlib import Path
 
+import pytest
 import torch
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_language_model.py"
 
 
+@pytest.mark.slow
 def test_the_loss_falls_and_follows_the_dense_implementations(request):
     threads = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(threads))

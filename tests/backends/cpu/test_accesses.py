@@ -24,6 +24,7 @@ def numbers(*shape, dtype=torch.float32):
     return torch.randint(0, 2 if dtype is torch.bool else 9, shape).to(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_bounded_copies_touch_only_what_is_in_range(machine, layout):
     def body(x, out, out_padded):
@@ -38,6 +39,7 @@ def test_bounded_copies_touch_only_what_is_in_range(machine, layout):
     assert (whole[25:] == -1).all() and (whole[:, 33:] == -1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.float16, torch.int64, torch.float64], ids=str)
 def test_every_element_width_moves_in_every_pattern(host, dtype):
     def body(x, out):
@@ -59,6 +61,7 @@ def test_indices_may_be_loaded_and_columns_strided(machine, layout):
     machine.agrees(body, out=torch.zeros(32, 48), **tensors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_atomic_additions_count_each_element_once(machine, layout):
     def body(x, out, out_bins):

@@ -40,6 +40,7 @@ REFERENCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_functions_are_within_two_units_in_the_last_place(machine, dtype):
     limits = torch.finfo(dtype)
@@ -85,6 +86,7 @@ def test_sixteen_bit_floats_widen_exactly_and_round_to_nearest_even(machine, dty
     torch.testing.assert_close(narrow[0], x.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.int32, torch.uint32, torch.int64], ids=str)
 def test_integers_behave_as_in_python(machine, dtype):
     limits = torch.iinfo(dtype)

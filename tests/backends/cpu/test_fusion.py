@@ -62,6 +62,7 @@ def random_program(seed, lanes):
     return body
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_reordering_keeps_the_meaning_of_random_programs(host, seed):
     x, out = torch.randint(0, 64, (32, 16)).int(), torch.zeros(6, 32, 16, dtype=torch.int32)

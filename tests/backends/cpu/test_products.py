@@ -36,6 +36,7 @@ def multiplies(machine, layout, dtype, shared):
     machine.agrees(body, a=a, b=b, out=torch.zeros(m.size, n.size))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True], ids=["tile", "shared"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_products_hold_in_any_layout(machine, layout, shared):

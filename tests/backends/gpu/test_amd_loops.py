@@ -22,6 +22,7 @@ def compiled(target: str, head: int = 128, **fields):
     return ak.Attention(**fields).emit(target, head_dim=head, dtype=torch.bfloat16).compile()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", BUDGETS)
 def test_the_loop_is_within_its_budget(target):
     kernel, (vector, shared) = compiled(target), BUDGETS[target]
@@ -30,12 +31,14 @@ def test_the_loop_is_within_its_budget(target):
     assert kernel.resources.scratch_bytes == 0 and kernel.resources.occupancy >= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", BUDGETS)
 def test_a_window_with_softcap_and_alibi_does_not_spill(target):
     resources = compiled(target, mask=c.SlidingWindow(512), score=[c.Softcap(30.0), c.Alibi()]).resources
     assert (resources.spills, resources.scratch_bytes) == (0, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["gfx1100", "gfx1201"])
 def test_rdna_decodes_and_trains_without_spills(target):
     attend, problem = ak.Attention(mask=c.Causal(), score=c.Softcap(30.0)), {"head_dim": 128, "dtype": torch.bfloat16}
@@ -59,6 +62,7 @@ def test_a_turn_holds_the_products_and_neither_exponentials_nor_waits_for_loads(
     assert "vmcnt(4)" in after  # this turn's own loads stay in flight
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "head"), [(target, head) for target in ("gfx942", "gfx950") for head in (64, 128, 256)]
 )

@@ -11,6 +11,7 @@ pytest.importorskip("cuda.bindings")
 pytest.importorskip("nvidia", reason="NVRTC is not installed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("head", [64, 128, 256])
 @pytest.mark.parametrize("mask", [None, c.Causal()], ids=["full", "causal"])
@@ -21,6 +22,7 @@ def test_default_kernels_keep_their_tiles_in_registers_and_their_products_asynch
     assert "serialized" not in compiled.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 @pytest.mark.parametrize(
     ("fields", "problem"),
@@ -36,6 +38,7 @@ def test_other_kernels_compile(target, fields, problem):
     assert all(f".entry {kernel.name}(" in kernel.compile().assembly for kernel in program.kernels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 def test_backward_kernels_compile_without_serialising_their_products(target):
     program = ak.Attention(mask=c.Causal()).emit(target, head_dim=128, dtype=torch.bfloat16, backward=True).backward

@@ -18,6 +18,7 @@ def test_the_steady_state_loop_is_lean(target, most_vector, matrix):
     assert mix.vector <= most_vector and (mix.matrix, mix.scratch) == (matrix, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950"])
 @pytest.mark.parametrize("head", [64, 128, 256])
 def test_causal_kernels_do_not_spill(target, head):
@@ -25,6 +26,7 @@ def test_causal_kernels_do_not_spill(target, head):
     assert (resources.spills, resources.scratch_bytes) == (0, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "problem"),
     [
@@ -41,6 +43,7 @@ def test_code_objects_expect_arguments_where_the_launcher_puts_them(fields, prob
         assert kernel.compile().resources.argument_offsets == tuple(each.offset for each in kernel.signature)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["gfx942", "gfx950"])
 @pytest.mark.parametrize("head", [64, 128])
 def test_backward_kernels_do_not_spill(target, head):

@@ -40,6 +40,7 @@ def operands(user, queries=37, keys=90):
     return [user.tensors[name] for name in shapes]
 
 
+@pytest.mark.slow
 def test_forward_needs_only_its_operands_and_an_output(user, export):
     export(CAUSAL)
     q, k, v = operands(user)
@@ -50,6 +51,7 @@ def test_forward_needs_only_its_operands_and_an_output(user, export):
     assert {launch[1] for launch in user.runtime.launches} == {user.stream}
 
 
+@pytest.mark.slow
 def test_a_training_step_matches_float64(user, export):
     blueprint = ak.Blueprint(mask=c.Causal(), score=c.Alibi(SLOPES))
     export(blueprint, "--backward")
@@ -79,6 +81,7 @@ def test_a_training_step_matches_float64(user, export):
     assert len(assert_accurate_gradients(out, blueprint, q, k, v, **given)) == 4
 
 
+@pytest.mark.slow
 def test_block_tables_and_persistent_grids_follow_their_rules(user, export):
     blueprint = ak.Blueprint(mask=c.TensorMask("visible"), batch=c.Persistent())
     export(blueprint)
