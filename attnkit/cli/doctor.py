@@ -21,7 +21,7 @@ from attnkit.cli.printing import json_text, print_columns, printable
 from attnkit.cli.workload import Tensors, Workload
 from attnkit.ops import modes
 from attnkit.ops.attention import Attention
-from attnkit.ops.quantisation import Quantised
+from attnkit.ops.quantisation import values_of
 from attnkit.ops.sage import prepare, sage_attention
 from attnkit.ops.sequences import Paged
 from attnkit.runtime.compilers import toolchain
@@ -145,7 +145,7 @@ def _attend(case: _Case, target: Target, device: torch.device) -> list[Finding]:
 def _sage(mode: str, target: Target, device: torch.device) -> list[Finding]:
     tensors = Workload.of(_CAUSAL, _shape("bfloat16", 128), target).tensors().to(device)
     given = prepare(tensors.q, tensors.k, tensors.v, mode, 128)
-    exact, _ = reference(_CAUSAL, *(x.dequantise() if isinstance(x, Quantised) else x.float() for x in given))
+    exact, _ = reference(_CAUSAL, *map(values_of, given))
     error = float((sage_attention(*given, causal=True) - exact).norm() / exact.norm())
     failure = (
         None if error <= _SAGE_MODES[mode] else f"it is {error:.1e} from float64, of {_SAGE_MODES[mode]:.0e} allowed"

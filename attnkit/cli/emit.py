@@ -15,9 +15,8 @@ from attnkit.cli.options import Shape
 from attnkit.cli.passes import Passes
 from attnkit.cli.printing import title
 from attnkit.cli.workload import Workload
+from attnkit.ops.call import QUANTISED
 from attnkit.targets import get_target
-
-_CACHE_DTYPES = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "int8", "uint8")
 
 
 def emit(
@@ -45,8 +44,8 @@ def emit(
 
 def _serving(packed: bool, page_size: int | None, kv_dtype: str | None, backward: bool) -> dict[str, Any]:
     """The fields of a problem that these options set."""
-    if kv_dtype not in (None, *_CACHE_DTYPES):
-        raise InvalidInput(f"--kv-dtype: expected one of {', '.join(_CACHE_DTYPES)}; got {kv_dtype!r}.")
+    if kv_dtype not in (None, *QUANTISED):
+        raise InvalidInput(f"--kv-dtype: expected one of {', '.join(QUANTISED)}; got {kv_dtype!r}.")
     if backward and (page_size or kv_dtype):
         raise InvalidInput("--backward: a paged or quantised cache has no gradient. Use dense or --packed tensors.")
     fields: dict[str, Any] = {"kv_dtype": getattr(torch, kv_dtype)} if kv_dtype else {}

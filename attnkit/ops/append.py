@@ -15,6 +15,7 @@ from attnkit.components.kernels.append import Appended, append_kernel
 from attnkit.components.readers.float8 import FORMATS
 from attnkit.components.readers.rotary import Rotary
 from attnkit.ops import small_kernels
+from attnkit.ops.call import FLOATS
 from attnkit.ops.modes import choose_executor
 from attnkit.ops.plan import Plan
 from attnkit.ops.recent import Recent
@@ -143,7 +144,7 @@ def _arranged(name: str, tensors: Mapping[str, Tensor], paged: Paged) -> tuple[T
 
 
 def _check_types(name: str, given: torch.dtype, stored: torch.dtype, changed: bool) -> None:
-    if given in small_kernels.FLOATS and stored in (*small_kernels.FLOATS, *_FLOAT8):
+    if given in FLOATS and stored in (*FLOATS, *_FLOAT8):
         return
     if given is not stored or changed or stored not in (torch.int8, torch.uint8, *_FLOAT8):
         raise InvalidInput(
@@ -169,7 +170,7 @@ def _rotary(tensors: Mapping[str, Tensor], interleaved: bool) -> Rotary | None:
         return None
     if cos is None or sin is None or (cos.shape, cos.dtype) != (sin.shape, sin.dtype):
         raise InvalidInput("cos, sin: give both, with one shape and dtype.")
-    if cos.ndim != 2 or cos.dtype not in small_kernels.FLOATS or not 1 <= cos.shape[1] <= most:
+    if cos.ndim != 2 or cos.dtype not in FLOATS or not 1 <= cos.shape[1] <= most:
         raise InvalidInput(
             f"cos: expected a floating table of [positions, pairs], with 1 to {most} pairs; "
             f"got {cos.dtype} of shape {list(cos.shape)}."

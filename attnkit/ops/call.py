@@ -20,8 +20,8 @@ from attnkit.traits import Signature, Stored
 
 LONGEST_SEQUENCE = 2**30 - 1
 _FLOAT8 = tuple(dtype.name for dtype in DType if dtype.float8)
-_QUANTISED = (*_FLOAT8, "int8", "uint8")
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+QUANTISED = (*_FLOAT8, "int8", "uint8")
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -50,16 +50,16 @@ def check_tensors(q: Any, k: Any, v: Any, arrangement: Arrangement = DENSE) -> N
                 f"{name}: expected [batch, heads, seq, dim]; got the shape {list(tensor.shape)}. "
                 "Add or merge dimensions."
             )
-    leader = next((name for name, tensor in tensors.items() if _name(tensor.dtype) not in _QUANTISED), "q")
+    leader = next((name for name, tensor in tensors.items() if _name(tensor.dtype) not in QUANTISED), "q")
     for name, tensor in tensors.items():
-        alike = tensor.dtype == tensors[leader].dtype or _name(tensor.dtype) in _QUANTISED
+        alike = tensor.dtype == tensors[leader].dtype or _name(tensor.dtype) in QUANTISED
         if not alike or tensor.device != q.device:
             what, other = ("device", "q") if alike else ("dtype", leader)
             raise InvalidInput(
                 f"{name}: its {what} is {getattr(tensor, what)}, but {other}'s is {getattr(tensors[other], what)}. "
                 "Convert one with .to()."
             )
-    if (dtype := tensors[leader].dtype) not in _FLOATS and _name(dtype) not in _QUANTISED:
+    if (dtype := tensors[leader].dtype) not in FLOATS and _name(dtype) not in QUANTISED:
         raise InvalidInput(f"{leader}: expected float16, bfloat16, float32 or float64, or 8-bit codes; got {dtype}.")
     matches = [("v", 0, "k", "batch size"), ("v", 1, "k", "number of heads"), ("v", 2, "k", "length")]
     matches += [("k", 0, "q", "batch size")] * (arrangement.keys == "dense")
@@ -83,13 +83,13 @@ def check_tensors(q: Any, k: Any, v: Any, arrangement: Arrangement = DENSE) -> N
 
 def result_dtype(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None = None) -> torch.dtype:
     """The dtype of the first tensor that is not quantised; bfloat16 if all are."""
-    return next((x.dtype for x in (q, k, v, out) if x is not None and x.dtype in _FLOATS), torch.bfloat16)
+    return next((x.dtype for x in (q, k, v, out) if x is not None and x.dtype in FLOATS), torch.bfloat16)
 
 
 def autocast(tensor: torch.Tensor) -> torch.Tensor:
     """As for PyTorch's own attention: every floating type but float64 is lowered."""
     kind = tensor.device.type
-    lowered = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and tensor.dtype in _FLOATS[:3]
+    lowered = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and tensor.dtype in FLOATS[:3]
     return tensor.to(torch.get_autocast_dtype(kind)) if lowered else tensor
 
 

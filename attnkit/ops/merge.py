@@ -10,6 +10,7 @@ from torch import Tensor
 from attnkit._errors import InvalidInput
 from attnkit.components.kernels.merge_results import merge_results_kernel
 from attnkit.ops import small_kernels
+from attnkit.ops.call import FLOATS
 from attnkit.ops.modes import choose_executor
 from attnkit.ops.plan import Plan
 from attnkit.ops.recent import Recent
@@ -64,7 +65,7 @@ def _check(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
     named = {f"{name}[{i}]": x for name, parts in (("outputs", outputs), ("lses", lses)) for i, x in enumerate(parts)}
     small_kernels.check_dense(named)
     first = outputs[0]
-    if first.dtype not in small_kernels.FLOATS or not 2 <= first.ndim <= 4 or not first.shape[-1]:
+    if first.dtype not in FLOATS or not 2 <= first.ndim <= 4 or not first.shape[-1]:
         raise InvalidInput(
             "outputs: expected floating parts of two to four dimensions, as attention returns them; "
             f"got {first.dtype} of shape {list(first.shape)}."

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attnkit._errors import InvalidInput
 from attnkit.ops import small_kernels
-from attnkit.ops.call import LONGEST_SEQUENCE
+from attnkit.ops.call import FLOATS, LONGEST_SEQUENCE
 
 Pair = tuple[int, int]
 
@@ -92,7 +92,7 @@ def check_tensors(scores: Tensor, weight: Tensor, bias: Tensor | None, groups: A
     tensors = {"scores": scores, "weight": weight} | ({} if bias is None else {"bias": bias})
     small_kernels.check_dense(tensors)
     for name, tensor in tensors.items():
-        if tensor.dtype not in small_kernels.FLOATS:
+        if tensor.dtype not in FLOATS:
             raise InvalidInput(f"{name}: expected float16, bfloat16, float32 or float64; got {tensor.dtype}.")
     if scores.ndim != 4 or scores.shape[2] != scores.shape[3]:
         raise InvalidInput(f"scores: expected the shape [batch, channels, length, length]; got {list(scores.shape)}.")

@@ -12,6 +12,7 @@ from attnkit._errors import InvalidInput
 from attnkit.blueprint.expansion import LARGEST_HEAD
 from attnkit.components.kernels.quantise import Quantising, largest_code, quantise_kernel
 from attnkit.ops import codebooks, small_kernels
+from attnkit.ops.call import FLOATS
 from attnkit.ops.views import View, like_queries
 from attnkit.targets import DType
 
@@ -47,14 +48,12 @@ class Quantised:
         )
         _check_grouping(self.per, self.block)
         bytewise = (torch.int8, torch.uint8)
-        if self.codes.ndim != 4 or self.codes.dtype not in (
-            _LINEAR + small_kernels.FLOATS if self.codebook is None else bytewise
-        ):
+        if self.codes.ndim != 4 or self.codes.dtype not in (_LINEAR + FLOATS if self.codebook is None else bytewise):
             raise InvalidInput(
                 "codes: expected [batch, heads, seq, dim] of int8, or with no codebook of any float; "
                 f"got {self.codes.dtype} of shape {list(self.codes.shape)}."
             )
-        if self.dtype not in small_kernels.FLOATS:
+        if self.dtype not in FLOATS:
             raise InvalidInput(f"dtype: expected float16, bfloat16, float32 or float64; got {self.dtype}.")
         _check_codebook(self.codebook, (16, 256))
         batch, heads, tokens, columns = self.shape
@@ -63,7 +62,7 @@ class Quantised:
             ("scales", self.scales, [batch, heads, *within]),
             ("mean", self.mean, [batch, heads, columns]),
         ):
-            if x is not None and (list(x.shape) != shape or x.dtype not in small_kernels.FLOATS):
+            if x is not None and (list(x.shape) != shape or x.dtype not in FLOATS):
                 raise InvalidInput(
                     f"{name}: a tensor of shape {list(self.shape)}, quantised per {self.per}, takes floats of shape "
                     f"{shape}; got {x.dtype} of shape {list(x.shape)}."
@@ -80,6 +79,11 @@ class Quantised:
         values = self.codes.float() if self.codebook is None else codebooks.decode(self.codes, self.codebook.float())
         values = values * _spread(self.scales.float(), self.per, self.block, self.shape[2])
         return values if self.mean is None else values + self.mean[:, :, None].float()
+
+
+def values_of(x: Tensor | Quantised) -> Tensor:
+    """What a tensor stands for, quantised or not, in float32."""
+    return x.dequantise() if isinstance(x, Quantised) else x.float()
 
 
 def quantise(
@@ -165,7 +169,7 @@ def _linear(x: Tensor, format: torch.dtype, per: Per, block: int, mean: Tensor |
 def _check(x: Tensor, format: torch.dtype | str, per: Per, block: int, codebook: Tensor | None) -> None:
     small_kernels.check_dense({"x": x} | ({} if codebook is None else {"codebook": codebook}))
     small_kernels.refuse_gradients("quantise", [x])
-    if x.ndim != 4 or x.dtype not in small_kernels.FLOATS or not 1 <= x.shape[3] <= LARGEST_HEAD:
+    if x.ndim != 4 or x.dtype not in FLOATS or not 1 <= x.shape[3] <= LARGEST_HEAD:
         raise InvalidInput(
             f"x: expected floats of [batch, heads, seq, dim], with dim from 1 to {LARGEST_HEAD}; "
             f"got {x.dtype} of shape {list(x.shape)}."
@@ -190,9 +194,7 @@ def _check_grouping(per: Per, block: int) -> None:
 
 
 def _check_codebook(codebook: Tensor | None, sizes: tuple[int, ...]) -> None:
-    if codebook is not None and (
-        codebook.shape not in [(n,) for n in sizes] or codebook.dtype not in small_kernels.FLOATS
-    ):
+    if codebook is not None and (codebook.shape not in [(n,) for n in sizes] or codebook.dtype not in FLOATS):
         raise InvalidInput(
             f"codebook: expected {' or '.join(map(str, sizes))} floats; "
             f"got {codebook.dtype} of shape {list(codebook.shape)}."

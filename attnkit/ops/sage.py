@@ -13,7 +13,7 @@ from attnkit._errors import InvalidInput
 from attnkit.components import Causal, Codebook, Dequantise
 from attnkit.ops import small_kernels
 from attnkit.ops.attention import Attention
-from attnkit.ops.call import autocast
+from attnkit.ops.call import FLOATS, autocast
 from attnkit.ops.modes import choose_executor
 from attnkit.ops.quantisation import Per, Quantised, quantise
 from attnkit.ops.views import View, like_queries
@@ -90,7 +90,7 @@ def prepare(q: Any, k: Any, v: Any, mode: str, block: int) -> list[Any]:
     small_kernels.check_dense(tensors)
     small_kernels.refuse_gradients("sage_attention", tensors.values())
     for name, x in named.items():
-        if isinstance(x, Tensor) and (x.ndim != 4 or x.dtype not in small_kernels.FLOATS):
+        if isinstance(x, Tensor) and (x.ndim != 4 or x.dtype not in FLOATS):
             raise InvalidInput(
                 f"{name}: expected floats of [batch, heads, seq, dim], or a Quantised; "
                 f"got {x.dtype} of shape {list(x.shape)}."

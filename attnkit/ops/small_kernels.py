@@ -17,7 +17,6 @@ from attnkit.ops.storage import check_storage
 from attnkit.ops.views import View
 from attnkit.runtime.executor import Executor
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LOADED: Recent[Runnable] = Recent(256)
 _PLANS: Recent[Plan] = Recent(512)
 

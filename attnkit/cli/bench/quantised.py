@@ -10,7 +10,7 @@ from attnkit.cli.bench.report import OURS, Row
 from attnkit.cli.bench.settings import Settings, Tensors
 from attnkit.cli.bench.throughput import ours
 from attnkit.cli.bench.timing import median_seconds
-from attnkit.ops.quantisation import Quantised
+from attnkit.ops.quantisation import values_of
 from attnkit.ops.sage import prepare, sage_attention
 
 _MODES = ("all_fp8", "qk_int8", "qk_int8_pv_fp8")
@@ -29,7 +29,7 @@ def quantised(settings: Settings) -> Iterator[Row]:
             calls = {}
             with row.attempt(OURS):
                 given = prepare(*tensors[:3], mode, _BLOCK)
-                q, k, v = (x.dequantise() if isinstance(x, Quantised) else x for x in given)
+                q, k, v = map(values_of, given)
                 exact = Tensors(q, k, v, tensors.upstream)
                 limit = _FP8_WEIGHTS_LIMIT if settings.gpu and "fp8" in mode else None
                 for name, operands in (OURS, given), ("with quantising", tensors[:3]):
