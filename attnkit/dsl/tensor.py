@@ -97,7 +97,8 @@ class Tensor:
         """Add to the tensor; other units and cubes may be adding too.
 
         With `via`, each plane leaves its part in that buffer, which must serve nothing else, and the copy engine adds
-        it in the background. The access must then be a box, as for `Shared.bulk_load`.
+        it in the background. The access must then be a box, as for `Shared.bulk_load`. A value that has just been
+        loaded from that buffer is not moved; the engine adds it from there, and has read it when this returns.
         """
         access = self._access(indices, where, bounded)
         offsets = access[self.ndim : 2 * self.ndim]

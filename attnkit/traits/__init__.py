@@ -11,10 +11,21 @@ from attnkit.traits.gradient import (
     Pass,
     Pullback,
 )
-from attnkit.traits.hooks import Input, Mask, MaskFunction, Reader, Score, Site, Writer, gain_block, inputs_taken_by
+from attnkit.traits.hooks import (
+    Input,
+    Mask,
+    MaskFunction,
+    Reader,
+    Score,
+    Site,
+    Writer,
+    gain_block,
+    inputs_taken_by,
+    leaves,
+)
 from attnkit.traits.pipeline import Job, Phase, Read, Ring, Schedule, ScheduleConfig, StageMemory, Step, Stream
 from attnkit.traits.request import GemmSignature, InputSpec, Request, Signature, Stored
-from attnkit.traits.stage import StageAttention, StageConfig, StageWork
+from attnkit.traits.stage import Shortcut, StageAttention, StageConfig, StageWork
 from attnkit.traits.state import Fields, Observation, Rows, RunningState, Scores, Summary
 from attnkit.traits.tile import PartitionConfig, Partitioner, TileAttention, TileConfig
 from attnkit.traits.tiling import Precision, Sizes, Tiling
@@ -53,6 +64,7 @@ __all__ = [
     "ScheduleConfig",
     "Score",
     "Scores",
+    "Shortcut",
     "Signature",
     "Site",
     "Sizes",
@@ -72,4 +84,5 @@ __all__ = [
     "Writer",
     "gain_block",
     "inputs_taken_by",
+    "leaves",
 ]

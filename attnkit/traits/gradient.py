@@ -109,7 +109,7 @@ class GradientConfig:
         """Shared memory beyond the streams'."""
         factors = sum(2 * crossing.factor.bytes for crossing in self.crossings.values())
         outlets = {crossing.outlet for crossing in self.crossings.values() if crossing.outlet}
-        return factors + sum(stream.bytes for stream in {*outlets, *self.exits.values()})
+        return factors + 16 * len(outlets) + sum(stream.bytes for stream in {*outlets, *self.exits.values()})
 
 
 @runtime_checkable

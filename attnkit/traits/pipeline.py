@@ -76,7 +76,10 @@ class StageMemory(Protocol):
 
     @property
     def cooperative(self) -> bool:
-        """Whether a ring's readers must also fill it. If not, one plane does, or as many as `producers` says."""
+        """Whether a ring's readers must also fill it. If not, one plane does, or as many as `producers` says.
+
+        As many further planes as `relays` says call `relay()`, once a step, on each ring that has that method.
+        """
 
     def expand_config(self, request: Request, streams: Sequence[Stream]) -> int:
         """The bytes of shared memory that these streams need."""
@@ -136,6 +139,8 @@ class ScheduleConfig:
     planes: int
     """In a cube, any that only copy included."""
     resident_cubes: int = 1
+    runs_errands: bool = False
+    """Whether a spare plane calls `job.errand(step)` for every step, if a job has that and it is not None."""
 
 
 @runtime_checkable

@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 
 import attrs
 
-from attnkit.dsl import Tile, Variable
+from attnkit.dsl import Tile, Value, Variable
 from attnkit.layout import Axis
 from attnkit.traits.pipeline import Phase, Read, Stream
 from attnkit.traits.request import Request
@@ -60,6 +60,16 @@ class StageConfig:
 
 
 @attrs.frozen(kw_only=True, eq=False)
+class Shortcut:
+    """The scores of an ordinary step, with none of the branches that others need, such as the mask's."""
+
+    applies: Callable[[Tile], Tile]
+    """`applies(step)` is a scalar."""
+    scores: Callable[[Tile, Tile], Scores]
+    """As `StageWork.scores`."""
+
+
+@attrs.frozen(kw_only=True, eq=False)
 class StageWork:
     """The mathematics that a stage applies, and the registers that it applies it to."""
 
@@ -72,6 +82,11 @@ class StageWork:
     fields: Mapping[str, Variable]
     query: Variable | None
     accumulator: Variable
+    look: Callable[[Tile], object] | None = None
+    """`look(step)` starts the loads that `scores` will need. It is worth calling while the products run."""
+    shortcut: Shortcut | None = None
+    part_scale: Callable[[Tile], Value] | None = None
+    """If it is set, each step's values are summed from zero, and added to the output times `part_scale(step)`."""
 
 
 @runtime_checkable

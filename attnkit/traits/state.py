@@ -50,6 +50,8 @@ class Scores:
     """`total(tile)` is the partial sum of a tile over the visible keys."""
     factors: tuple[Tile, Tile] | None = None
     """If it is set, a tile and a positive number for each row, whose product is `values`. A state may ignore it."""
+    hopeful: bool = False
+    """Whether `observe` may assume that these scores change nothing, and leave a `doubt`. A state may ignore it."""
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -63,6 +65,8 @@ class Observation:
     """What each row of the output so far must be multiplied by."""
     changed: Tile | None = None
     """A scalar that is false if the correction can be skipped."""
+    doubt: Callable[[Tile], Tile] | None = None
+    """For hopeful scores: given their weights, a scalar that is true if the tile must be observed again in earnest."""
 
 
 @attrs.frozen(kw_only=True, eq=False)

@@ -6,6 +6,7 @@ import attrs
 
 from attnkit import dsl
 from attnkit.blueprint import register
+from attnkit.components._validators import flag
 from attnkit.dsl import Tile
 from attnkit.traits import Extent, Work
 
@@ -15,12 +16,29 @@ from attnkit.traits import Extent, Work
 class Grid:
     """Leave the dealing to the hardware. A head's tiles are adjacent, to share its keys in cache, longest first."""
 
+    level: bool = attrs.field(default=False, validator=flag, kw_only=True)
+    """Deal the last few heads' tiles together, so that no long one starts late."""
+
     def cubes(self, extent: Extent, resident_cubes: int) -> Tile:
         return extent.total
 
     def work(self, extent: Extent) -> Iterator[Work]:
         index = dsl.cube_index()
-        yield locate(extent, index // extent.tiles, index % extent.tiles)
+        head, rank = index // extent.tiles, index % extent.tiles
+        if self.level:
+            first, heads = last_heads(extent, dsl.processors())
+            place = dsl.nonnegative(dsl.maximum(index - first * extent.tiles, 0))
+            head, rank = (
+                dsl.where(head < first, *both) for both in ((head, first + place % heads), (rank, place // heads))
+            )
+        yield locate(extent, head, rank)
+
+
+def last_heads(extent: Extent, pieces: Tile) -> tuple[Tile, Tile]:
+    """The first of the heads that have the last `pieces` of work, and how many they are."""
+    every = extent.batches * extent.heads
+    count = dsl.maximum(dsl.minimum(dsl.ceil_div(pieces, extent.tiles), every), 1)
+    return dsl.nonnegative(every - count), count
 
 
 def locate(extent: Extent, head: Tile, rank: Tile) -> Work:

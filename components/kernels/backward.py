@@ -59,7 +59,16 @@ def _pass_kernel(
         flushes=True,  # a bias that decays leaves a band of weights whose gradients are subnormal
     ) as kernel:
         variant = Variant(config.blueprint, request, blocks.side)
-        trace = PassTrace(variant, config.state, stage, blocks, fields, wanted, config.request.signature.few_queries)
+        trace = PassTrace(
+            variant,
+            config.state,
+            stage,
+            blocks,
+            fields,
+            wanted,
+            config.request.signature.few_queries,
+            launch.runs_errands,
+        )
         extent = blocks.extent(variant)
         dsl.launch(each.batch.cubes(extent, launch.resident_cubes))
 

@@ -20,7 +20,7 @@ from attnkit.components.kernels.walk import Walk
 from attnkit.components.readers.sequences import side_of
 from attnkit.components.stage.gradient import PARTNERS
 from attnkit.components.stage.layouts import pick, store_coalesced
-from attnkit.components.stage.ring import Position
+from attnkit.components.stage.ring import Position, SignalledBuffers
 from attnkit.dsl import Pending, Tile, Variable
 from attnkit.layout import Axis, register
 from attnkit.traits import Fields, Gradient, GradientConfig, Phase, Pullback, Read, Scores, Site, Step, Work
@@ -46,8 +46,10 @@ class PassTrace:
         fields: Sequence[str],
         wanted: frozenset[str],
         decoded: bool,
+        errands: bool,
     ) -> None:
-        """`decoded` says whether the forward pass was a kernel for few queries."""
+        """`decoded` says whether the forward pass was a kernel for few queries, and `errands` whether the
+        schedule runs those."""
         self.variant, self.state, self.config, self.blocks = variant, state, config, blocks
         self.fields, self.wanted, self.decoded = fields, wanted, decoded
         self.gradient = "attended_gradient" if variant.has_writer else "output_gradient"
@@ -59,11 +61,15 @@ class PassTrace:
             name: dsl.SharedBuffer(each.factor.name, each.factor.dtype, each.factor.layout, 2)
             for name, each in sorted(config.crossings.items())
         }
-        self.outlets = {
-            name: dsl.SharedBuffer(each.outlet.name, each.outlet.dtype, each.outlet.layout)[0]
-            for name, each in sorted(config.crossings.items())
-            if each.outlet is not None
-        }
+        outlets = {name: each.outlet for name, each in sorted(config.crossings.items()) if each.outlet is not None}
+        self.outlets: dict[str, dsl.Shared] = {}
+        self.handed: dict[str, SignalledBuffers] = {}
+        """Outlets that a spare plane empties. Waiting for the copy engine would cost the others a sixth of a step."""
+        for name, each in outlets.items():
+            if errands:
+                self.handed[name] = SignalledBuffers(config.request, each, 1, readers=1, writers=config.planes)
+            else:
+                self.outlets[name] = dsl.SharedBuffer(each.name, each.dtype, each.layout)[0]
         self.exits = {
             each: dsl.SharedBuffer(each.name, each.dtype, each.layout) for each in dict.fromkeys(config.exits.values())
         }
@@ -112,6 +118,7 @@ class BackwardJob:
         self._held, self._streamed = (("query", "gradient"), ("key", "value"))[::order]
         self._queries, self._keys = (trace.config.held, trace.config.streamed)[::order]
         self._streams = {stream.name for stream in trace.config.streams}
+        self.errand = self._empty_outlets if trace.handed else None
 
     def _locate(self, step: Tile) -> tuple[Site, Tile]:
         """A step's query head, and its step of the walk."""
@@ -265,13 +272,33 @@ class BackwardJob:
 
     def _add(self, name: str, step: Step) -> None:
         (site, index), crossing = step.results["locate"], self._config.crossings[name]
-        head = site.h if name == "query" else site.h // self._variant.sequences.group
-        sequences, token = self._variant.sequences, self._walk.first(index) + dsl.iota(crossing.tokens)
-        outer, row = sequences.place(side_of(name), site.b, token)
+        token = self._walk.first(index) + dsl.iota(crossing.tokens)
         # Rows past a packed sequence's end are the next one's, and get zeros.
-        value = dsl.where(sequences.holds(side_of(name), site.b, token), step.results[f"combine_{name}"], 0)
-        total, at = Total(summed(self._variant, name, crossed=True)), (outer, head, row, dsl.iota(crossing.width))
-        total.add(value, at, (2, 3), via=self._trace.outlets.get(name))
+        own = self._variant.sequences.holds(side_of(name), site.b, token)
+        value = dsl.where(own, step.results[f"combine_{name}"], 0)
+        if ring := self._trace.handed.get(name):
+            ring.acquire()
+            ring.memory[0].store(value)
+            ring.full.arrive(0)
+            ring.head.advance()
+        else:
+            self._add_to_total(name, site, token, crossing.width, value, self._trace.outlets.get(name))
+
+    def _empty_outlets(self, step: Tile) -> None:
+        site, index = self._locate(step)
+        for name, ring in self._trace.handed.items():
+            tokens, width = (Axis(axis, [register(size)]) for axis, size in (ring.stream.tokens, ring.stream.columns))
+            token, tile = self._walk.first(index) + dsl.iota(tokens), ring.wait()
+            self._add_to_total(name, site, token, width, tile.load(tokens, width), tile)
+            ring.release()
+
+    def _add_to_total(
+        self, name: str, site: Site, token: Tile, width: Axis, value: Tile, via: dsl.Shared | None
+    ) -> None:
+        head = site.h if name == "query" else site.h // self._variant.sequences.group
+        outer, row = self._variant.sequences.place(side_of(name), site.b, token)
+        total = Total(summed(self._variant, name, crossed=True))
+        total.add(value, (outer, head, row, dsl.iota(width)), (2, 3), via=via)
 
     def finish(self) -> None:
         delta = dsl.reduce_sum(self._delta.get(), self._keys) if self._work.survey else None

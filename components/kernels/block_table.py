@@ -1,7 +1,4 @@
-"""The two kernels that list, for each held tile, the streamed tiles that a mask leaves anything of.
-
-A row of the table is a count and then that many entries, each twice a tile's index, plus one if it is partial.
-"""
+"""The kernels that list, for each held tile, the streamed tiles that a mask leaves anything of."""
 
 from __future__ import annotations
 
@@ -12,14 +9,23 @@ import attrs
 from attnkit import dsl
 from attnkit.blueprint import Blueprint
 from attnkit.components.kernels.blocks import Blocks
+from attnkit.components.kernels.table_format import (
+    FIRST_PATTERN,
+    NONE,
+    PARTIAL,
+    WHOLE,
+    WORD,
+    TableFormat,
+    mask_anywhere,
+)
 from attnkit.components.kernels.variant import Variant
 from attnkit.dsl import Tile
-from attnkit.layout import Axis, lane, register
+from attnkit.layout import Axis, lane, plane, register
 from attnkit.targets import DType
 from attnkit.traits import Request, Site, Work
 
-_EMPTY = -1
 _ROWS_AT_ONCE = 16
+_DRAWING_PLANES = 4
 _PATCH = 16
 """Blocks along each side of a patch. A GPU has the cubes to take every block at once; a CPU gains by skipping."""
 
@@ -29,26 +35,30 @@ def table_kernels(blueprint: Blueprint, request: Request, blocks: Blocks) -> lis
     if request.signature.selected:
         return []
     with dsl.kernel("classify_blocks", request.target, 1) as classify:
-        if not _classify(Variant(blueprint, request, blocks.side), blocks):
+        variant = Variant(blueprint, request, blocks.side)
+        form = TableFormat.of(variant, blocks)
+        if not _classify(variant, form):
             return []
     with dsl.kernel("list_blocks", request.target, 1) as compact:
-        _compact(blocks, request.target.plane_size)
-    return [classify, compact]
+        _compact(form, request.target.plane_size)
+    if not form.patterns:
+        return [classify, compact]
+    with dsl.kernel("draw_patterns", request.target, _DRAWING_PLANES) as draw:
+        _draw(Variant(blueprint, request, blocks.side), form)
+    return [classify, compact, draw]
 
 
-def _classify(variant: Variant, blocks: Blocks) -> bool:
+def _classify(variant: Variant, form: TableFormat) -> bool:
     """One cube marks one block, or on the CPU one patch of them."""
-    sequences, b, h = variant.sequences, dsl.symbol("b"), dsl.symbol("h")
-    anywhere = variant.site(dsl.full(0, DType.int32), h).at(b=b, q_idx=dsl.symbol("query"), kv_idx=dsl.symbol("key"))
-    with dsl.valid_where(lambda: dsl.full(False, DType.bool)):
-        visible = anywhere.visible(variant.blueprint.mask)
+    sequences, blocks = variant.sequences, form.blocks
+    visible, by_sequence, by_head = mask_anywhere(variant)
     boundable = [dsl.known(each) for each in dsl.verdict(visible)] != [True, False]
-    extent, by_head, one = blocks.extent(variant), dsl.depends_on(visible, h), dsl.full(1, DType.int32)
-    by_sequence = dsl.depends_on(visible, b) or variant.request.signature.keys != "dense"
+    extent, one = blocks.extent(variant), dsl.full(1, DType.int32)
+    by_sequence = by_sequence or variant.request.signature.keys != "dense"
     batches, heads = extent.batches if by_sequence else one, extent.heads if by_head else one
     longest = blocks.order(sequences.longest_query, sequences.longest_key)[1]
     down, across = extent.tiles, dsl.maximum(dsl.ceil_div(longest, blocks.columns), 1)
-    table = dsl.Tensor.workspace(blocks.table, DType.int32, [batches, heads, down, across + 1])
+    table = dsl.Tensor.workspace(blocks.table, DType.int32, [batches, heads, down, form.count_at + 1 + across])
     members = sequences.group if by_head and blocks.grouped else 1
     side = _PATCH if boundable and variant.request.target.vendor == "cpu" else 1
     patches_down, patches_across = (dsl.ceil_div(count, side) for count in (down, across))
@@ -73,8 +83,8 @@ def _classify(variant: Variant, blocks: Blocks) -> bool:
                     every.set(every.get() & may)
                     with dsl.when(may & ~must):
                         block.survey(some, every)
-            mark = dsl.where(some.get(), column * 2 + dsl.where(every.get(), 0, 1), _EMPTY)
-            table.store(mark, work.b, work.h, work.tile, column + 1)
+            mark = dsl.where(some.get(), column * form.radix + dsl.where(every.get(), WHOLE, PARTIAL), NONE)
+            table.store(mark, work.b, work.h, work.tile, form.count_at + 1 + column)
     return not solved.tight
 
 
@@ -116,11 +126,11 @@ class _Block:
     bottom: Tile
     left: Tile
 
-    def _visible(self, top: Tile, down: Axis, across: Axis) -> Tile:
-        """The mask over some rows. Positions past the block or the sequence repeat the last one."""
+    def visible(self, down: Tile, across: Tile) -> Tile:
+        """The mask at these offsets from the corner. Positions past the block or the sequence repeat the last one."""
         right = dsl.minimum(self.left + self.blocks.columns, self.blocks.order(self.site.q_len, self.site.kv_len)[1])
-        held = dsl.minimum(top + dsl.iota(down), dsl.nonnegative(self.bottom - 1))
-        streamed = dsl.minimum(self.left + dsl.iota(across), dsl.nonnegative(right - 1))
+        held = dsl.minimum(self.top + down, dsl.nonnegative(self.bottom - 1))
+        streamed = dsl.minimum(self.left + across, dsl.nonnegative(right - 1))
         return self.blocks.at(self.site, held, streamed).visible(self.variant.blueprint.mask)
 
     def bound(self) -> tuple[Tile, Tile]:
@@ -129,32 +139,72 @@ class _Block:
         side = 1 << (lanes.bit_length() - 1) // 2
         down = Axis("held", [lane(side), register(-(-self.blocks.rows // side))])
         across = Axis("streamed", [lane(lanes // side, side), register(-(-self.blocks.columns * side // lanes))])
-        return dsl.verdict(self._visible(self.top, down, across))
+        return dsl.verdict(self.visible(dsl.iota(down), dsl.iota(across)))
 
     def survey(self, some: dsl.Variable, every: dsl.Variable) -> None:
         """Look at every position, until both a visible and a hidden one have been found."""
         lanes = self.variant.request.target.plane_size
         down = Axis("held", [register(_ROWS_AT_ONCE)])
         across = Axis("streamed", [lane(lanes), register(-(-self.blocks.columns // lanes))])
-        for row in dsl.loop(self.top, self.bottom, _ROWS_AT_ONCE):
+        # Each look spans the block's height, and the first two take in its top and bottom rows.
+        looks = dsl.ceil_div(dsl.nonnegative(dsl.maximum(self.bottom - self.top, 0)), _ROWS_AT_ONCE)
+        for look in dsl.loop(looks):
             with dsl.when(every.get() | ~some.get()):
-                visible = self._visible(row, down, across)
+                visible = self.visible(
+                    dsl.iota(down) * looks + dsl.where(look == 0, looks - 1, look - 1), dsl.iota(across)
+                )
                 some.set(some.get() | dsl.any_in_plane(visible))
                 every.set(every.get() & ~dsl.any_in_plane(~visible))
 
 
-def _compact(blocks: Blocks, lanes: int) -> None:
-    """One plane squeezes the empty blocks out of one row, in place."""
-    table = dsl.Tensor(blocks.table, DType.int32, [None] * 4, unit_stride=True, writable=True)
-    heads, down, cube = table.size(1), table.size(2), dsl.cube_index()
-    dsl.launch(table.size(0).to(DType.int64) * heads * down)
-    row = cube // down // heads, cube // down % heads, cube % down
-    across = Axis("block", [lane(lanes)])
-    count = dsl.Variable.of("count", dsl.full(0, DType.int32))
-    for first in dsl.loop(1, table.size(3), lanes):
+def _row_of(table: dsl.Tensor, index: Tile) -> tuple[Tile, Tile, Tile]:
+    heads, down = table.size(1), table.size(2)
+    return index // down // heads, index // down % heads, index % down
+
+
+def _compact(form: TableFormat, lanes: int) -> None:
+    """One plane squeezes the empty blocks out of one row, in place, and deals its patterns to the partial ones."""
+    table, across = form.tensor(writable=True), Axis("block", [lane(lanes)])
+    dsl.launch(table.size(0).to(DType.int64) * table.size(1) * table.size(2))
+    row, start = _row_of(table, dsl.cube_index()), form.count_at + 1
+    count, drawn = (dsl.Variable.of(name, dsl.full(0, DType.int32)) for name in ("count", "drawn"))
+    for first in dsl.loop(start, table.size(3), lanes):
         marks = table.load(*row, first + dsl.iota(across), bounded=(3,))
-        kept = (marks != _EMPTY) & (first + dsl.iota(across) < table.size(3))
+        kept = (marks != NONE) & (first + dsl.iota(across) < table.size(3))
+        if form.patterns:
+            partial = kept & (marks % form.radix == PARTIAL)
+            pattern = drawn.get() + dsl.running_sum(partial.to(DType.int32), across)
+            drawn.set(drawn.get() + dsl.reduce_sum(partial.to(DType.int32), across))
+            dealt = partial & (pattern < form.patterns)
+            table.store(marks // form.radix, *row, pattern, where=dealt)
+            marks = dsl.where(dealt, marks - PARTIAL + FIRST_PATTERN + pattern, marks)
         ones = kept.to(DType.int32)
-        table.store(marks, *row, count.get() + 1 + dsl.running_sum(ones, across), where=kept)
+        table.store(marks, *row, count.get() + start + dsl.running_sum(ones, across), where=kept)
         count.set(count.get() + dsl.reduce_sum(ones, across))
-    table.store(count.get(), *row, 0)
+    table.store(count.get(), *row, form.count_at)
+    if form.patterns:
+        pattern = dsl.iota(across)
+        table.store(NONE, *row, pattern, where=(pattern >= drawn.get()) & (pattern < form.patterns))
+
+
+def _draw(variant: Variant, form: TableFormat) -> None:
+    """One cube finds one word of each held token in one pattern. What lies outside the sequences is hidden."""
+    table, blocks, cube = form.tensor(writable=True), form.blocks, dsl.cube_index()
+    dsl.launch(table.size(0).to(DType.int64) * table.size(1) * table.size(2) * (form.patterns * form.words))
+    word, pattern = cube % form.words, cube // form.words % form.patterns
+    row = _row_of(table, cube // form.words // form.patterns)
+    column, lanes = table.load(*row, pattern), variant.request.target.plane_size
+    with dsl.when(column != NONE):
+        site, tile = blocks.place(variant, Work(*row))
+        top, bottom, _ = blocks.span(variant, site, tile)
+        left = blocks.solve(variant, site, tile).may[0] + dsl.nonnegative(column) * blocks.columns
+        rounds = -(-blocks.rows // (lanes * _DRAWING_PLANES))
+        down, across = (
+            Axis("held", [lane(lanes), plane(_DRAWING_PLANES), register(rounds)]),
+            Axis("bit", [register(WORD)]),
+        )
+        held, bit = dsl.iota(down), dsl.iota(across)
+        visible = _Block(variant, site, blocks, top, bottom, left).visible(held, word * WORD + bit)
+        inside = (top + held < bottom) & (left + word * WORD + bit < blocks.order(site.q_len, site.kv_len)[1])
+        bits = dsl.reduce_sum((visible & inside).to(DType.int32) << bit, across)
+        table.store(bits, *row, form.word_at(pattern, word, held), where=held < blocks.rows)

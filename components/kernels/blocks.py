@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TypeVar
+
 import attrs
 
 from attnkit import dsl
@@ -12,6 +14,7 @@ from attnkit.layout import Axis
 from attnkit.targets import DType
 from attnkit.traits import Extent, Site, Work
 
+_T = TypeVar("_T")
 ROW_ALIGNMENT = 8
 """Streamed queries start at a multiple of this, as a copy engine needs of their rows' fields."""
 
@@ -48,7 +51,7 @@ class Blocks:
         """The name of the block table's workspace."""
         return f"blocks_{'keys' if self.keys_held else 'queries'}_{self.rows}x{self.columns}"
 
-    def order(self, of_queries: Tile, of_keys: Tile) -> tuple[Tile, Tile]:
+    def order(self, of_queries: _T, of_keys: _T) -> tuple[_T, _T]:
         """The held one and then the streamed one; or, given those, the queries' and then the keys'."""
         return (of_keys, of_queries) if self.keys_held else (of_queries, of_keys)
 

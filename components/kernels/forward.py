@@ -17,7 +17,7 @@ from attnkit.components.kernels.variant import Variant
 from attnkit.components.kernels.walk import Walk
 from attnkit.dsl import Tile
 from attnkit.layout import Axis
-from attnkit.traits import InvalidConfig, Job, Phase, Read, Scores, Site, StageWork, Work
+from attnkit.traits import InvalidConfig, Job, Phase, Read, Scores, Shortcut, Site, StageWork, Work
 
 
 def forward_kernels(config: Config) -> list[dsl.Kernel]:
@@ -99,6 +99,18 @@ class _ForwardJob:
             site = rows.site.at(kv_idx=keys(step))
             return self._walk.scores(site, step + self._skipped, products, config.keys)
 
+        def whole_scores(products: Tile, step: Tile) -> Scores:
+            return self._walk.whole_scores(rows.site.at(kv_idx=keys(step)), products, config.keys)
+
+        def ordinary(step: Tile) -> Tile:
+            return ~self._walk.partial(step + self._skipped) & self._gains.moderate(rows.site, keys(step))
+
+        def look(step: Tile) -> None:
+            if self._walk.has_patterns:
+                self._walk.pattern(step + self._skipped, config.queries, config.keys)
+            self._gains.moderate(rows.site, keys(step))
+
+        shortcut = self._gains.of_products(rows.site, keys, whole_scores, moderate=True)
         work = StageWork(
             state=self._config.state,
             rows=rows,
@@ -107,6 +119,9 @@ class _ForwardJob:
             fields=stage.init_state(config, self._config.state, rows),
             query=query,
             accumulator=stage.init_accumulator(config),
+            look=look if config.request.target.vendor == "nvidia" else None,
+            # Where tiles are often partial, a shortcut is not worth its registers.
+            shortcut=None if self._walk.has_patterns else Shortcut(applies=ordinary, scores=shortcut),
         )
         self._work = self._gains.summing(work, keys)
         return stage.execute(config, self._work)

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from attnkit import dsl
 from attnkit.components.kernels.blocks import Blocks, keys_before_windows
+from attnkit.components.kernels.table_format import FIRST_PATTERN, WHOLE, WORD, TableFormat
 from attnkit.components.kernels.variant import Variant
 from attnkit.dsl import Tile
 from attnkit.layout import Axis, Owner
-from attnkit.targets import DType
 from attnkit.traits import Scores, Site
 
 
@@ -24,22 +24,24 @@ class Walk:
         self._variant, self._blocks, self._solved = variant, blocks, blocks.solve(variant, site, tile)
         self.top, self.bottom, _ = blocks.span(variant, site, tile)
         start, stop = self._solved.may
-        self._table, self._site = None, site
+        self._table, self._site, self.has_patterns = None, site, False
         self.steps = dsl.ceil_div(dsl.maximum(stop - start, 0), blocks.columns)
         if not self._solved.tight:
-            self._table = table = dsl.Tensor(blocks.table, DType.int32, [None] * 4, unit_stride=True)
+            self._form = TableFormat.of(variant, blocks)
+            self._table = table = self._form.tensor()
+            self.has_patterns = self._form.patterns > 0
             work = blocks.work(variant, site, tile)
             # A dimension of size 1 is one on which the mask does not depend.
             self._row = dsl.minimum(work.b, table.size(0) - 1), dsl.minimum(work.h, table.size(1) - 1), work.tile
-            self.steps = dsl.nonnegative(table.load(*self._row, 0))
+            self.steps = dsl.nonnegative(table.load(*self._row, self._form.count_at))
 
     def _entry(self, step: Tile) -> Tile:
         assert self._table is not None
-        return dsl.nonnegative(self._table.load(*self._row, self.steps - step))
+        return dsl.nonnegative(self._table.load(*self._row, self._form.count_at + self.steps - step))
 
     def first(self, step: Tile) -> Tile:
         """The first token of a step's tile."""
-        index = self.steps - 1 - step if self._table is None else self._entry(step) // 2
+        index = self.steps - 1 - step if self._table is None else self._entry(step) // self._form.radix
         return dsl.nonnegative(self._solved.may[0] + index * self._blocks.columns)
 
     def tokens(self, step: Tile, axis: Axis, ahead: int = 0) -> Tile:
@@ -60,37 +62,62 @@ class Walk:
         )
         return dsl.nonnegative(dsl.where(used, chosen, site.kv_len))
 
-    def _partial(self, step: Tile) -> Tile:
+    def partial(self, step: Tile) -> Tile:
         """Whether a step's tile hides anything, by the mask or by running past the end."""
         if self._table is not None:
-            return self._entry(step) % 2 == 1
+            return self._entry(step) % self._form.radix != WHOLE
         first, (start, stop) = self.first(step), self._solved.must
         return (first < start) | (first + self._blocks.columns > stop)
+
+    def pattern(self, step: Tile, held: Axis, streamed: Axis) -> Tile:
+        """For each score of a step, the word of the pattern that has its bit; anything if the step has no pattern."""
+        assert self._table is not None and self.has_patterns
+        number = dsl.maximum(self._entry(step) % self._form.radix - FIRST_PATTERN, 0)
+        return self._table.load(*self._row, self._form.word_at(number, dsl.iota(streamed) // WORD, dsl.iota(held)))
+
+    def whole_scores(self, site: Site, products: Tile, keys: Axis) -> Scores:
+        """The scores of a tile that is not partial."""
+        return Scores(
+            values=self._variant.factored_score(site, products),
+            hide=lambda tile, fill: dsl.as_tile(tile).broadcast(*products.axes),
+            total=lambda tile: dsl.reduce_sum(dsl.as_tile(tile).broadcast(*products.axes), keys, partial=True),
+        )
 
     def scores(self, site: Site, step: Tile, products: Tile, keys: Axis, *, whole_rows: bool = True) -> Scores:
         """A step's scores. Only partial tiles evaluate the mask.
 
         With `whole_rows`, held rows past the end are left unmasked, as nothing comes of them.
         """
-        variant, partial = self._variant, self._partial(step)
+        variant, partial = self._variant, self.partial(step)
         if not whole_rows:
             partial = partial | (self.top + self._blocks.rows > self.bottom)
 
-        def visible() -> Tile:
+        def evaluated() -> Tile:
             return variant.mask(site) & (site.kv_idx < site.kv_len if whole_rows else variant.inside(site))
+
+        def drawn() -> Tile:
+            held, streamed = self._blocks.order(*sorted(products.axes, key=lambda axis: axis == keys))
+            return self.pattern(step, held, streamed) >> dsl.iota(streamed) % WORD & 1 != 0
+
+        cases = [(partial, evaluated)]
+        if self.has_patterns:
+            has_one = self._entry(step) % self._form.radix >= FIRST_PATTERN
+            cases = [(has_one, drawn), (partial & ~has_one, evaluated)]
 
         def hide(tile: Tile, fill: float) -> Tile:
             masked = dsl.Variable.of("masked", dsl.as_tile(tile).broadcast(*products.axes))
-            with dsl.when(partial):
-                masked.set(dsl.where(visible(), masked.get(), fill))
+            for holds, visible in cases:
+                with dsl.when(holds):
+                    masked.set(dsl.where(visible(), masked.get(), fill))
             return masked.get()
 
         def total(tile: Tile) -> Tile:
             tile = dsl.as_tile(tile).broadcast(*products.axes)
             axes = [axis.without(Owner.REGISTER) if axis == keys else axis for axis in tile.axes]
             result = dsl.Variable("visible_sum", tile.dtype, *axes)
-            with dsl.when(partial):
-                result.set(dsl.reduce_sum(dsl.where(visible(), tile, 0), keys, partial=True))
+            for holds, visible in cases:
+                with dsl.when(holds):
+                    result.set(dsl.reduce_sum(dsl.where(visible(), tile, 0), keys, partial=True))
             with dsl.when(~partial):
                 result.set(dsl.reduce_sum(tile, keys, partial=True))
             return result.get()

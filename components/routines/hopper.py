@@ -1,7 +1,8 @@
 """wgmma fed by TMA."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import attrs
 
@@ -19,7 +20,7 @@ from attnkit.components.stage.partitioners import PlanePartitioner
 from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.stage.signalled_copy import SignalledCopy
 from attnkit.components.tile.matrix import MatrixTile
-from attnkit.traits import Pass, Request, Schedule, StageMemory
+from attnkit.traits import Batch, Pass, Request, Schedule, StageMemory
 
 _FLOATS = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 
@@ -48,39 +49,39 @@ class _Hopper:
         return None
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
-        head = widest_head(request)
+        head, signature = widest_head(request), request.signature
         produced = copies_verbatim(request, blueprint) if forced.memory is None else not forced.memory.cooperative
         # The copy engine can follow pages where tiles start on them, as they do with no window.
-        boxes = request.signature.page_size % 16 == 0 and isinstance(blueprint.mask, Causal | None)
-        gathered = request.signature.keys == "paged" and not boxes
-        memory: StageMemory = RegisterStaged(2) if not produced else SignalledCopy() if gathered else BulkCopy()
-        if produced and request.coded("value"):  # bytes are transposed on their way in, which takes a step's time
-            memory = SignalledCopy(3)
-        schedule: Schedule = ProducerConsumer(take_turns=head <= 64) if produced else Prefetch()
-        planes = (
-            4
-            if request.signature.few_queries
-            else 12
-            if head <= 64 and produced and not request.signature.page_size and not request.coded("value")
-            else 8
-        )
+        boxes = signature.page_size % 16 == 0 and isinstance(blueprint.mask, Causal | None)
+        gathered = signature.keys == "paged" and not boxes
+        # Where products are short, a third group keeps the matrix units fed. Summing 8-bit values apart needs the
+        # registers that deferring them would.
+        short, apart = head <= 64 or request.coded("value"), request.coded("value")
+        schedule: Schedule = Prefetch()
+        if produced:
+            schedule = ProducerConsumer(take_turns=short or request.coded("key"), overlap=not apart)
+        planes = 4 if signature.few_queries else 12 if short and produced and not signature.page_size else 8
+        speculate = produced and not short and head <= 128 and not signature.page_size and not signature.dropout
         most = 128 if head <= 128 and produced else 96 if head <= 192 and produced else 80 if produced else 64
         if request.coded("key") and head > 192 and not produced:  # shared memory has more room than the registers
             most = 32
-        if request.coded("value"):  # the output is held twice, since the instruction's sums are coarse
-            most = 128 if head <= 64 else 64
+        # The lengths of packed sequences are unknown.
+        batch: Batch = Grid() if signature.queries == "packed" else Persistent(paired=blueprint.mask is not None)
         outputs: tuple[Place, ...] = ("shared", "registers")
-        for columns in (most, 64, 32):
-            if isinstance(memory, BulkCopy) and request.signature.page_size and forced.tiling is None:
-                memory = BulkCopy(producers=min(columns // math.gcd(request.signature.page_size, columns), 4))
-            for output in outputs:
+        for columns, output in itertools.product((most, 64, 32), outputs):
+            memories: Sequence[StageMemory] = [RegisterStaged(2)]
+            if produced and gathered:
+                memories = [SignalledCopy(3), SignalledCopy()] if apart else [SignalledCopy()]
+            elif produced:
+                memories = _rings(request, columns, forced)
+            for memory in memories:
                 components = Implementation(
                     tile=MatrixTile(),
                     partitioner=PlanePartitioner(),
-                    stage=PartitionedStage(query="shared", output=output),
+                    stage=PartitionedStage(query="shared", output=output, speculate=speculate),
                     memory=memory,
                     schedule=schedule,
-                    batch=Grid() if request.signature.queries == "packed" else Persistent(),  # lengths are unknown
+                    batch=batch,
                 )
                 yield Proposal(components=components, rows=64, columns=columns, planes=planes)
 
@@ -88,20 +89,31 @@ class _Hopper:
         self, request: Request, forced: Implementation, blueprint: Blueprint, work: Pass | None
     ) -> Iterator[Proposal]:
         head, proposal = widest_head(request), next(self.propose(request, forced, blueprint))
-        produced = isinstance(proposal.components.schedule, ProducerConsumer)
+        components = proposal.components
+        memories: Sequence[StageMemory | None] = [components.memory]
+        produced = isinstance(components.schedule, ProducerConsumer)
         if produced:
-            # At 64 columns the additions to dQ cost as much as two further products. Jobs that hold keys are long
-            # and uneven, so the hardware deals them better than a fixed order does.
-            components = attrs.evolve(proposal.components, schedule=ProducerConsumer())
-            components = attrs.evolve(components, batch=Grid()) if head > 64 else components
-            proposal = attrs.evolve(proposal, components=components)
+            # Wide jobs that hold keys are long and uneven, so the hardware deals them better than a fixed order does.
+            batch = Grid(level=blueprint.mask is not None) if head > 64 else components.batch
+            components = attrs.evolve(components, schedule=ProducerConsumer(), batch=batch)
+            memories = [BulkCopy()] if head > 64 else [BulkCopy(3, held_buffers=2), BulkCopy()]
         roomy = work is not None and not work.crossed and head <= (64 if work.keys_held else 128)
         most = 128 if produced and roomy else 64
         outputs: tuple[Place, ...] = ("shared", "registers")
+        fused = (32 if produced else 64) < head <= 128
         for planes, columns in ((8, most), (8, 64), (8, 48), (8, 32), (4, 64), (4, 32)):
-            for output in outputs:
-                stage = GradientStage(held="shared", output=output, fused=64 < head <= 128, split=head > 128)
-                yield for_backward(proposal, stage, columns=columns, planes=planes)
+            for output, memory in itertools.product(outputs, memories):
+                stage = GradientStage(held="shared", output=output, fused=fused, split=head > 128)
+                chosen = attrs.evolve(proposal, components=attrs.evolve(components, memory=memory))
+                yield for_backward(chosen, stage, columns=columns, planes=planes)
+
+
+def _rings(request: Request, columns: int, forced: Implementation) -> list[StageMemory]:
+    """Rings for the copy engine to fill, the deepest first."""
+    relays, page = 2 * request.coded("value"), request.signature.page_size
+    producers = min(columns // math.gcd(page, columns), 4 - relays) if page and forced.tiling is None else 1
+    depths = [(3, 2), (3, 1), (2, 2), (2, 1)][0 if request.coded("key") else 2 :]
+    return [BulkCopy(depth, held_buffers=held, producers=producers, relays=relays) for depth, held in depths]
 
 
 register_routine(_Hopper())

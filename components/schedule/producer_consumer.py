@@ -1,6 +1,7 @@
 """The schedule in which some planes only copy and the others only compute."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import attrs
 
@@ -34,7 +35,7 @@ class ProducerConsumer:
             raise InvalidConfig("schedule: a producer needs stage memory that signals. Use BulkCopy, or Prefetch.")
         if planes % _GROUP or planes > 4 * _GROUP:
             raise InvalidConfig(f"schedule: consumers come in up to 4 groups of {_GROUP} planes; got {planes} planes.")
-        return ScheduleConfig(planes + _GROUP)
+        return ScheduleConfig(planes + _GROUP, runs_errands=sum(_helpers(memory)) < _GROUP)
 
     def run(
         self,
@@ -46,24 +47,41 @@ class ProducerConsumer:
     ) -> None:
         rings = {stream.name: memory.ring(request, stream, planes) for stream in streams}
         held = [stream.name for stream in streams if stream.held]
-        producers = getattr(memory, "producers", 1)
-        least = 24 if producers == 1 else 88 if any(stream.transposed for stream in streams) else 56
+        relayed = [ring.relay for ring in rings.values() if hasattr(ring, "relay")]
+        producers, relays = _helpers(memory)
+        transposing = any(stream.transposed for stream in streams) and not relayed
+        least = 88 if transposing else 56 if producers > 1 else 32 if relayed else 24
         consumer_registers, producer_registers = _divide_registers(request, planes, least)
         with dsl.role(0, planes, registers=consumer_registers):
             turns = dsl.Turns(_GROUP) if self.take_turns else None
             for job in jobs():
-                phases = job.begin()
+                phases, has_errand = job.begin(), getattr(job, "errand", None) is not None
                 with dsl.when(job.steps > 0):
                     self._consume(job, phases, rings, wait_for(rings, held), turns)
                 job.finish()
             if turns:
                 turns.close()
-        with dsl.role(planes, producers, registers=producer_registers):
-            for job in jobs():
-                for step in dsl.loop(job.steps):
-                    for name in rings:
-                        with dsl.when(name not in held or step == 0):
-                            fill(job, rings, [name], step)
+
+        def produce(job: Job, step: Tile) -> None:
+            for name in rings:
+                with dsl.when(name not in held or step == 0):
+                    fill(job, rings, [name], step)
+
+        def relay(job: Job, step: Tile) -> None:
+            for each in relayed:
+                each()
+
+        def run_errand(job: Any, step: Tile) -> None:
+            job.errand(step)
+
+        first = planes
+        for count, task in (producers, produce), (relays * bool(relayed), relay), (int(has_errand), run_errand):
+            if count:
+                with dsl.role(first, count, registers=producer_registers):
+                    for job in jobs():
+                        for step in dsl.loop(job.steps):
+                            task(job, step)
+            first += count
 
     def _consume(
         self,
@@ -108,6 +126,11 @@ class ProducerConsumer:
         last = Runner(deferred, rings, held)
         run_deferred(last, dsl.nonnegative(job.steps - 1))
         last.drain()
+
+
+def _helpers(memory: StageMemory) -> tuple[int, int]:
+    """The planes that fill its rings, and those that relay."""
+    return getattr(memory, "producers", 1), getattr(memory, "relays", 0)
 
 
 def _divide_registers(request: Request, planes: int, least: int) -> tuple[int | None, int | None]:

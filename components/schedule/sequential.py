@@ -22,7 +22,7 @@ class Sequential:
     """How many cubes should share a compute unit. More hide each other's waits, and get fewer registers."""
 
     def expand_config(self, request: Request, memory: StageMemory, planes: int) -> ScheduleConfig:
-        if getattr(memory, "producers", 1) > 1:
+        if getattr(memory, "producers", 1) + getattr(memory, "relays", 0) > 1:
             raise InvalidConfig("schedule: this stage memory is filled by a group of producers. Use ProducerConsumer.")
         return ScheduleConfig(planes, self.resident_cubes)
 

@@ -9,14 +9,14 @@ import attrs
 
 from attnkit import dsl
 from attnkit.blueprint import register
-from attnkit.components._validators import one_of
+from attnkit.components._validators import flag, one_of
 from attnkit.components.stage.layouts import elements, exit_stream, extent, held_axis, store_coalesced
+from attnkit.components.stage.weighing import Weighed, weigh_hopefully, weigh_tile
 from attnkit.dsl import Pending, Tile, Variable
 from attnkit.layout import Axis, plane
 from attnkit.targets import DType
 from attnkit.traits import (
     InvalidConfig,
-    Observation,
     PartitionConfig,
     Phase,
     Read,
@@ -46,6 +46,9 @@ class PartitionedStage:
     """Where the output is stored from."""
     value_planes: int = attrs.field(default=1, validator=one_of(1, 2, 4, 8))
     """How many planes divide each partition's output columns. They all compute its scores."""
+    speculate: bool = attrs.field(default=False, validator=flag)
+    """Weigh unmasked tiles in one straight run that assumes no rescale, and again if that was wrong. It takes more
+    registers, and lets the exponentials hide all other vector work."""
 
     def expand_config(
         self, request: Request, tile: TileConfig, partitions: PartitionConfig, tiling: Tiling, verbatim: frozenset[str]
@@ -108,31 +111,43 @@ class PartitionedStage:
         query.set(read(config.queries, config.head))
 
     def execute(self, config: StageConfig, work: StageWork) -> Sequence[Phase]:
+        shortcut = work.shortcut if self.speculate else None
+
         def project(step: Step) -> Pending:
             query = work.query.get() if work.query else step.tiles["query"]
             return config.tile.project(self.init_scores(config), query, step.tiles["key"], config.head)
 
-        def weigh(step: Step) -> tuple[Observation, Tile]:
-            before = {name: field.get() for name, field in work.fields.items()}
-            seen = work.state.observe(work.rows, before, work.scores(step.results["project"], step.index))
-            after, weights = work.state.weights(work.rows, seen.state, seen.scores)
-            for name, field in work.fields.items():
-                field.set(after[name])
-            return seen, work.thin(weights, step.index)
+        def weigh(step: Step) -> Weighed:
+            products, dtype = step.results["project"], config.request.dtype("weights")
+            if shortcut:
+                return weigh_hopefully(work, shortcut, step.results["look"], products, step.index, dtype)
+            return weigh_tile(work, work.scores(products, step.index), step.index)
+
+        def look(step: Step) -> Tile | None:
+            if work.look:
+                work.look(step.index)
+            return (step.index > 0) & shortcut.applies(step.index) if shortcut else None
 
         def correct(step: Step) -> Tile:
-            seen, weights = step.results["weigh"]
-            if seen.correction is not None:
-                with dsl.when(True if seen.changed is None else seen.changed, rare=True):
-                    self.rescale(config, work.accumulator, seen.correction)
+            weights, correction, changed = step.results["weigh"]
+            if correction is not None and dsl.known(step.index) != 0:
+                with dsl.when(changed, rare=True):
+                    self.rescale(config, work.accumulator, correction)
             return weights.broadcast(config.queries, config.keys).to(config.request.dtype("weights"))
 
-        def combine(step: Step) -> Pending:
-            return config.tile.combine(work.accumulator, step.results["correct"], step.tiles["value"], config.keys)
+        def combine(step: Step) -> Pending | None:
+            output, factors = work.accumulator, (step.results["correct"], step.tiles["value"], config.keys)
+            if work.part_scale is None:
+                return config.tile.combine(output, *factors)
+            scale = work.part_scale(step.index)
+            part = config.tile.combine(Variable("part", output.dtype, *output.axes), *factors, accumulate=False)
+            output.set(part.wait() * scale + output.get())
+            return None
 
         return [
             Phase("project", project, reads=("key",) if work.query else ("key", "query")),
-            Phase("weigh", weigh, needs=("project",)),
+            Phase("look", look),
+            Phase("weigh", weigh, needs=("look", "project")),
             Phase("correct", correct, needs=("weigh",), updates=("output",)),
             Phase("combine", combine, needs=("correct",), reads=("value",), updates=("output",), deferrable=True),
         ]

@@ -34,8 +34,8 @@ class Position:
 class Buffers:
     """A stream's shared memory and the two ends of its ring. Transports add how tiles get there."""
 
-    def __init__(self, request: Request, stream: Stream, buffers: int) -> None:
-        self.request, self.stream, self.slots = request, stream, 1 if stream.held else buffers
+    def __init__(self, request: Request, stream: Stream, buffers: int, held_buffers: int = 1) -> None:
+        self.request, self.stream, self.slots = request, stream, held_buffers if stream.held else buffers
         self.memory = dsl.SharedBuffer(stream.name, stream.dtype, stream.layout, self.slots)
         self.head, self.tail = Position(f"{stream.name}_head", self.slots), Position(f"{stream.name}_tail", self.slots)
 
@@ -90,8 +90,10 @@ def _by_chunks(stream: Stream, planes: int, lanes: int) -> tuple[Axis, Axis]:
 class SignalledBuffers(Buffers):
     """Buffers with a signal for when each is full, and one for when it is free."""
 
-    def __init__(self, request: Request, stream: Stream, buffers: int, readers: int, writers: int) -> None:
-        super().__init__(request, stream, buffers)
+    def __init__(
+        self, request: Request, stream: Stream, buffers: int, readers: int, writers: int, held_buffers: int = 1
+    ) -> None:
+        super().__init__(request, stream, buffers, held_buffers)
         self.full = dsl.Signal(f"{stream.name}_full", self.slots, arrivals=writers)
         self._free = dsl.Signal(f"{stream.name}_free", self.slots, arrivals=readers)
 
@@ -107,9 +109,9 @@ class SignalledBuffers(Buffers):
         super().release()
 
 
-def signalled_bytes(streams: Sequence[Stream], buffers: int) -> int:
+def signalled_bytes(streams: Sequence[Stream], buffers: int, held_buffers: int = 1) -> int:
     """The memory of these streams' rings, with two signals of 8 bytes for each buffer."""
-    return shared_bytes(streams, buffers) + sum(16 * (1 if stream.held else buffers) for stream in streams)
+    return sum((shared_bytes([stream], 1) + 16) * (held_buffers if stream.held else buffers) for stream in streams)
 
 
 def shared_bytes(streams: Sequence[Stream], buffers: int) -> int:

@@ -10,10 +10,13 @@ from attnkit import dsl
 from attnkit.blueprint import register
 from attnkit.components._validators import flag, number, text
 from attnkit.dsl import Tile
+from attnkit.targets import DType
 from attnkit.traits import Fields, Gradient, Input, Observation, Pullback, Rows, Scores, Summary
 
 _LOG2_E = math.log2(math.e)
 _EIGHT_BIT_SLACK = 1.75
+_LARGEST_WEIGHT = 2**15
+"""It fits float16."""
 
 
 @register("state", "softmax")
@@ -47,6 +50,8 @@ class Softmax:
         return {"top": nothing, "limit": nothing, "shift": rows.full(0), "total": rows.full(0, partial=True)}
 
     def observe(self, rows: Rows, state: Fields, scores: Scores) -> Observation:
+        if scores.hopeful:
+            return Observation(state=state, scores=scores, doubt=lambda weights: self._outgrown(rows, state, weights))
         tile, gain = scores.factors or (scores.values, 1)
         values = dsl.Variable.of("values", scores.hide(tile, -math.inf))
         left = dsl.Variable.of("gain", gain) if scores.factors else None
@@ -76,6 +81,18 @@ class Softmax:
             correction=correction.get(),
             changed=changed,
         )
+
+    def _outgrown(self, rows: Rows, state: Fields, weights: Tile) -> Tile:
+        """Whether a score was above `limit`. Where weights have room to spare, their sum tells as much."""
+        slack, lift = self._headroom(rows)
+        if rows.ceiling == math.inf and 2**slack * rows.keys.registers <= _LARGEST_WEIGHT:
+            over = dsl.reduce_sum(weights, rows.keys, partial=True) > 2**slack * rows.keys.registers
+        else:  # as integers, three are compared at a time
+            bits, most = (
+                dsl.bitcast(dsl.as_tile(x).to("float32"), DType.int32) for x in (weights, 2.0 ** (slack + lift))
+            )
+            over = dsl.reduce_max(bits, rows.keys, partial=True) > most
+        return dsl.any_in_plane(over | (state["limit"] == -math.inf))
 
     def weights(self, rows: Rows, state: Fields, scores: Scores) -> tuple[Fields, Tile]:
         tile, gain = scores.factors or (scores.values, 1)
@@ -126,11 +143,15 @@ class Softmax:
         """The fields that follow from a reference score. Any score above `limit` takes the rare branch."""
         shift = top * _rate(rows)
         small = abs(shift) < (1024 if rows.coarse else 32)
-        slack, lift = self.slack, 0
-        if rows.ceiling < math.inf:
-            slack, lift = min(slack, _EIGHT_BIT_SLACK), math.floor(math.log2(rows.ceiling) - _EIGHT_BIT_SLACK)
+        slack, lift = self._headroom(rows)
         limit = dsl.where(small, top + slack / _rate(rows), -math.inf)
         return {"top": top, "limit": limit, "shift": dsl.where(small, shift, 0) - lift}
+
+    def _headroom(self, rows: Rows) -> tuple[float, int]:
+        """The slack, and the lift, in powers of two."""
+        if rows.ceiling == math.inf:
+            return self.slack, 0
+        return min(self.slack, _EIGHT_BIT_SLACK), math.floor(math.log2(rows.ceiling) - _EIGHT_BIT_SLACK)
 
 
 def _rate(rows: Rows) -> Tile:

@@ -29,6 +29,7 @@ INTERPRETED = [
     (c.RegisterStaged(2), "gfx942"),
     (c.AsyncCopy(2), "sm_80"),
     (c.BulkCopy(), "sm_90"),
+    (c.BulkCopy(3, held_buffers=2), "sm_90"),
     (c.Sequential(), "cpu"),
     (c.Prefetch(), "sm_90"),
     (c.ProducerConsumer(take_turns=True), "sm_90"),

@@ -149,6 +149,8 @@ def implementations(draw, target, dtype, backward=False):
     memories += [c.BulkCopy] * (Feature.BULK_COPY in target.features)
     memories += [c.SignalledCopy] * (Feature.ROLES in target.features)
     memory = draw(sometimes(st.builds(lambda kind, n: kind(n), st.sampled_from(memories), st.integers(1, 3))))
+    if isinstance(memory, c.BulkCopy):
+        memory = c.BulkCopy(memory.buffers, held_buffers=draw(st.integers(1, 2)))
     schedules = st.builds(c.Prefetch) | st.builds(c.Sequential, resident_cubes=st.integers(1, 2))
     if isinstance(memory, c.BulkCopy | c.SignalledCopy):
         schedules |= st.builds(c.ProducerConsumer, overlap=st.booleans(), take_turns=st.booleans())
@@ -159,10 +161,11 @@ def implementations(draw, target, dtype, backward=False):
     counts = st.sampled_from([None, 1, 2, 3] if uses_matrices(tile, partitioner, instructions) else [None, 5, 8, 16])
     partition = st.fixed_dictionaries({"seq_q": st.sampled_from([None, 1, 2]), "seq_kv": counts})
     widened = isinstance(tile, c.RegisterTile) and dtype.itemsize == 2 and not backward
-    stages = st.one_of(st.builds(kind, query=places, output=places) for kind in (c.PartitionedStage, c.LatentStage))
+    options = {"query": places, "output": places, "speculate": st.booleans()}
+    stages = st.one_of(st.builds(kind, **options) for kind in (c.PartitionedStage, c.LatentStage))
     if backward:
         stages = st.builds(c.GradientStage, held=places, output=places, fused=st.booleans(), split=st.booleans())
-    batches = st.builds(c.Grid) | st.builds(c.Persistent, paired=st.booleans()) | st.builds(c.Chiplets)
+    batches = st.builds(c.Grid, level=st.booleans()) | st.builds(c.Persistent, st.booleans()) | st.builds(c.Chiplets)
     return Implementation(
         tile=tile,
         partitioner=partitioner,

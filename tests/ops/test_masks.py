@@ -115,4 +115,6 @@ def test_a_band_needs_no_workspace_and_a_table_has_one_entry_a_block(target):
     problem = ak.Problem(head_dim=64, dtype=torch.bfloat16, heads=8, q_len=40960)
     assert ak.Attention(mask=Causal() & SlidingWindow(512)).emit(target, problem).workspace_bytes == 0
     documents = {"documents": torch.zeros(1, 40960, dtype=torch.int32)}
-    assert ak.Attention(mask=same_document).emit(target, problem, inputs=documents).workspace_bytes < 40960**2 / 500
+    patterns = 6 * 128 // 8 * 40960 * (target == "sm_90")  # a token's bits, for six tiles of 128 keys
+    workspace = ak.Attention(mask=same_document).emit(target, problem, inputs=documents).workspace_bytes
+    assert 0 < workspace - patterns < 40960**2 / 500

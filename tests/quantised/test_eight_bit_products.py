@@ -7,7 +7,17 @@ import pytest
 import torch
 
 import attnkit as ak
-from attnkit.components import Causal, Dequantise, MatrixTile, RegisterTile, Sigmoid, SlidingWindow, Softcap, Softmax
+from attnkit.components import (
+    BulkCopy,
+    Causal,
+    Dequantise,
+    MatrixTile,
+    RegisterTile,
+    Sigmoid,
+    SlidingWindow,
+    Softcap,
+    Softmax,
+)
 from attnkit.targets import DType
 from attnkit.testing import assert_accurate, reference
 from attnkit.traits import Precision
@@ -125,6 +135,18 @@ def test_long_sums_lose_nothing_to_hopper_s_coarse_accumulator(quick):
         for n, x in ((8, 0), (2**15, 1), (2**15, 1.875))
     )
     assert (ak.attention(q, k, v).float() - 1.875).abs().max() <= 2.0**-7
+
+
+@pytest.mark.parametrize("relays", [1, 2])
+@pytest.mark.parametrize("columns", [48, 128])
+def test_relays_bring_every_byte_of_the_values_to_its_place(quick, relays, columns):
+    """Each query picks one key, whose weight is then a power of two."""
+    picks = torch.randperm(300, device=quick.device)
+    bits = (torch.arange(300, device=quick.device)[:, None] >> torch.arange(32, device=quick.device) & 1) * 2.0 - 1
+    v = quick.randn(1, 1, 300, columns).to(native(quick))
+    q, k = (x[None, None].to(native(quick)) for x in (bits[picks], bits))
+    out = ak.Attention(memory=BulkCopy(relays=relays))(q, k, v, scale=4096.0)
+    assert torch.equal(out, v.to(out.dtype)[:, :, picks])
 
 
 def test_a_long_tail_beside_a_sink_keeps_its_weight(quick):

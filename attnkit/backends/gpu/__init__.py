@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from attnkit._errors import Unavailable
-from attnkit.backends.gpu import signals
+from attnkit.backends.gpu import pressure, signals
 from attnkit.backends.gpu.code import Code, comment, identifier
 from attnkit.backends.gpu.cuda import Cuda
 from attnkit.backends.gpu.dialect import C_TYPES, Dialect
@@ -38,12 +38,15 @@ def print_kernel(kernel: ir.Kernel) -> KernelSource:
     name, size = f"attnkit_{identifier(kernel.name)}", target.plane_size
     first = "".join(f"cube_plane >= {r.attrs['first']} ? {r.attrs['first']} : " for r in statements.roles[:0:-1])
     plane = f"cube_plane - ({first}0)" if first else "cube_plane"
+    fixed = "" if statements.roles else "const "
     opening = [
         *([f"AK_SHARED_MEMORY({shared});"] if shared else []),
-        f"const u32 unit = {dialect.unit_index}, lane = unit % {size};",
+        f"{fixed}u32 unit = {dialect.unit_index}, lane = unit % {size};",
         f"const u32 cube_plane = {dialect.uniform(f'unit / {size}')}, plane = {plane};",
-        *(f"const int {constant} = {expression};" for expression, constant in code.constants.items()),
+        *(f"{fixed}int {constant} = {expression};" for expression, constant in code.constants.items()),
     ]
+    if statements.roles:
+        opening.insert(2 if shared else 1, pressure.KEEP_LANE)
     overlap = kernel.overlap if Feature.OVERLAPPED_LAUNCH in target.features else None
     if overlap:
         action = "wait" if overlap == "follows" else "launch_dependents"
@@ -53,6 +56,7 @@ def print_kernel(kernel: ir.Kernel) -> KernelSource:
         comment(f"{kernel.name} for {target}, traced by attnkit. Comments name the component behind each part."),
         dialect.prelude,
         *code.helpers.values(),
+        *([pressure.renewal(statements.values)] if statements.roles else []),
         f"\n{dialect.entry(kernel)} void {name}(\n{parameters}) {{",
         *(f"  {line}" for line in opening),
         *code.lines,

@@ -71,8 +71,10 @@ def bulk_add(memory: SharedMemory, node: Node) -> None:
         sorted({axis.coordinate(r) // box[axis.name] * box[axis.name] for r in range(axis.registers)})
         for axis in node.axes
     ]
-    code.line(f"{FINISH_READING} __syncwarp();")
-    shared_memory.write(memory, buffer, None, node.args[-1], node.axes)
+    in_place = shared_memory.is_added_in_place(node)
+    if not in_place:
+        code.line(f"{FINISH_READING} __syncwarp();")
+        shared_memory.write(memory, buffer, None, node.args[-1], node.axes)
     code.line(f"{PROXY_FENCE} __syncwarp();")
     with code.block(f"if ({' && '.join(['lane == 0', *first_copy(node.axes, 0, values.planes)])})"):
         for corner in itertools.product(*corners):
@@ -83,3 +85,5 @@ def bulk_add(memory: SharedMemory, node: Node) -> None:
             tile = f"ak_shared_address + {memory.start[buffer]} + {memory.offset(buffer, moved)}"
             code.line(_call(values, node, ir.Access.of(node).starts, moved, tile))
         code.line('asm volatile("cp.async.bulk.commit_group;" ::: "memory");')
+        if in_place:
+            code.line(FINISH_READING)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 from attnkit.backends.gpu.dialect import C_TYPES
-from attnkit.backends.gpu.indices import Counter, each_register
+from attnkit.backends.gpu.indices import Counter, each_register, shifted
 from attnkit.backends.gpu.storage import Storage
 from attnkit.backends.gpu.values import Values
 from attnkit.dsl.ir import Node
 from attnkit.layout import Axis, Digit, Owner, register
 from attnkit.targets import DType
+
+_CHAINS = 4
 
 
 def _bits(digit: Digit) -> Iterator[int]:
@@ -48,9 +51,19 @@ def reduce(values: Values, node: Node) -> None:
     source, axis, kind = node.args[0], node.attrs["axis"], node.attrs["kind"]
     storage = values.allocate(node)
     values.code.line(storage.declaration())
-    with each_register(values.code, source.axes) as index:
+    # One long chain of comparisons would wait on itself where few planes share a processor.
+    in_chains = (
+        kind != "sum"
+        and node.dtype.is_float
+        and values.kernel.target.vendor == "nvidia"
+        and axis.registers % (4 * _CHAINS) == 0
+    )
+    run = _CHAINS if in_chains else 1
+    with each_register(values.code, source.axes, {axis.name: run}) as index:
         entry, value = storage.entry({**index, axis.name: Counter()}), values.code.fresh("term")
-        values.code.line(f"const {C_TYPES[node.dtype]} {value} = {values.element(source, index)};")
+        terms = [values.element(source, each) for each in shifted(index, axis, run)]
+        term = functools.reduce(functools.partial(_combine, values, kind, node.dtype), terms)
+        values.code.line(f"const {C_TYPES[node.dtype]} {value} = {term};")
         values.code.line(
             f"{entry} = {index[axis.name]} == 0 ? {value} : {_combine(values, kind, node.dtype, entry, value)};"
         )

@@ -86,12 +86,13 @@ class Placement:
         return True
 
     def computed_under(self, wait: Node) -> list[Node]:
-        """Float tiles computed while products ran, and used after this wait for them."""
+        """Float tiles and loads that were traced while products ran, and are used after this wait for them."""
         found = []
         for node in reversed(self.order[: self.position[wait]]):
             if node.op in ("product", "product_wait"):
                 break
             stored = node.op in ir.ELEMENTWISE and node not in self.inlined and node.axes and node.dtype.is_float
-            if stored and self.parent.get(node) is self.parent.get(wait) and self.last_use(node) > self.position[wait]:
+            wanted = stored or (node.op == "load" and node.dtype.bytes == 4)
+            if wanted and self.parent.get(node) is self.parent.get(wait) and self.last_use(node) > self.position[wait]:
                 found.append(node)
         return found

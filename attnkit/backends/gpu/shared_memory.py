@@ -6,7 +6,8 @@ from attnkit._errors import Unavailable
 from attnkit.backends.gpu import direct
 from attnkit.backends.gpu.global_memory import GlobalAccess
 from attnkit.backends.gpu.indices import Counter, Index, first_copy
-from attnkit.backends.gpu.shared_access import SharedAccess, SharedMemory, matrix_access
+from attnkit.backends.gpu.matrices import matrix_access
+from attnkit.backends.gpu.shared_access import SharedAccess, SharedMemory
 from attnkit.backends.gpu.spelling import memory_type
 from attnkit.backends.gpu.storage import Storage
 from attnkit.dsl import ir
@@ -45,14 +46,45 @@ class Fragments:
 
 
 def load(memory: SharedMemory, node: Node) -> None:
-    Fragments(memory, node.attrs["buffer"], node.args[0], memory.values.allocate(node)).require_all()
+    if not _is_only_moved(memory, node) and not all(map(is_added_in_place, memory.values.placement.users[node])):
+        _fragments(memory, node).require_all()
 
 
 def store(memory: SharedMemory, node: Node) -> None:
-    write(memory, node.attrs["buffer"], node.args[0], node.args[1], node.axes)
+    slot, value = node.args
+    moved = _fragments(memory, value) if _is_only_moved(memory, value) else None
+    write(memory, node.attrs["buffer"], slot, value, node.axes, moved)
 
 
-def write(memory: SharedMemory, buffer: ir.Buffer, slot: Node | None, value: Node, axes: tuple[Axis, ...]) -> None:
+def is_added_in_place(node: Node) -> bool:
+    """Whether it is an addition by the copy engine of what its buffer holds already."""
+    return (
+        "via" in node.attrs and node.args[-1].op == "shared_load" and node.args[-1].attrs["buffer"] is node.attrs["via"]
+    )
+
+
+def _fragments(memory: SharedMemory, node: Node) -> Fragments:
+    return Fragments(memory, node.attrs["buffer"], node.args[0], memory.values.allocate(node))
+
+
+def _is_only_moved(memory: SharedMemory, node: Node) -> bool:
+    """Whether a load goes straight to another buffer. It is then read piece by piece, and needs few registers."""
+    placement = memory.values.placement
+    if node.op != "shared_load" or len(placement.users[node]) != 1:
+        return False
+    user = placement.users[node][0]
+    adjacent = placement.position[user] == placement.position[node] + 1
+    return adjacent and user.op == "shared_store" and user.attrs["buffer"] is not node.attrs["buffer"]
+
+
+def write(
+    memory: SharedMemory,
+    buffer: ir.Buffer,
+    slot: Node | None,
+    value: Node,
+    axes: tuple[Axis, ...],
+    unread: Fragments | None = None,
+) -> None:
     values = memory.values
     owner = " && ".join(first_copy(axes, values.kernel.target.plane_size, values.planes))
     source: Node | Storage = value
@@ -65,6 +97,9 @@ def write(memory: SharedMemory, buffer: ir.Buffer, slot: Node | None, value: Nod
     with values.code.block(f"if ({owner})" if owner else ""):
         for first in access.firsts():
             run = access.run(first)
+            if unread:
+                for index in run:
+                    unread.require(index)
             values.code.line(access.store(first, memory_type(buffer.dtype, len(run)), values.for_memory(source, run)))
 
 

@@ -35,16 +35,14 @@ def arrive(memory: SharedMemory, node: Node) -> None:
     values = memory.values
     values.code.helper(
         "ak_arrive",
-        "AK_DEVICE void ak_arrive(u32 signal, u32 lane) {\n"
-        '  asm volatile("{.reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}"\n'
-        '      :: "r"(signal), "r"(lane) : "memory");\n}',
+        "AK_DEVICE void ak_arrive(u32 signal) {\n"
+        '  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0];}"\n'
+        '      :: "r"(signal) : "memory");\n}',
     )
     if node.attrs["stored"]:
         values.code.line(PROXY_FENCE)
     values.code.line("__syncwarp();")  # one lane arrives for all
-    values.code.line(
-        f"ak_arrive({signal_address(memory, node.attrs['signal'], values.element(node.args[0], {}))}, lane);"
-    )
+    values.code.line(f"ak_arrive({signal_address(memory, node.attrs['signal'], values.element(node.args[0], {}))});")
 
 
 def arrive_copies(memory: SharedMemory, node: Node) -> None:

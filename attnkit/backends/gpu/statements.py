@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 
-from attnkit.backends.gpu import copy_engine, global_memory, lanes, products, shared_memory, signals, wgmma
+from attnkit.backends.gpu import copy_engine, global_memory, lanes, pressure, products, shared_memory, signals, wgmma
 from attnkit.backends.gpu.code import comment
 from attnkit.backends.gpu.dialect import C_TYPES
 from attnkit.backends.gpu.gathers import Gathers
@@ -18,6 +19,7 @@ from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
 from attnkit.targets import DType
 
+_WARPGROUP = 4
 _ON_VALUES: dict[str, Callable[[Values, Node], None]] = {
     "load": global_memory.load,
     "store": global_memory.store,
@@ -111,6 +113,13 @@ class Statements:
         self._stagger.assigned(node)
 
     def _loop(self, node: Node) -> None:
+        in_role = self._current_role is not None
+        with (
+            pressure.isolated(self.values, node, renew=_is_steady_state(node)) if in_role else contextlib.nullcontext()
+        ):
+            self._write_loop(node)
+
+    def _write_loop(self, node: Node) -> None:
         start, stop = (self.values.element(arg, {}) for arg in node.args)
         name = self.values.allocate(node).name
         self.code.line('_Pragma("unroll 1")')
@@ -127,10 +136,14 @@ class Statements:
             self.code.line(f"else {self._loads.wait(0)}")
 
     def _role(self, node: Node) -> None:
-        kernel, position = self.values.kernel, self.roles.index(node)
-        last = node is self.roles[-1]
-        end = kernel.planes if last else self.roles[position + 1].attrs["first"]
-        with self.code.block(("else " if position else "") + ("" if last else f"if (cube_plane < {end})")):
+        """Roles that share a warpgroup trade its registers in one branch, which the first of them writes."""
+        if node.attrs["first"] % _WARPGROUP:
+            return
+        kernel = self.values.kernel
+        starts = [each.attrs["first"] for each in self.roles if each.attrs["first"] % _WARPGROUP == 0]
+        end = min((start for start in starts if start > node.attrs["first"]), default=kernel.planes)
+        opening = "else " * (node is not self.roles[0]) + f"if (cube_plane < {end})" * (end < kernel.planes)
+        with self.code.block(opening):
             if registers := node.attrs["registers"]:
                 share = kernel.target.processor_registers // (
                     kernel.planes * kernel.target.plane_size * kernel.resident_cubes
@@ -138,10 +151,11 @@ class Statements:
                 self.code.line(
                     f'asm volatile("setmaxnreg.{"inc" if registers > share else "dec"}.sync.aligned.u32 {registers};");'
                 )
-            self._current_role, self.values.planes = node, node.attrs["planes"]
-            idle = node.attrs["first"] + node.attrs["planes"] < end
-            with self.code.block(f"if (plane < {node.attrs['planes']})" if idle else ""):
-                self.run_to_exit(node.body)
+            for role in (each for each in self.roles if node.attrs["first"] <= each.attrs["first"] < end):
+                self._current_role, self.values.planes = role, role.attrs["planes"]
+                stop = role.attrs["first"] + role.attrs["planes"]
+                with self.code.block("else " * (role is not node) + f"if (cube_plane < {stop})" * (stop < end)):
+                    self.run_to_exit(role.body)
 
     def _barrier(self, node: Node) -> None:
         if self._needs_proxy_fence and node.attrs["scope"] == "role":

@@ -27,6 +27,11 @@ _ON_INTEGERS = {
     "floordiv": "b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0))",
     "mod": "b == 0 ? 0 : a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0)",
 }
+_DIVIDE = """// The estimate is at most one too small, since a < 2^31.
+AK_DEVICE int ak_divide(u32 a, u32 b, u32 inverse) {
+  const u32 estimate = __umulhi(a, inverse);
+  return estimate + (a - estimate * b >= b);
+}"""
 
 
 def parameter_name(argument: Argument) -> str:
@@ -55,6 +60,8 @@ class Values:
         self.storage: dict[Node, Storage] = {}
         self.words: dict[Node, str] = {}
         """Loads of 8-bit floats, also kept four to a word, as the instruction that widens them reads them."""
+        self.inverses: dict[Node, str] = {}
+        """For divisors that a loop does not change: 2³² − 1 divided by them."""
         self.planes = kernel.planes
         """The planes that run the code being written."""
         products = (node.attrs["product"] for node in self.placement.order if node.op == "product")
@@ -262,6 +269,9 @@ class Values:
             constant = self.linear(left, index, "-")[0] + self.linear(right, index)[0]
             if all(arg in affine or (arg.op != "const" and not arg.axes) or abs(arg.low) < 2**30 for arg in node.args):
                 return f"({total(rest)} {_INFIX[node.op]} {total(constant)})"
+        if node.op == "shr" and is_digits(node.args[1]):  # registers that share a word then test its bits in place
+            constant, rest = self.linear(node.args[1], index)
+            return f"({self.element(node.args[0], index)} >> {total(rest)} >> {total(constant)})"
         if node.op == "cast" and node.dtype is DType.float32 and self.kernel.half_precision:
             source = node.args[0]
             absolute = source.op == "abs" and source not in self.storage
@@ -285,6 +295,11 @@ class Values:
         elif op in ("floordiv", "mod") and node.args[0].low >= 0 and node.args[1].low >= 0:
             unsigned = "u64" if node.dtype is DType.int64 else "u32"
             divisor = args[1] if node.args[1].low > 0 else f"({args[1]} + !{args[1]})"
+            if node.args[1] in self.inverses and node.dtype is DType.int32:
+                quotient = (
+                    f"{self.code.helper('ak_divide', _DIVIDE)}({args[0]}, {divisor}, {self.inverses[node.args[1]]})"
+                )
+                return quotient if op == "floordiv" else f"({args[0]} - {quotient} * {divisor})"
             return f"({kind})(({unsigned}){args[0]} {'/' if op == 'floordiv' else '%'} ({unsigned}){divisor})"
         return self.integer_function(op, node.dtype, args)
 

@@ -19,11 +19,11 @@ from attnkit.targets import DType
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
 
-def pin(values: Values, storage: Storage) -> None:
-    """Stop the compiler from moving the computation or the use of these registers across this point."""
-    constraint = "f" if storage.dtype is DType.float32 else "r"
-    statement = f'asm volatile("" : "+{constraint}"({storage.name}[i]) :: "memory");'
-    values.code.line(f"AK_UNROLL for (int i = 0; i < {storage.length}; i++) {statement}")
+def pin(values: Values, storage: Storage, *, uses: bool = True) -> None:
+    """Stop the compiler from moving the computation of these registers past this point, or their `uses` before it."""
+    constraint, entry = "f" if storage.dtype is DType.float32 else "r", storage.name + "[i]" * bool(storage.axes)
+    operands = f'"+{constraint}"({entry}) :' if uses else f': "{constraint}"({entry})'
+    values.code.line(f'AK_UNROLL for (int i = 0; i < {storage.length}; i++) asm volatile("" : {operands}: "memory");')
 
 
 class _Descriptor:
@@ -110,7 +110,7 @@ def product(memory: SharedMemory, node: Node) -> None:
 def product_wait(memory: SharedMemory, node: Node) -> None:
     values = memory.values
     for computed in values.placement.computed_under(node):
-        pin(values, values.storage[computed])
+        pin(values, values.storage[computed], uses=computed.op != "load")
     values.code.line(f'asm volatile("wgmma.wait_group.sync.aligned {node.attrs["pending"]};" ::: "memory");')
     for variable in node.args:
         pin(values, values.storage[variable])

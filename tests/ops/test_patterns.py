@@ -1,0 +1,48 @@
+"""On NVIDIA chips, a mask that all heads share is drawn once for the first few partial tiles of each row."""
+
+import pytest
+import torch
+
+import attnkit as ak
+from attnkit.components import BlockSparse
+from tests.serving.batches import on
+
+
+def by_head(b, h, q_idx, kv_idx):
+    return (q_idx + kv_idx) % (h + 2) == 0
+
+
+def shared(b, h, q_idx, kv_idx, *, visible):
+    return visible[b, q_idx, kv_idx]
+
+
+@pytest.mark.parametrize(
+    ("mask", "inputs", "drawn"),
+    [
+        (shared, {"visible": torch.ones(1, 256, 256, dtype=torch.bool)}, True),
+        (by_head, {}, False),
+        (BlockSparse(128), {"blocks": torch.ones(2, 2, dtype=torch.bool)}, False),
+    ],
+    ids=["shared", "by head", "in blocks"],
+)
+def test_patterns_are_drawn_only_where_they_save_work(mask, inputs, drawn):
+    program = ak.Attention(mask=mask).emit("sm_90", head_dim=64, q_len=256, dtype=torch.bfloat16, inputs=inputs)
+    assert any("draw_patterns" in kernel.name for kernel in program.kernels) == drawn
+
+
+@pytest.mark.slow
+@on("interpret-sm_90", "interpret-sm_80", "gpu", "gpu-sm_80")
+@pytest.mark.parametrize(("queries", "keys"), [(70, 1200), (1200, 70)])
+def test_tiles_beyond_the_patterns_evaluate_the_mask(family, queries, keys):
+    visible = torch.rand(2, queries, keys) < 0.5
+    visible[0, :, 256:384], visible[0, 256:384], visible[1, :, 512:640] = True, True, False
+    tensors = family.tensors(queries, keys, batch=2)
+    family.train(*tensors, mask=shared, inputs={"visible": visible.to(family.device)})
+
+
+def test_every_bit_of_a_pattern_is_its_own_score_s(quick):
+    """Each query sees one key, and so returns its value exactly."""
+    q, k, v = quick.tensors(150)
+    chosen = torch.randperm(150, device=quick.device)
+    visible = chosen[:, None] == torch.arange(150, device=quick.device)
+    assert torch.equal(ak.Attention(mask=shared)(q, k, v, inputs={"visible": visible[None]}), v[:, :, chosen])
