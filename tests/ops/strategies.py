@@ -165,7 +165,8 @@ def implementations(draw, target, dtype, backward=False):
     stages = st.one_of(st.builds(kind, **options) for kind in (c.PartitionedStage, c.LatentStage))
     if backward:
         stages = st.builds(c.GradientStage, held=places, output=places, fused=st.booleans(), split=st.booleans())
-    batches = st.builds(c.Grid, level=st.booleans()) | st.builds(c.Persistent, st.booleans()) | st.builds(c.Chiplets)
+    batches = st.builds(c.Grid, level=st.booleans()) | st.builds(c.Persistent, paired=st.booleans())
+    batches |= st.builds(c.Chiplets)
     return Implementation(
         tile=tile,
         partitioner=partitioner,
