@@ -44,7 +44,7 @@ class TableFormat:
         """Patterns are kept where heads share them, unless the mask comes in blocks, whose tiles are seldom partial."""
         request = variant.request
         in_blocks = any(hasattr(mask, "block") for mask in leaves(variant.blueprint.mask))
-        if request.target.vendor != "nvidia" or request.signature.few_queries or in_blocks:
+        if request.target.vendor != "nvidia" or blocks.heads_packed or in_blocks:
             return cls(blocks, 0)
         return cls(blocks, 0 if mask_anywhere(variant)[2] else _PATTERNS)
 

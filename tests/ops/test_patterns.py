@@ -46,3 +46,8 @@ def test_every_bit_of_a_pattern_is_its_own_score_s(quick):
     chosen = torch.randperm(150, device=quick.device)
     visible = chosen[:, None] == torch.arange(150, device=quick.device)
     assert torch.equal(ak.Attention(mask=shared)(q, k, v, inputs={"visible": visible[None]}), v[:, :, chosen])
+
+
+def test_both_passes_agree_on_the_table_of_a_few_queries(quick):
+    visible = torch.rand(1, 3, 200, device=quick.device) < 0.5
+    quick.train(*quick.tensors(3, 200, head=32), mask=shared, inputs={"visible": visible})
