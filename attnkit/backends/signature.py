@@ -60,7 +60,7 @@ def stride_of(tensor: ir.TensorSpec, dim: int) -> Argument | None:
 
 
 def tensor_map_of(node: ir.Node) -> Argument:
-    """The tensor map of a bulk load or addition. Its box is one panel of the buffer, or one plane's part of that."""
+    """The tensor map of a bulk load or write. Its box is one panel of the buffer, or one plane's part of that."""
     tensor, layout = node.attrs["tensor"], node.attrs["buffer" if node.op == "bulk_load" else "via"].layout
     panel = {digit.axis: digit.size for digit in layout.digits if digit.unit == 1}
     panel |= {axis.name: min(panel[axis.name], axis.plane_run) for axis in node.axes}

@@ -30,6 +30,8 @@ class Proposal:
     """For a GEMM: the terms that one step adds to each sum."""
     holds_b: bool = False
     """For a GEMM: whether the tile's rows are B's and its columns A's, instead of the reverse."""
+    bulk_output: bool = False
+    """For a GEMM: whether the copy engine stores the result, from shared memory, while the next tile is begun."""
 
 
 @runtime_checkable

@@ -82,9 +82,20 @@ class Tensor:
         limit = {} if end is None else {"end": node_of(end, DType.int32)}
         return Tile(current().emit("load", args, self.dtype, axes, tensor=self._spec, plain=plain, **limit))
 
-    def store(self, value: Value, *indices: Value, where: Value = True, bounded: Sequence[int] = ()) -> None:
-        """Write, rounding to the tensor's type, at the positions that `load` would read."""
-        self._write("store", value, self._access(indices, where, bounded))
+    def store(
+        self,
+        value: Value,
+        *indices: Value,
+        where: Value = True,
+        bounded: Sequence[int] = (),
+        via: Shared | None = None,
+    ) -> None:
+        """Write, rounding to the tensor's type, at the positions that `load` would read.
+
+        With `via`, each plane leaves its part in that buffer, which must serve nothing else, and the copy engine
+        writes it in the background. The access must then be a box, as for `Shared.bulk_load`.
+        """
+        self._write("store", value, self._access(indices, where, bounded), where, via)
 
     def atomic_add(
         self,
@@ -96,31 +107,25 @@ class Tensor:
     ) -> None:
         """Add to the tensor; other units and cubes may be adding too.
 
-        With `via`, each plane leaves its part in that buffer, which must serve nothing else, and the copy engine adds
-        it in the background. The access must then be a box, as for `Shared.bulk_load`. A value that has just been
-        loaded from that buffer is not moved; the engine adds it from there, and has read it when this returns.
+        `via` is as for `store`, in float32. A value that has just been loaded from that buffer is not moved; the engine
+        adds it from there, and has read it when this returns.
         """
-        access = self._access(indices, where, bounded)
-        offsets = access[self.ndim : 2 * self.ndim]
-        if via is None:
-            self._write("atomic_add", value, access)
-        elif (
-            self.dtype is not DType.float32
-            or where is not True
-            or any(offset.op != "iota" and offset.axes for offset in offsets)
-        ):
-            raise fail("the copy engine adds a box of one float32 tensor, with no mask. Leave `via` out.")
-        else:
-            via._require_shape(node_of(value).axes)
-            dims = tuple(offset.axes[0].name if offset.axes else None for offset in offsets)
-            self._write("atomic_add", value, access, via=via._buffer, dims=dims)
+        if via is not None and self.dtype is not DType.float32:
+            raise fail(f"the copy engine adds only float32; {self.name!r} is {self.dtype}. Leave `via` out.")
+        self._write("atomic_add", value, self._access(indices, where, bounded), where, via)
 
-    def _write(self, op: str, value: Value, access: list[Node], **attrs: object) -> None:
+    def _write(self, op: str, value: Value, access: list[Node], where: Value, via: Shared | None) -> None:
         if not self._spec.writable:
             raise fail(f"the tensor {self.name!r} is not declared writable.")
-        node = node_of(value, self.dtype)
+        node, offsets, route = node_of(value, self.dtype), access[self.ndim : 2 * self.ndim], {}
+        if via is not None:
+            boxed = all(offset.op == "iota" or not offset.axes for offset in offsets)
+            if not boxed or _conjuncts(node_of(where, DType.bool)) or via.dtype is not self.dtype:
+                raise fail("the copy engine writes a box of the buffer's dtype, with no mask. Leave `via` out.")
+            via._require_shape(node.axes)
+            route = {"via": via._buffer, "dims": tuple(each.axes[0].name if each.axes else None for each in offsets)}
         axes = elementwise.join_axes(arg.axes for arg in (node, *access))
-        current().emit(op, [*access, node], self.dtype, axes, tensor=self._spec, **attrs)
+        current().emit(op, [*access, node], self.dtype, axes, tensor=self._spec, **route)
 
     def _access(self, indices: Sequence[Value], where: Value, bounded: Sequence[int]) -> list[Node]:
         if len(indices) != self.ndim:

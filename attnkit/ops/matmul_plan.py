@@ -100,6 +100,7 @@ def _expand(request: Request, signature: GemmSignature, routine: str, proposal: 
     if chosen.memory is None or chosen.schedule is None or chosen.batch is None:
         raise InvalidConfig(f"routine: {routine} must propose a memory, a schedule and a batch.")
     needed = chosen.memory.expand_config(request, stage.streams)
+    needed += stage.output_memory.bytes if stage.output_memory else 0
     if needed > request.target.shared_bytes:
         raise Unavailable(
             f"routine: the stages of {routine} need {needed} bytes of shared memory; {request.target} has "

@@ -134,7 +134,7 @@ def _largest(x: Tensor, per: Per, block: int, mean: Tensor | None) -> Tensor:
         sizes = (x if mean is None else x - mean[:, :, None]).abs().amax(3).float()
         size = max(min(block, tokens), 1)
         return torch.nn.functional.pad(sizes, (0, -tokens % size)).unflatten(2, (-(-tokens // size), size)).amax(3)
-    low, high = (x.amin(2), x.amax(2)) if tokens else x.new_zeros(2, batch, heads, columns)
+    low, high = x.aminmax(dim=2) if tokens else x.new_zeros(2, batch, heads, columns)
     sizes = torch.maximum(high, -low).float() if mean is None else torch.maximum(high - mean, mean - low)
     return sizes if per == "channel" else sizes.amax(2)
 

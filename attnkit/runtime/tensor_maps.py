@@ -1,4 +1,4 @@
-"""The descriptors through which Hopper's copy engine reads tensors."""
+"""The descriptors through which Hopper's copy engine reads and writes tensors."""
 
 import ctypes
 from collections.abc import Callable, Sequence

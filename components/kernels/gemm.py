@@ -116,13 +116,15 @@ class _Operands:
         shape = self.splits, self.output.size(0), dsl.ceil_div(self.output.size(1), _VECTOR) * _VECTOR
         return dsl.Tensor.workspace("partial_sums", DType.float32, shape, alignment=_VECTOR, multiple=_VECTOR)
 
-    def store(self, sums: Tile, row: Tile, column: Tile, bounded: Sequence[int] = (0, 1)) -> None:
+    def store(
+        self, sums: Tile, row: Tile, column: Tile, bounded: Sequence[int] = (0, 1), via: dsl.Shared | None = None
+    ) -> None:
         """Scale whole sums, and round them once."""
         if self._signature.tensor_alpha:
             alpha = dsl.Tensor("alpha", DType.float32, [1]).load(0)
         else:
             alpha = dsl.scalar("alpha", DType.float32)
-        self.output.store(sums * alpha, row, column, bounded=bounded)
+        self.output.store(sums * alpha, row, column, bounded=bounded, via=via)
 
 
 class _GemmJob:
@@ -154,6 +156,10 @@ class _GemmJob:
         row, column = (self._corner[axis.name] + dsl.iota(axis) for axis in self._sums.axes)
         if self._config.signature.split:
             self._operands.partial_sums().store(self._sums.get(), self._split, row, column, bounded=(1, 2))
+            return
+        if stream := self._config.stage.output_memory:
+            buffer = dsl.SharedBuffer(stream.name, stream.dtype, stream.layout)
+            self._operands.store(self._sums.get(), row, column, via=buffer[0])
             return
         down, across = (
             self._corner[axis.name] + axis.size <= self._operands.output.size(dim)

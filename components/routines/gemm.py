@@ -73,10 +73,11 @@ def _fitting(signature: GemmSignature, *shapes: _Shape) -> _Shape:
 
 def _hopper(target: Target, signature: GemmSignature) -> Proposal:
     """Two warpgroups multiply side by side, so that one's products run while the other waits for its own."""
-    shape = _fitting(
-        signature, _Shape(64, 64, 128, 1, 1, 6), _Shape(128, 128, 64, 2, 1, 6), _Shape(128, 256, 64, 2, 1, 4)
-    )
-    return shape.proposal(MatrixTile(), BulkCopy(shape.buffers), ProducerConsumer(), Persistent(paired=False), group=4)
+    bulk = signature.out_rows == "aligned" and signature.out_dtype.bytes == 2 and not signature.split
+    largest = _Shape(128, 256, 64, 2, 1, 3 if bulk else 4)
+    shape = _fitting(signature, _Shape(64, 64, 128, 1, 1, 6), _Shape(128, 128, 64, 2, 1, 6), largest)
+    memory, batch = BulkCopy(shape.buffers), Persistent(paired=False)
+    return attrs.evolve(shape.proposal(MatrixTile(), memory, ProducerConsumer(), batch, group=4), bulk_output=bulk)
 
 
 def _gfx950(target: Target, signature: GemmSignature) -> Proposal:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import attrs
 
 from attnkit.blueprint import Proposal
-from attnkit.components.stage.layouts import extent
+from attnkit.components.stage.layouts import exit_stream, extent
 from attnkit.dsl import Pending, Shared, Variable
 from attnkit.layout import Axis, Owner, plane, register
+from attnkit.targets import Feature
 from attnkit.traits import GemmSignature, InvalidConfig, Request, Sizes, Stream, TileConfig, Unavailable
 
 
@@ -23,6 +24,7 @@ class ProductStage:
     streams: tuple[Stream, Stream]
     """A's and B's. A transposed operand's tokens run along the depth."""
     holds_b: bool
+    output_memory: Stream | None
 
     @classmethod
     def of(cls, request: Request, signature: GemmSignature, proposal: Proposal) -> ProductStage:
@@ -54,8 +56,21 @@ class ProductStage:
 
         a, b = signature.transposed
         streams = stream("a", rows, a), stream("b", columns, b)
+        output = exit_stream("output", signature.out_dtype, rows, columns) if proposal.bulk_output else None
+        if output and not _suits_engine(request, signature, rows, columns, output):
+            raise InvalidConfig(
+                "routine: bulk_output needs a copy engine, aligned rows of the result, no split, and planes that each "
+                "hold a multiple of 8 rows and of 128 bytes across. Leave it out."
+            )
         return cls(
-            tile=tile, planes=planes, rows=rows, columns=columns, depth=depth, streams=streams, holds_b=proposal.holds_b
+            tile=tile,
+            planes=planes,
+            rows=rows,
+            columns=columns,
+            depth=depth,
+            streams=streams,
+            holds_b=proposal.holds_b,
+            output_memory=output,
         )
 
     def multiply(self, sums: Variable, a: Shared, b: Shared) -> Pending:
@@ -66,3 +81,9 @@ class ProductStage:
 
 def _whole(elements: int, tile: int | None) -> int:
     return elements + -elements % (tile or 1)
+
+
+def _suits_engine(request: Request, signature: GemmSignature, rows: Axis, columns: Axis, output: Stream) -> bool:
+    boxes = output.layout.swizzle and rows.plane_run % 8 == 0 and columns.plane_run * output.dtype.bytes % 128 == 0
+    plain = signature.out_rows == "aligned" and not signature.split
+    return bool(boxes and plain and Feature.BULK_COPY in request.target.features)

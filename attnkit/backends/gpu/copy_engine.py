@@ -16,15 +16,16 @@ from attnkit.dsl.ir import Node
 from attnkit.layout import Owner
 
 FINISH_READING = 'asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");'
-"""Waits until the engine has read what this unit asked it to add."""
+"""Waits until the engine has read what this unit asked it to write."""
 
 
 def _call(values: Values, node: Node, starts: Sequence[Node], moved: Mapping[str, str], *addresses: str) -> str:
     """One box, from its corner in shared memory and, for a load, its signal."""
     rank, loading = len(starts), node.op == "bulk_load"
     box = "[%0, {" + ",".join(f"%{1 + len(addresses) + i}" for i in range(rank)) + "}]"
-    name = f"ak_bulk_{'load' if loading else 'add'}_{rank}d"
-    instruction = f'cp.reduce.async.bulk.tensor.{rank}d.global.shared::cta.add.bulk_group "\n      "{box}, [%1];'
+    name = f"ak_bulk_{node.op.rpartition('_')[2]}_{rank}d"
+    copy, action = ("cp.reduce", ".add") if node.op == "atomic_add" else ("cp", "")
+    instruction = f'{copy}.async.bulk.tensor.{rank}d.global.shared::cta{action}.bulk_group "\n      "{box}, [%1];'
     if loading:
         instruction = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes "
         instruction += f'"\n      "[%1], {box}, [%2];'
@@ -61,7 +62,7 @@ def bulk_load(memory: SharedMemory, node: Node) -> None:
                 values.code.line(_call(values, node, corners[piece], moved, to, signal))
 
 
-def bulk_add(memory: SharedMemory, node: Node) -> None:
+def bulk_write(memory: SharedMemory, node: Node) -> None:
     """Each plane stages its own part and sends it off, so no plane waits for another."""
     values, code, buffer = memory.values, memory.values.code, node.attrs["via"]
     tensor_map = tensor_map_of(node).tensor_map
@@ -71,7 +72,7 @@ def bulk_add(memory: SharedMemory, node: Node) -> None:
         sorted({axis.coordinate(r) // box[axis.name] * box[axis.name] for r in range(axis.registers)})
         for axis in node.axes
     ]
-    in_place = shared_memory.is_added_in_place(node)
+    in_place = shared_memory.is_written_in_place(node)
     if not in_place:
         code.line(f"{FINISH_READING} __syncwarp();")
         shared_memory.write(memory, buffer, None, node.args[-1], node.axes)

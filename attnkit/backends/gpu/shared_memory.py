@@ -46,7 +46,7 @@ class Fragments:
 
 
 def load(memory: SharedMemory, node: Node) -> None:
-    if not _is_only_moved(memory, node) and not all(map(is_added_in_place, memory.values.placement.users[node])):
+    if not _is_only_moved(memory, node) and not all(map(is_written_in_place, memory.values.placement.users[node])):
         _fragments(memory, node).require_all()
 
 
@@ -56,8 +56,8 @@ def store(memory: SharedMemory, node: Node) -> None:
     write(memory, node.attrs["buffer"], slot, value, node.axes, moved)
 
 
-def is_added_in_place(node: Node) -> bool:
-    """Whether it is an addition by the copy engine of what its buffer holds already."""
+def is_written_in_place(node: Node) -> bool:
+    """Whether it is a write by the copy engine of what its buffer holds already."""
     return (
         "via" in node.attrs and node.args[-1].op == "shared_load" and node.args[-1].attrs["buffer"] is node.attrs["via"]
     )

@@ -83,7 +83,7 @@ class Statements:
         if (node.dtype is DType.float64 and node.op != "load") or (node.op == "atomic_add" and node.dtype.bytes < 4):
             raise unsupported(node, self.values.kernel.target)
         if "via" in node.attrs:
-            copy_engine.bulk_add(self.memory, node)
+            copy_engine.bulk_write(self.memory, node)
         elif node.op in _ON_VALUES:
             _ON_VALUES[node.op](self.values, node)
         elif node.op in _ON_MEMORY:
