@@ -81,6 +81,6 @@ def _atomics(probe: Probe) -> None:
         via = dsl.SharedBuffer("added", DType.float32, MemoryLayout.panels(_ROWS, _COLUMNS, 32, 4))[0]
         total = probe.result("bulk addition", values + 1, start=1)
         total.atomic_add(load(probe.given(values), rows, columns), dsl.iota(rows), dsl.iota(columns), via=via)
-        via = dsl.SharedBuffer("stored", DType.float32, MemoryLayout.panels(_ROWS, _COLUMNS, 32, 4))[0]
-        copy = probe.result("bulk store", values)
+        via = dsl.SharedBuffer("stored", DType.float16, MemoryLayout.panels(_ROWS, _COLUMNS, 64, 8))[0]
+        copy = probe.result("bulk store", values, DType.float16)
         copy.store(load(probe.given(values), rows, columns), dsl.iota(rows), dsl.iota(columns), via=via)
