@@ -74,6 +74,8 @@ class Normaliser:
             return Observation(state=state, scores=scores)
         top = dsl.maximum(state["top"], dsl.reduce_max(scores.values, rows.keys, partial=True))
         changed = dsl.any_in_plane(top > state["shift"] + _SLACK)
+        if scores.hopeful:
+            return Observation(state={**state, "top": top}, scores=scores, doubt=lambda weights: changed)
         shift, correction = dsl.Variable.of("shift", state["shift"]), dsl.Variable.of("correction", rows.full(1))
         with dsl.when(changed, rare=True):
             shift.set(dsl.reduce_max(top, rows.keys))

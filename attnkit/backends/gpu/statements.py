@@ -51,8 +51,8 @@ class Statements:
         self._function = ""
         self._on_amd, self._loads = values.kernel.target.vendor == "amd", LoadCounts(values)
         self._stagger, self._gathers = Stagger(values, self._loads), Gathers(self.memory)
-        specs = [node.attrs["product"] for node in values.placement.order if node.op == "product"]
-        asynchronous = {b for spec in specs if spec.instruction and spec.instruction.asynchronous for b in spec.buffers}
+        running = filter(wgmma.is_asynchronous, values.placement.order)
+        asynchronous = {buffer for node in running for buffer in node.attrs["product"].buffers}
         self._needs_proxy_fence = any(
             node.op in ("shared_store", "copy_async") and node.attrs["buffer"] in asynchronous
             for node in values.placement.order
@@ -110,6 +110,7 @@ class Statements:
         variable, value = node.args
         if self.values.storage.get(value) is not self.values.storage[variable]:
             self.values.fill(self.values.storage[variable], value)
+            wgmma.keep_copy(self.values, node)
         self._stagger.assigned(node)
 
     def _loop(self, node: Node) -> None:

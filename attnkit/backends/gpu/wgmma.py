@@ -26,6 +26,29 @@ def pin(values: Values, storage: Storage, *, uses: bool = True) -> None:
     values.code.line(f'AK_UNROLL for (int i = 0; i < {storage.length}; i++) asm volatile("" : {operands}: "memory");')
 
 
+def keep_copy(values: Values, assign: Node) -> None:
+    """Follow an assignment to a product's operand, of a value that was ready before the last wait for that product.
+
+    ptxas 13.0 may drop such a copy, and compute the value in the registers that the running product still reads. It
+    cannot drop a multiplication by the grid's depth, which is 1, and which costs no more than the copy.
+    """
+    (variable, value), placement = assign.args, values.placement
+    while value.op == "identity":
+        value = value.args[0]
+    since = placement.order[placement.position[value] : placement.position[assign]]
+    users = (user for read in placement.users[variable] if read.op == "read" for user in placement.users[read])
+    if any(node.op == "product_wait" for node in since) and any(map(is_asynchronous, users)):
+        storage = values.storage[variable]
+        multiply = f'asm volatile("mul.lo.u32 %0, %0, %1;" : "+r"({storage.name}[i]) : "r"(gridDim.z));'
+        values.code.line(f"AK_UNROLL for (int i = 0; i < {storage.length}; i++) {multiply}")
+
+
+def is_asynchronous(node: Node) -> bool:
+    """Whether it is a product that runs in the background."""
+    instruction = node.attrs["product"].instruction if node.op == "product" else None
+    return instruction is not None and instruction.asynchronous
+
+
 class _Descriptor:
     """A shared operand of a warpgroup product."""
 
