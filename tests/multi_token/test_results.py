@@ -115,6 +115,12 @@ def test_sparsemax_finds_the_threshold_of_rows_that_take_many_steps(quick, row):
     assert ((weights - exact).abs() <= 2**-21 * exact.amax(-1, keepdim=True)).all()
 
 
+def test_a_score_that_lies_exactly_on_the_threshold_gets_no_gradient(family):
+    """Coarse scores often do."""
+    scores, *filter = depthwise(128, family)
+    check((scores * 8).round() / 32, *filter, sparse=True, **DEPTHWISE)
+
+
 @both
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_a_visible_nan_shows_in_the_rows_that_read_it_and_no_others(hardware, sparse, poison):

@@ -92,7 +92,7 @@ class RowSparsemax:
                 old = threshold.get()
                 terms = ((scores, scores.values - top) for scores in sweep())
                 total, count = self._over_support(rows, (top, old), terms)
-                new = (total - 1) / count
+                new = _quotient(total - 1, count)
                 rising.set(dsl.any_in_plane(new > old))
                 threshold.set(dsl.where((new <= old) | (count == 0), old, new))
         return top, threshold.get()
@@ -114,6 +114,12 @@ class RowSparsemax:
             total.set(total.get() + scores.total(dsl.where(dropped, 0, term)))
             count.set(count.get() + scores.total(dsl.where(dropped, 0, dsl.full(1, rows.dtype))))
         return dsl.reduce_sum(total.get(), rows.keys), dsl.reduce_sum(count.get(), rows.keys)
+
+
+def _quotient(a: Tile, b: Tile) -> Tile:
+    """Exact where it can be, which a GPU's division is not. 16-bit scores often lie right on the threshold."""
+    rough = a / b
+    return rough + (a - rough * b) / b
 
 
 def _dropped(statistics: Statistics, scores: Tile) -> Tile:
