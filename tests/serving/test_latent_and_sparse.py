@@ -5,7 +5,7 @@ import torch
 
 import attnkit as ak
 from attnkit.blueprint.expansion import expand
-from attnkit.components import Alibi, Causal, TensorMask
+from attnkit.components import Alibi, BulkCopy, Causal, LatentStage, TensorMask
 from attnkit.ops.call import describe_call
 from attnkit.targets import get_target
 
@@ -40,6 +40,12 @@ def test_latent_decoding_reads_the_cache_once(target):
     signature = describe_call(LATENT.blueprint, q, k, k[..., :512], {}, None).signature
     streams = expand(LATENT.blueprint, get_target(target), signature).stage_config.streams
     assert sum(stream.columns[1] for stream in streams if not stream.held) == 576
+
+
+def test_the_copy_engine_declines_rows_that_are_read_in_two_parts():
+    q, k = torch.zeros(2, 1, 1, 1, 128, dtype=torch.bfloat16)
+    with ak.interpret("sm_90"), pytest.raises(ak.InvalidConfig, match="memory: BulkCopy takes whole rows"):
+        ak.Attention(stage=LatentStage(), memory=BulkCopy())(q, k, k[..., :64])
 
 
 def top_keys(batch, count):
