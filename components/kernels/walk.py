@@ -117,7 +117,7 @@ class Walk:
             result = dsl.Variable("visible_sum", tile.dtype, *axes)
             for holds, visible in cases:
                 with dsl.when(holds):
-                    result.set(dsl.reduce_sum(dsl.where(visible(), tile, 0), keys, partial=True))
+                    result.set(dsl.reduce_sum(dsl.where(visible(), tile, 0).broadcast(*tile.axes), keys, partial=True))
             with dsl.when(~partial):
                 result.set(dsl.reduce_sum(tile, keys, partial=True))
             return result.get()

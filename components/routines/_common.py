@@ -1,5 +1,6 @@
 """What several routines ask."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -7,8 +8,9 @@ import attrs
 from attnkit.blueprint import Blueprint, Implementation, Proposal
 from attnkit.components.stage.gradient import GradientStage
 from attnkit.components.tile.matrix import MatrixTile
+from attnkit.components.tile.register import RegisterTile
 from attnkit.targets import MatrixInstruction
-from attnkit.traits import Request, Unavailable
+from attnkit.traits import Pass, Request, Sizes, Unavailable
 
 
 def copies_verbatim(request: Request, blueprint: Blueprint) -> bool:
@@ -44,3 +46,17 @@ def widest_head(request: Request) -> int:
 def for_backward(proposal: Proposal, stage: GradientStage, **sizes: Any) -> Proposal:
     """A forward proposal's components, with a backward stage and other sizes."""
     return attrs.evolve(proposal, components=attrs.evolve(proposal.components, stage=stage), **sizes)
+
+
+def narrowest_backward(
+    request: Request, forced: Implementation, work: Pass | None, last: Proposal
+) -> Iterator[Proposal]:
+    """`last` with FMA, which takes fewer tokens at a time than any matrix instruction, so that wide heads fit.
+
+    A forced tiling counts matrix tiles, and is refused rather than read as one of FMA tiles.
+    """
+    if forced.tile is None and forced.tiling is None:
+        tile = RegisterTile()
+        rows = tile.expand_config(request, Sizes(), request.target.plane_size).size.seq_q or 1
+        columns = max(rows, 4) if work and work.crossed else 4  # a crossing's rows are the streamed tokens
+        yield Proposal(components=attrs.evolve(last.components, tile=tile), rows=1, columns=columns, planes=4)

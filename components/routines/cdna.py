@@ -6,7 +6,13 @@ import attrs
 
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
 from attnkit.components.batch.grid import Grid
-from attnkit.components.routines._common import copies_verbatim, for_backward, matrix_instruction, widest_head
+from attnkit.components.routines._common import (
+    copies_verbatim,
+    for_backward,
+    matrix_instruction,
+    narrowest_backward,
+    widest_head,
+)
 from attnkit.components.schedule.prefetch import Prefetch
 from attnkit.components.schedule.staggered import Staggered
 from attnkit.components.stage.async_copy import AsyncCopy
@@ -15,7 +21,6 @@ from attnkit.components.stage.gradient import GradientStage
 from attnkit.components.stage.partitioners import PlanePartitioner
 from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.tile.matrix import MatrixTile
-from attnkit.components.tile.register import RegisterTile
 from attnkit.targets import Feature
 from attnkit.traits import Pass, Request
 
@@ -74,11 +79,7 @@ class _Cdna:
             for proposal in self._staged(request, forced):
                 if proposal.columns <= 32:
                     yield for_backward(proposal, stage, planes=planes)
-        # FMA takes fewer tokens at a time than any matrix instruction, so wide heads fit. A forced tiling counts
-        # matrix tiles, and is refused rather than read as one of FMA tiles.
-        if forced.tile is None and forced.tiling is None:
-            components = attrs.evolve(proposal.components, tile=RegisterTile(), stage=stage)
-            yield Proposal(components=components, rows=1, columns=4, planes=4)
+        yield from narrowest_backward(request, forced, work, for_backward(proposal, stage))
 
 
 register_routine(_Cdna())

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
 from attnkit.components.batch.grid import Grid
-from attnkit.components.routines._common import matrix_instruction, widest_head
+from attnkit.components.routines._common import matrix_instruction, narrowest_backward, widest_head
 from attnkit.components.schedule.prefetch import Prefetch
 from attnkit.components.stage.attention import PartitionedStage, Place
 from attnkit.components.stage.gradient import GradientStage
@@ -38,7 +38,9 @@ class _Rdna:
     ) -> Iterator[Proposal]:
         for place, planes, columns in _choices(request, operands=2):
             if columns <= 32:
-                yield _proposal(GradientStage(held=place, split=widest_head(request) > 64), planes, columns)
+                proposal = _proposal(GradientStage(held=place, split=widest_head(request) > 64), planes, columns)
+                yield proposal
+        yield from narrowest_backward(request, forced, work, proposal)
 
 
 def _proposal(stage: PartitionedStage | GradientStage, planes: int, columns: int) -> Proposal:

@@ -17,6 +17,7 @@ from attnkit.components import (
     Softpick,
     StickBreaking,
     TensorMask,
+    Window,
 )
 from attnkit.testing import assert_accurate_gradients
 
@@ -39,6 +40,22 @@ def test_any_head_size_trains(quick, head, value):
 def test_the_widest_heads_have_a_backward_pass(target, dtype):
     verdict = ak.Attention().supports(target, head_dim=256, dtype=dtype, backward=True)
     assert verdict, verdict.reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "head", "dtype"), [("gfx942", 40, torch.float32), ("gfx1100", 160, torch.bfloat16)], ids=str
+)
+def test_an_ordered_state_trains_where_matrix_tiles_do_not_fit(clang, target, head, dtype):
+    torch.manual_seed(0)
+    attend, tensors = ak.Attention(state=StickBreaking()), [torch.randn(1, 1, 37, head, dtype=dtype) for _ in "qkv"]
+    with ak.simulate(target):
+        assert assert_accurate_gradients(attend(*(x.requires_grad_() for x in tensors)), attend, *tensors)
+
+
+def test_a_normaliser_trains_under_a_mask_that_is_known_to_hide_everything(quick):
+    out, _ = quick.train(*quick.tensors(20, 70), state=Softpick(), mask=~Window(None, None))
+    assert not out.any()
 
 
 @pytest.mark.slow
