@@ -121,14 +121,21 @@ class Shared:
             raise fail(f"the buffer {self._buffer.name!r} holds {self.layout.shape}, not {shape}.")
 
 
+def box_dims(offsets: Sequence[ir.Node]) -> tuple[str | None, ...] | None:
+    """The axis along each dimension of an access, if it is a box."""
+    if any(offset.op != "iota" and offset.axes for offset in offsets):
+        return None
+    return tuple(offset.axes[0].name if offset.axes else None for offset in offsets)
+
+
 def _box(load: ir.Node) -> tuple[list[ir.Node], tuple[str | None, ...]]:
     """A load's corner, and the axis along each dimension, as the copy engine sees them."""
     access = ir.Access.of(load)
-    if not load.attrs["plain"] or any(offset.op != "iota" and offset.axes for offset in access.offsets):
+    starts, dims = list(access.starts), box_dims(access.offsets)
+    if not load.attrs["plain"] or dims is None:
         raise fail("a bulk copy takes a box of one tensor, with no mask. Choose another stage memory.")
-    starts, dims = list(access.starts), [offset.axes[0].name if offset.axes else None for offset in access.offsets]
     if "end" not in load.attrs:
-        return starts, tuple(dims)
+        return starts, dims
     rows = current().emit("size", (), DType.int32, tensor=load.attrs["tensor"], dim=len(dims) - 2)
     starts[-2] = node_of(Tile(rows) - Tile(load.attrs["end"]) + Tile(starts[-2]))
     return [load.attrs["end"], *starts], (None, *dims)

@@ -8,7 +8,7 @@ from attnkit.dsl import elementwise, ir
 from attnkit.dsl.builder import current, fail
 from attnkit.dsl.functions import Value, full
 from attnkit.dsl.ir import Node
-from attnkit.dsl.shared import Shared
+from attnkit.dsl.shared import Shared, box_dims
 from attnkit.dsl.tile import Tile, node_of
 from attnkit.targets import DType
 
@@ -117,13 +117,13 @@ class Tensor:
     def _write(self, op: str, value: Value, access: list[Node], where: Value, via: Shared | None) -> None:
         if not self._spec.writable:
             raise fail(f"the tensor {self.name!r} is not declared writable.")
-        node, offsets, route = node_of(value, self.dtype), access[self.ndim : 2 * self.ndim], {}
+        node, route = node_of(value, self.dtype), {}
         if via is not None:
-            boxed = all(offset.op == "iota" or not offset.axes for offset in offsets)
-            if not boxed or _conjuncts(node_of(where, DType.bool)) or via.dtype is not self.dtype:
+            dims = box_dims(access[self.ndim : 2 * self.ndim])
+            if dims is None or _conjuncts(node_of(where, DType.bool)) or via.dtype is not self.dtype:
                 raise fail("the copy engine writes a box of the buffer's dtype, with no mask. Leave `via` out.")
             via._require_shape(node.axes)
-            route = {"via": via._buffer, "dims": tuple(each.axes[0].name if each.axes else None for each in offsets)}
+            route = {"via": via._buffer, "dims": dims}
         axes = elementwise.join_axes(arg.axes for arg in (node, *access))
         current().emit(op, [*access, node], self.dtype, axes, tensor=self._spec, **route)
 

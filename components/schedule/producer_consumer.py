@@ -9,7 +9,7 @@ from attnkit import dsl
 from attnkit.blueprint import register
 from attnkit.components._validators import flag
 from attnkit.components.schedule.runner import Runner
-from attnkit.components.schedule.sequential import fill, wait_for
+from attnkit.components.schedule.sequential import fill, helpers, wait_for
 from attnkit.dsl import Shared, Tile
 from attnkit.targets import DType, Feature
 from attnkit.traits import InvalidConfig, Job, Phase, Request, Ring, ScheduleConfig, StageMemory, Stream, Unavailable
@@ -35,7 +35,7 @@ class ProducerConsumer:
             raise InvalidConfig("schedule: a producer needs stage memory that signals. Use BulkCopy, or Prefetch.")
         if planes % _GROUP or planes > 4 * _GROUP:
             raise InvalidConfig(f"schedule: consumers come in up to 4 groups of {_GROUP} planes; got {planes} planes.")
-        return ScheduleConfig(planes + _GROUP, runs_errands=sum(_helpers(memory)) < _GROUP)
+        return ScheduleConfig(planes + _GROUP, runs_errands=sum(helpers(memory)) < _GROUP)
 
     def run(
         self,
@@ -48,7 +48,7 @@ class ProducerConsumer:
         rings = {stream.name: memory.ring(request, stream, planes) for stream in streams}
         held = [stream.name for stream in streams if stream.held]
         relayed = [ring.relay for ring in rings.values() if hasattr(ring, "relay")]
-        producers, relays = _helpers(memory)
+        producers, relays = helpers(memory)
         transposing = any(stream.transposed for stream in streams) and not relayed
         least = 88 if transposing else 56 if producers > 1 else 32 if relayed else 24
         consumer_registers, producer_registers = _divide_registers(request, planes, least)
@@ -126,11 +126,6 @@ class ProducerConsumer:
         last = Runner(deferred, rings, held)
         run_deferred(last, dsl.nonnegative(job.steps - 1))
         last.drain()
-
-
-def _helpers(memory: StageMemory) -> tuple[int, int]:
-    """The planes that fill its rings, and those that relay."""
-    return getattr(memory, "producers", 1), getattr(memory, "relays", 0)
 
 
 def _divide_registers(request: Request, planes: int, least: int) -> tuple[int | None, int | None]:

@@ -22,7 +22,7 @@ class Sequential:
     """How many cubes should share a compute unit. More hide each other's waits, and get fewer registers."""
 
     def expand_config(self, request: Request, memory: StageMemory, planes: int) -> ScheduleConfig:
-        if getattr(memory, "producers", 1) + getattr(memory, "relays", 0) > 1:
+        if sum(helpers(memory)) > 1:
             raise InvalidConfig("schedule: this stage memory is filled by a group of producers. Use ProducerConsumer.")
         return ScheduleConfig(planes, self.resident_cubes)
 
@@ -72,3 +72,8 @@ def fill(job: Job, rings: Mapping[str, Ring], names: Sequence[str], step: Tile, 
 def wait_for(rings: Mapping[str, Ring], names: Iterable[str]) -> dict[str, Shared]:
     """These streams' oldest tiles."""
     return {name: rings[name].wait() for name in names}
+
+
+def helpers(memory: StageMemory) -> tuple[int, int]:
+    """The planes that fill its rings, and those that relay."""
+    return getattr(memory, "producers", 1), getattr(memory, "relays", 0)

@@ -33,11 +33,13 @@ def keep_copy(values: Values, assign: Node) -> None:
     cannot drop a multiplication by the grid's depth, which is 1, and which costs no more than the copy.
     """
     (variable, value), placement = assign.args, values.placement
+    users = (user for read in placement.users[variable] if read.op == "read" for user in placement.users[read])
+    if not any(map(is_asynchronous, users)):
+        return
     while value.op == "identity":
         value = value.args[0]
     since = placement.order[placement.position[value] : placement.position[assign]]
-    users = (user for read in placement.users[variable] if read.op == "read" for user in placement.users[read])
-    if any(node.op == "product_wait" for node in since) and any(map(is_asynchronous, users)):
+    if any(node.op == "product_wait" for node in since):
         storage = values.storage[variable]
         multiply = f'asm volatile("mul.lo.u32 %0, %0, %1;" : "+r"({storage.name}[i]) : "r"(gridDim.z));'
         values.code.line(f"AK_UNROLL for (int i = 0; i < {storage.length}; i++) {multiply}")
