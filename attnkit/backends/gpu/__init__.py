@@ -45,8 +45,6 @@ def print_kernel(kernel: ir.Kernel) -> KernelSource:
         f"const u32 cube_plane = {dialect.uniform(f'unit / {size}')}, plane = {plane};",
         *(f"{fixed}int {constant} = {expression};" for expression, constant in code.constants.items()),
     ]
-    if statements.roles:
-        opening.insert(2 if shared else 1, pressure.KEEP_LANE)
     overlap = kernel.overlap if Feature.OVERLAPPED_LAUNCH in target.features else None
     if overlap:
         action = "wait" if overlap == "follows" else "launch_dependents"

@@ -15,8 +15,9 @@ from attnkit.dsl.ir import Node
 from attnkit.targets import DType
 
 RENEW = "AK_RENEW_UNIT();"
-KEEP_LANE = "lane = __shfl_sync(~0u, lane, lane) % 32;"
-"""Otherwise it is read again from a special register, which queues behind the products' reads of shared memory."""
+"""Finds the lane and what follows from it anew, so that no register need hold them until here."""
+_FIND_LANE = 'asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane)); lane = __shfl_sync(~0u, lane, lane) % 32;'
+"""Without the shuffle, each step reads the special register again, which queues behind the products' reads."""
 
 
 def _opaque(name: str) -> str:
@@ -48,7 +49,24 @@ def isolated(values: Values, loop: Node, *, renew: bool) -> Iterator[None]:
         code.line(RENEW)
 
 
+def kept_apart(values: Values, condition: Node, text: str) -> str:
+    """A branch's condition, made opaque if it is a flag that only tells which earlier branch was taken.
+
+    Otherwise NVRTC 13.5 joins the two branches, and then serialises the products that run under them.
+    """
+    if condition.op != "read":
+        return text
+    assigned = [
+        node.args[1] for node in values.placement.order if node.op == "assign" and node.args[0] is condition.args[0]
+    ]
+    if any(value.op != "const" for value in assigned):
+        return text
+    name = values.code.fresh("flag")
+    values.code.line(f"int {name} = {text}; {_opaque(name)}")
+    return name
+
+
 def renewal(values: Values) -> str:
     """The definition of `RENEW`, once all of a unit's constants are known."""
     again = "".join(f" \\\n  {constant} = {expression};" for expression, constant in values.code.constants.items())
-    return f"#define {RENEW.removesuffix(';')} {_opaque('lane')}{again}"
+    return f"#define {RENEW.removesuffix(';')} {_FIND_LANE}{again}"

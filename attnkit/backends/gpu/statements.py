@@ -144,6 +144,8 @@ class Statements:
 
     def _when(self, node: Node) -> None:
         condition = self.values.element(node.args[0], {})
+        if node.attrs["rare"] and self._current_role is not None:
+            condition = pressure.kept_apart(self.values, node.args[0], condition)
         with self.code.block(f"if (__builtin_expect({condition}, 0))" if node.attrs["rare"] else f"if ({condition})"):
             self.body(node.body)
         if self._on_amd and node in self._loads.branches and self._loads.runs_ahead:
@@ -165,6 +167,7 @@ class Statements:
                 self.code.line(
                     f'asm volatile("setmaxnreg.{"inc" if registers > share else "dec"}.sync.aligned.u32 {registers};");'
                 )
+            self.code.line(pressure.RENEW)
             for role in (each for each in self.roles if node.attrs["first"] <= each.attrs["first"] < end):
                 self._current_role, self.values.planes = role, role.attrs["planes"]
                 stop = role.attrs["first"] + role.attrs["planes"]
