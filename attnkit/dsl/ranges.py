@@ -15,7 +15,7 @@ from attnkit.dsl.functions import Value, full, iota, maximum, minimum, where
 from attnkit.dsl.ir import Node
 from attnkit.dsl.reductions import any_in_plane, reduce_max, reduce_min
 from attnkit.dsl.tile import Tile, node_of
-from attnkit.layout import Axis, Owner, register
+from attnkit.layout import Axis, Owner, lane, register
 from attnkit.targets import DType
 
 _Range = tuple[Tile, Tile]
@@ -36,7 +36,8 @@ class _Analysis:
     def _truth(self, node: Node) -> _Range:
         """The least and the greatest truth value."""
         if len(node.axes) < 2:
-            return ~any_in_plane(~Tile(node)), any_in_plane(Tile(node))
+            tile = _over_all_lanes(node)
+            return ~any_in_plane(~tile), any_in_plane(tile)
         if node.op in ("not", "identity"):
             low, high = self.truth(node.args[0])
             return (~high, ~low) if node.op == "not" else (low, high)
@@ -57,7 +58,7 @@ class _Analysis:
         if node.dtype not in _LIMITS:
             return None
         if len(node.axes) < 2:
-            tile = Tile(node)
+            tile = _over_all_lanes(node)
             low, high = (fold(tile, tile.axes[0]) if tile.axes else tile for fold in (reduce_min, reduce_max))
             return low.to(DType.int64), high.to(DType.int64)
         ranges = list(map(self.range, node.args)) if node.op in _RULES else [None]
@@ -67,6 +68,31 @@ class _Analysis:
         low, high = _RULES[node.op](a, b, c, d)
         safe = (minimum(minimum(a, c), low) >= -limit) & (maximum(maximum(b, d), high) < limit)
         return where(safe, low, full(-(2**63), DType.int64)), where(safe, high, full(2**63 - 1, DType.int64))
+
+
+def _over_all_lanes(node: Node) -> Tile:
+    """The same set of values. The other axis's lanes, which would repeat them, take a share of the work instead."""
+    if not node.axes:
+        return Tile(node)
+    (axis,), lanes = node.axes, current().kernel.target.plane_size
+    wide = Axis(f"{axis.name}_edge", [lane(lanes), register(-(-axis.size // lanes))])
+    along = [each for each in ir.ancestors([node]) if each.axes]
+    movable = all(
+        each.axes == node.axes and (each.op in ("iota", "load") or each.op in ir.ELEMENTWISE) for each in along
+    )
+    if not movable or axis.owned_by(Owner.PLANE) or axis.without(Owner.REGISTER).size == lanes:
+        return Tile(node)
+    coordinate = node_of(minimum(iota(wide), axis.size - 1))
+    return _substitute(node, {each: coordinate for each in along if each.op == "iota"}, {axis: wide})
+
+
+def _substitute(root: Node, nodes: dict[Node, Node], axes: dict[Axis, Axis]) -> Tile:
+    """Compute a value again, with some of the nodes that it comes from replaced, and their axes with them."""
+    for each in ir.ancestors([root]):
+        if any(arg in nodes for arg in each.args):
+            args, over = [nodes.get(arg, arg) for arg in each.args], tuple(axes.get(axis, axis) for axis in each.axes)
+            nodes[each] = current().emit(each.op, args, each.dtype, over, **each.attrs)
+    return Tile(nodes.get(root, root))
 
 
 def _by_blocks(node: Node) -> _Range:
@@ -82,11 +108,8 @@ def _by_blocks(node: Node) -> _Range:
             covered &= high - low < axes[axis].size
     if not nodes:
         return full(False, DType.bool), full(True, DType.bool)
-    for each in ir.ancestors([node]):
-        if any(arg in nodes for arg in each.args):
-            args, over = [nodes.get(arg, arg) for arg in each.args], tuple(axes.get(axis, axis) for axis in each.axes)
-            nodes[each] = current().emit(each.op, args, each.dtype, over, **each.attrs)
-    return covered & ~any_in_plane(~Tile(nodes[node])), ~covered | any_in_plane(Tile(nodes[node]))
+    blocks = _substitute(node, nodes, axes)
+    return covered & ~any_in_plane(~blocks), ~covered | any_in_plane(blocks)
 
 
 def _only_quotient(root: Node, axis: Axis) -> Node | None:

@@ -35,6 +35,11 @@ def depends_on(value: Value, source: Tile) -> bool:
     return source._node in ir.ancestors([node_of(value)])
 
 
+def loaded_types(value: Value) -> set[DType]:
+    """The types of the loads that a value is computed from."""
+    return {node.dtype for node in ir.ancestors([node_of(value)]) if node.op == "load"}
+
+
 def intervals(predicate: Value, x: Tile, limit: Value, y: Tile, y_range: tuple[Value, Value]) -> Intervals:
     """Solve a predicate for the symbol `x` in [0, limit), with the symbol `y` anywhere in an inclusive range."""
     solved = _Solver(x._node, _wide(limit), y._node, (_wide(y_range[0]), _wide(y_range[1])))

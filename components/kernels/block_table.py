@@ -20,12 +20,11 @@ from attnkit.components.kernels.table_format import (
 )
 from attnkit.components.kernels.variant import Variant
 from attnkit.dsl import Tile
-from attnkit.layout import Axis, lane, plane, register
+from attnkit.layout import Axis, Owner, lane, plane, register
 from attnkit.targets import DType
 from attnkit.traits import Request, Site, Work
 
 _ROWS_AT_ONCE = 16
-_DRAWING_PLANES = 4
 _PATCH = 16
 """Blocks along each side of a patch. A GPU has the cubes to take every block at once; a CPU gains by skipping."""
 _ORDERED_TOGETHER = 64
@@ -45,14 +44,14 @@ def table_kernels(blueprint: Blueprint, request: Request, blocks: Blocks) -> lis
         _compact(form, request.target.plane_size)
     if not form.ordered:
         return [classify, compact]
-    name, planes = ("draw_patterns", _DRAWING_PLANES) if form.patterns else ("order_tiles", 1)
+    name, planes = ("draw_patterns", form.words) if form.patterns else ("order_tiles", 1)
     with dsl.kernel(name, request.target, planes) as last:
-        table, of_row = form.tensor(writable=True), max(form.patterns * form.words, 1)
+        table, of_row = form.tensor(writable=True), max(form.patterns, 1)
         dsl.launch(table.size(0).to(DType.int64) * table.size(1) * table.size(2) * of_row)
-        index, piece = dsl.divide(dsl.cube_index(), of_row)
+        index, pattern = dsl.divide(dsl.cube_index(), of_row)
         if form.patterns:
-            _draw(Variant(blueprint, request, blocks.side), form, _row_of(table, index), piece)
-        with dsl.when(piece == of_row - 1):  # the last pattern is the least often drawn
+            _draw(Variant(blueprint, request, blocks.side), form, _row_of(table, index), pattern)
+        with dsl.when(pattern == of_row - 1):  # the last is the least often drawn
             _order(form, _row_of(table, index), request.target.plane_size)
     return [classify, compact, last]
 
@@ -208,21 +207,19 @@ def _order(form: TableFormat, row: tuple[Tile, Tile, Tile], lanes: int) -> None:
     table.store(tile, b, h, first + turn, form.order_at)
 
 
-def _draw(variant: Variant, form: TableFormat, row: tuple[Tile, Tile, Tile], piece: Tile) -> None:
-    """One cube finds one word of each held token in one pattern. What lies outside the sequences is hidden."""
-    table, blocks, (pattern, word) = form.tensor(writable=True), form.blocks, dsl.divide(piece, form.words)
+def _draw(variant: Variant, form: TableFormat, row: tuple[Tile, Tile, Tile], pattern: Tile) -> None:
+    """One cube draws one pattern, and each plane one word of every held token. Outside the sequences all is hidden."""
+    table, blocks = form.tensor(writable=True), form.blocks
     column, lanes = table.load(*row, pattern), variant.request.target.plane_size
     with dsl.when(column != NONE):
         site, tile = blocks.place(variant, Work(*row))
         top, bottom, _ = blocks.span(variant, site, tile)
         left = blocks.solve(variant, site, tile).may[0] + dsl.nonnegative(column) * blocks.columns
-        rounds = -(-blocks.rows // (lanes * _DRAWING_PLANES))
-        down, across = (
-            Axis("held", [lane(lanes), plane(_DRAWING_PLANES), register(rounds)]),
-            Axis("bit", [register(WORD)]),
-        )
-        held, bit = dsl.iota(down), dsl.iota(across)
-        visible = _Block(variant, site, blocks, top, bottom, left).visible(held, word * WORD + bit)
-        inside = (top + held < bottom) & (left + word * WORD + bit < blocks.order(site.q_len, site.kv_len)[1])
-        bits = dsl.reduce_sum((visible & inside).to(DType.int32) << bit, across)
+        down = Axis("held", [lane(lanes), register(-(-blocks.rows // lanes))])
+        across = Axis("streamed", [register(WORD), plane(form.words)])
+        held, streamed = dsl.iota(down), dsl.iota(across)
+        visible = _Block(variant, site, blocks, top, bottom, left).visible(held, streamed)
+        inside = (top + held < bottom) & (left + streamed < blocks.order(site.q_len, site.kv_len)[1])
+        bits = dsl.reduce_sum((visible & inside).to(DType.int32) << streamed % WORD, across, partial=True)
+        word = dsl.iota(across.without(Owner.REGISTER))
         table.store(bits, *row, form.word_at(pattern, word, held), where=held < blocks.rows)

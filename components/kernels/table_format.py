@@ -40,6 +40,8 @@ class TableFormat:
     blocks: Blocks
     patterns: int
     ordered: bool
+    wide: bool = False
+    """Whether the mask reads 64-bit values."""
 
     @classmethod
     def of(cls, variant: Variant, blocks: Blocks) -> TableFormat:
@@ -48,7 +50,10 @@ class TableFormat:
         in_blocks = any(hasattr(mask, "block") for mask in leaves(variant.blueprint.mask))
         if request.target.vendor != "nvidia" or blocks.heads_packed:
             return cls(blocks, 0, ordered=False)
-        return cls(blocks, 0 if in_blocks or mask_anywhere(variant)[2] else _PATTERNS, ordered=True)
+        if in_blocks:
+            return cls(blocks, 0, ordered=True)
+        visible, _, by_head = mask_anywhere(variant)
+        return cls(blocks, 0 if by_head else _PATTERNS, ordered=True, wide=DType.int64 in dsl.loaded_types(visible))
 
     @property
     def radix(self) -> int:

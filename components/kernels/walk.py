@@ -5,6 +5,8 @@ A mask that is a band is solved in closed form. Any other is first classified bl
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+
 import attrs
 
 from attnkit import dsl
@@ -108,23 +110,33 @@ class Walk:
         if not whole_rows:
             partial = partial | (self.top + self._blocks.rows > self.bottom)
 
-        def evaluated() -> Tile:
+        held, streamed = self._blocks.order(*sorted(products.axes, key=lambda axis: axis == keys))
+
+        def evaluated(site: Site = site) -> Tile:
             return variant.mask(site) & (site.kv_idx < site.kv_len if whole_rows else variant.inside(site))
 
         def drawn() -> Tile:
-            held, streamed = self._blocks.order(*sorted(products.axes, key=lambda axis: axis == keys))
             return self.pattern(step, held, streamed) >> dsl.iota(streamed) % WORD & 1 != 0
 
-        cases = [(partial, evaluated)]
+        cases: list[tuple[Tile, Callable[[], Tile]]] = [(partial, evaluated)]
         if self.has_patterns:
             has_one = self._entry(step) % self._form.radix >= FIRST_PATTERN
             cases = [(has_one, drawn), (partial & ~has_one, evaluated)]
 
+        def evaluated_by_halves() -> Iterator[Tile]:
+            """All of a tile's 64-bit values at once would spill registers, and slow the steps that have patterns."""
+            size, own = -(-streamed.size // 2), self._blocks.order(site.q_idx, site.kv_idx)[0]
+            for half in dsl.loop(2):
+                tokens = self.first(step) + half * size + dsl.iota(streamed) % size
+                yield (dsl.iota(streamed) // size != half) | evaluated(self._blocks.at(site, own, tokens))
+
         def hide(tile: Tile, fill: float) -> Tile:
             masked = dsl.Variable.of("masked", dsl.as_tile(tile).broadcast(*products.axes))
+            by_halves = self.has_patterns and self._form.wide
             for holds, visible in cases:
                 with dsl.when(holds):
-                    masked.set(dsl.where(visible(), masked.get(), fill))
+                    for part in evaluated_by_halves() if by_halves and visible is evaluated else [visible()]:
+                        masked.set(dsl.where(part, masked.get(), fill))
             return masked.get()
 
         def total(tile: Tile) -> Tile:

@@ -41,6 +41,18 @@ def test_tiles_beyond_the_patterns_evaluate_the_mask(family, queries, keys):
     family.train(*tensors, mask=shared, inputs={"visible": visible.to(family.device)})
 
 
+@pytest.mark.slow
+@on("interpret-sm_90", "interpret-sm_80", "gpu", "gpu-sm_80")
+@pytest.mark.parametrize(("queries", "keys"), [(70, 1170), (1170, 70)])
+def test_a_mask_of_64_bit_values_is_evaluated_by_halves(family, queries, keys):
+    ids = torch.randint(3, (2, 1170), device=family.device) << 32
+
+    def same(b, h, q_idx, kv_idx):
+        return ids[0, q_idx] == ids[1, kv_idx]
+
+    family.train(*family.tensors(queries, keys, heads=1, head=128), mask=same)
+
+
 def test_every_bit_of_a_pattern_is_its_own_score_s(quick):
     """Each query sees one key, and so returns its value exactly."""
     q, k, v = quick.tensors(150)

@@ -40,6 +40,17 @@ def _combine(values: Values, kind: str, dtype: DType, a: str, b: str) -> str:
 
 def across_lanes(values: Values, kind: str, storage: Storage, axis: Axis) -> None:
     """Combine an array with those of the other lanes along an axis, leaving the result in all of them."""
+    target = values.kernel.target
+    if (
+        target.vendor == "nvidia"
+        and storage.dtype is DType.int32
+        and axis.without(Owner.REGISTER, Owner.PLANE).size == target.plane_size
+    ):
+        # One instruction, and the compiler knows that every lane has the same result.
+        with each_register(values.code, storage.axes) as index:
+            entry = storage.entry(index)
+            values.code.line(f"{entry} = __reduce_{'add' if kind == 'sum' else kind}_sync(~0u, {entry});")
+        return
     for bit in (bit for digit in axis.owned_by(Owner.LANE) for bit in _bits(digit)):
         with each_register(values.code, storage.axes) as index:
             entry = storage.entry(index)

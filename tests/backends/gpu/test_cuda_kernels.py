@@ -23,6 +23,13 @@ def test_default_kernels_keep_their_tiles_in_registers_and_their_products_asynch
 
 
 @pytest.mark.slow
+def test_documents_numbered_in_64_bits_spill_nothing():
+    ids = torch.arange(2048) // 700
+    attend = ak.Attention(mask=lambda b, h, q_idx, kv_idx: (q_idx >= kv_idx) & (ids[q_idx] == ids[kv_idx]))
+    assert attend.emit("sm_90", head_dim=128, dtype=torch.bfloat16).kernels[-1].compile().resources.spills == 0
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 @pytest.mark.parametrize(
     ("fields", "problem"),
