@@ -57,16 +57,19 @@ class _Hopper:
         # Where products are short, a third group keeps the matrix units fed. Summing 8-bit values apart needs the
         # registers that deferring them would.
         short, apart = head <= 64 or request.coded("value"), request.coded("value")
-        speculate = produced and not short and head <= 128 and not signature.page_size and not signature.dropout
+        middling = produced and not short and head <= 128 and not signature.dropout
+        speculate = middling and not signature.page_size
         schedule: Schedule = Prefetch()
         if produced:
-            schedule = ProducerConsumer(take_turns=short or speculate or request.coded("key"), overlap=not apart)
+            take_turns = short or (middling and not gathered) or request.coded("key")
+            schedule = ProducerConsumer(take_turns=take_turns, overlap=not apart)
         planes = 4 if signature.few_queries else 12 if short and produced and not signature.page_size else 8
         most = 128 if head <= 128 and produced else 96 if head <= 192 and produced else 80 if produced else 64
         if request.coded("key") and head > 192 and not produced:  # shared memory has more room than the registers
             most = 32
-        # The lengths of packed sequences are unknown.
-        batch: Batch = Grid() if signature.queries == "packed" else Persistent(paired=blueprint.mask is not None)
+        batch: Batch = Persistent(paired=blueprint.mask is not None, look_ahead=not apart)
+        if signature.queries == "packed":  # the lengths are unknown
+            batch = Grid()
         outputs: tuple[Place, ...] = ("shared", "registers")
         for columns, output in itertools.product((most, 64, 32), outputs):
             memories: Sequence[StageMemory] = [RegisterStaged(2)]

@@ -166,8 +166,8 @@ def implementations(draw, target, dtype, backward=False):
     if backward:
         flags = dict.fromkeys(("fused", "chores", "split"), st.booleans())
         stages = st.builds(c.GradientStage, held=places, output=places, **flags)
-    batches = st.builds(c.Grid, level=st.booleans()) | st.builds(c.Persistent, paired=st.booleans())
-    batches |= st.builds(c.Chiplets)
+    batches = st.builds(c.Grid, level=st.booleans()) | st.builds(c.Chiplets)
+    batches |= st.builds(c.Persistent, paired=st.booleans(), look_ahead=st.booleans())
     return Implementation(
         tile=tile,
         partitioner=partitioner,
