@@ -5,6 +5,7 @@ import contextlib
 import gc
 import hashlib
 import math
+import os
 from collections.abc import Callable, Iterator
 
 import attrs
@@ -149,6 +150,12 @@ def set_threads() -> Iterator[Callable[[int], None]]:
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def repeats() -> range:
+    """For calls that are repeated to catch a race by chance. A sanitizer needs no chance, and asks for fewer."""
+    return range(int(os.environ.get("ATTNKIT_TEST_REPEATS", "20")))
 
 
 def _backends(name: str, *members: str):

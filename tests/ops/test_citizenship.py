@@ -214,7 +214,7 @@ def test_a_call_allocates_its_output_and_no_more(hardware):
 
 @pytest.mark.gpu
 @on_gpus
-def test_repeated_calls_give_the_same_bits(hardware):
+def test_repeated_calls_give_the_same_bits(hardware, repeats):
     attend, tensors = hardware.attention(mask=Causal()), hardware.tensors(2000, batch=4, heads=16, head=128)
     first = attend(*tensors)
-    assert all(torch.equal(attend(*tensors), first) for _ in range(20))
+    assert all(torch.equal(attend(*tensors), first) for _ in repeats)

@@ -23,13 +23,13 @@ VARIANTS = {
 @on("gpu")
 @pytest.mark.parametrize("layout", ["packed", "paged"])
 @pytest.mark.parametrize("name", VARIANTS)
-def test_long_sequences_are_right_and_repeat_exactly(family, name, layout):
+def test_long_sequences_are_right_and_repeat_exactly(family, name, layout, repeats):
     fields, head = VARIANTS[name]
     attend, batch = ak.Attention(**fields), Batch(family, LENGTHS, LENGTHS, heads=16, kv_heads=8, head=head)
     call = getattr(batch, layout)()
     out = attend(**call)
     batch.verify(attend, out)
-    assert all(same_bits(attend(**call), out) for _ in range(20))
+    assert all(same_bits(attend(**call), out) for _ in repeats)
 
 
 @on("gpu")
