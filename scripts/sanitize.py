@@ -125,7 +125,7 @@ def main() -> int:
             "SANITIZE_QUEUE": queue,
             "SANITIZE_DEADLINE": str(time.time() + arguments.seconds),
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-            "ATTNKIT_TEST_REPEATS": "1",
+            "ATTNKIT_TEST_SMALL": "1" if arguments.tool == "racecheck" else "",
             "OMP_NUM_THREADS": "1",
         }
         processes = [_start(index, arguments, environment) for index in range(max(arguments.processes, 2))]

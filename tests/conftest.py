@@ -74,6 +74,11 @@ class Backend:
         return self.name.startswith("interpret")
 
     @property
+    def large(self) -> bool:
+        """Whether to fill the chip and repeat calls. Racecheck looks within each cube, and is slow over many."""
+        return self.device.type == "cuda" and not os.environ.get("ATTNKIT_TEST_SMALL")
+
+    @property
     def target(self) -> Target:
         if self.device.type == "cuda":
             return executor_for(self.device).target
@@ -150,12 +155,6 @@ def set_threads() -> Iterator[Callable[[int], None]]:
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
-
-
-@pytest.fixture
-def repeats() -> range:
-    """For calls that are repeated to catch a race by chance. A sanitizer needs no chance, and asks for fewer."""
-    return range(int(os.environ.get("ATTNKIT_TEST_REPEATS", "20")))
 
 
 def _backends(name: str, *members: str):

@@ -204,7 +204,7 @@ def test_tensors_run_on_their_own_device():
 @on_gpus
 @pytest.mark.caching_allocator
 def test_a_call_allocates_its_output_and_no_more(hardware):
-    q, k, v = hardware.tensors(40960)
+    q, k, v = hardware.tensors(40960 if hardware.large else 4096)
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     out = hardware.attention(mask=Causal())(q, k, v)
@@ -214,7 +214,8 @@ def test_a_call_allocates_its_output_and_no_more(hardware):
 
 @pytest.mark.gpu
 @on_gpus
-def test_repeated_calls_give_the_same_bits(hardware, repeats):
-    attend, tensors = hardware.attention(mask=Causal()), hardware.tensors(2000, batch=4, heads=16, head=128)
+def test_repeated_calls_give_the_same_bits(hardware):
+    length, repeats = (2000, 20) if hardware.large else (300, 1)
+    attend, tensors = hardware.attention(mask=Causal()), hardware.tensors(length, batch=4, heads=16, head=128)
     first = attend(*tensors)
-    assert all(torch.equal(attend(*tensors), first) for _ in repeats)
+    assert all(torch.equal(attend(*tensors), first) for _ in range(repeats))

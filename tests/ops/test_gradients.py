@@ -67,7 +67,7 @@ def test_a_head_too_wide_for_matrix_tiles_trains(backend):
 @pytest.mark.slow
 @pytest.mark.parametrize(("head", "dtype"), [(64, torch.bfloat16), (128, torch.float16)], ids=str)
 def test_long_sequences_keep_every_processor_busy(hardware, head, dtype):
-    length, heads = (1100, 48) if hardware.device.type == "cuda" else (300, 4)
+    length, heads = (1100, 48) if hardware.large else (300, 4)
     tensors = hardware.tensors(length, length + 77, heads=heads, kv_heads=heads // 2, head=head, dtype=dtype)
     hardware.train(*tensors, mask=Causal())
 
@@ -216,7 +216,7 @@ def test_gradients_flow_through_readers_and_the_writer(quick):
 
 @pytest.mark.slow
 def test_deterministic_gradients_repeat_bit_for_bit(hardware):
-    q, k, v = hardware.tensors(1500 if hardware.device.type == "cuda" else 300, heads=8, kv_heads=2)
+    q, k, v = hardware.tensors(1500 if hardware.large else 300, heads=8, kv_heads=2)
     inputs = {"slopes": hardware.randn(8).abs() / 64}
     out, _ = hardware.train(q, k, v, score=Alibi(), deterministic=True, inputs=inputs)
     runs = [torch.autograd.grad(out, [q, k, v, inputs["slopes"]], out.detach(), retain_graph=True) for _ in range(4)]

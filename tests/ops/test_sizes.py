@@ -39,7 +39,7 @@ def test_odd_and_large_heads_read_nothing_beside_them(family, head, value):
 @pytest.mark.parametrize("head", [64, 128, 256])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_long_sequences_keep_every_processor_busy(hardware, head, dtype):
-    length, heads = (1100, 48) if hardware.device.type == "cuda" else (300, 4)
+    length, heads = (1100, 48) if hardware.large else (300, 4)
     tensors = hardware.tensors(length, length + 77, batch=2, heads=heads, kv_heads=4, head=head, dtype=dtype)
     hardware.check(*tensors, mask=Causal())
 

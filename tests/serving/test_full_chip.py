@@ -7,7 +7,6 @@ from attnkit import components as c
 
 from .batches import Batch, on, same_bits
 
-LENGTHS = (3000, 130, 2048, 700)
 VARIANTS = {
     "causal": ({"mask": c.Causal()}, 128),
     "full": ({}, 128),
@@ -23,13 +22,14 @@ VARIANTS = {
 @on("gpu")
 @pytest.mark.parametrize("layout", ["packed", "paged"])
 @pytest.mark.parametrize("name", VARIANTS)
-def test_long_sequences_are_right_and_repeat_exactly(family, name, layout, repeats):
+def test_long_sequences_are_right_and_repeat_exactly(family, name, layout):
     fields, head = VARIANTS[name]
-    attend, batch = ak.Attention(**fields), Batch(family, LENGTHS, LENGTHS, heads=16, kv_heads=8, head=head)
+    lengths, repeats = ((3000, 130, 2048, 700), 20) if family.large else ((700, 130, 512), 1)
+    attend, batch = ak.Attention(**fields), Batch(family, lengths, lengths, heads=16, kv_heads=8, head=head)
     call = getattr(batch, layout)()
     out = attend(**call)
     batch.verify(attend, out)
-    assert all(same_bits(attend(**call), out) for _ in repeats)
+    assert all(same_bits(attend(**call), out) for _ in range(repeats))
 
 
 @on("gpu")
