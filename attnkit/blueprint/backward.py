@@ -86,15 +86,19 @@ def _expand(config: Config, wanted: frozenset[str], deterministic: bool, fields:
     inputs = bool(wanted - roles)
     # An input that a reader uses gets its gradient by way of what the reader gives.
     gradients = wanted & roles | (roles - verbatim if inputs else frozenset())
+    passes = stage.passes(request, gradients, inputs, differentiable(config).ordered)
 
     def expand_pass(work: Pass) -> PassConfig:
+        if work.survey and config.foreseen:  # it must round as the last pass does
+            last = expand_pass(passes[-1]).implementation
+            return _expand_pass(request, work, last, verbatim, fields, next(iter(propose(passes[-1]))))
         proposals, build = list(propose(work)), functools.partial(_expand_pass, request, work, forced, verbatim, fields)
         usual, blocks = first_valid(proposals, build), mask_blocks(blueprint)
         tile = usual.stage_config.held.size, usual.stage_config.streamed.size
         smaller = fitted(proposals, tile, [(keys, queries) for queries, keys in blocks] if work.keys_held else blocks)
         return first_valid([*smaller, *proposals], build) if smaller else usual
 
-    return list(map(expand_pass, stage.passes(request, gradients, inputs, differentiable(config).ordered)))
+    return list(map(expand_pass, passes))
 
 
 def _expand_pass(

@@ -36,6 +36,11 @@ class Config:
     batch: Batch
     shared_bytes: int
 
+    @property
+    def foreseen(self) -> dict[str, str]:
+        """The state's `foreseen`, unless weights are rounded to 16 bits, which would hide the gain."""
+        return dict(getattr(self.state, "foreseen", {})) if self.request.dtype("weights").bytes > 2 else {}
+
 
 @attrs.frozen(kw_only=True)
 class PassConfig:

@@ -244,16 +244,26 @@ class _CarriedInOrder(_Carried):
 
     - `ring_before` and `ring_after`, the fields as the last chunk left them, and as this one does;
     - `ring_share`, in which a survey leaves this chunk's share of delta;
-    - `ring_delta`, the sum of all the shares. It has no rows until that is known.
+    - `ring_delta`, the sum of all the shares. It has no rows until that is known;
+    - `ring_last`, likewise, the fields as the whole survey left them. A state that foresees reads this instead.
     """
 
     ordered: ClassVar[bool] = True
 
+    @property
+    def foreseen(self) -> Mapping[str, str]:
+        return getattr(self.state, "foreseen", {})
+
     def prepare_gradient(self, rows: Rows, saved: Fields, delta: Tile, d_lse: Tile) -> tuple[Fields, Pullback]:
-        site, surveyed = rows.site, dsl.Tensor("ring_delta", rows.dtype, [None] * 3)
+        site, foresees = rows.site, bool(self.foreseen) and not rows.coarse
+        surveyed = dsl.Tensor("ring_last" if foresees else "ring_delta", rows.dtype, [None] * (3 + foresees))
         at, before = (site.b, site.h, site.q_idx), dsl.Tensor("ring_before", rows.dtype, [None] * 4)
-        delta = dsl.where(surveyed.size(2) > 0, surveyed.load(*at, bounded=(2,)), delta)
+        if not foresees:
+            delta = dsl.where(surveyed.size(2) > 0, surveyed.load(*at, bounded=(2,)), delta)
         fields, pullback = super().prepare_gradient(rows, saved, delta, d_lse)
+        if foresees:
+            last = {name: surveyed.load(*at, index, bounded=(2,)) for index, name in enumerate(fields)}
+            fields = {**fields, **{name: last[carried] for name, carried in self.foreseen.items() if carried in last}}
         return {
             name: dsl.where(site.inputs["ring_first"] != 0, field, before.load(*at, index, bounded=(2,)))
             for index, (name, field) in enumerate(fields.items())

@@ -72,7 +72,8 @@ class RingCall:
         carried = next((each.tensors["ring_after"].shape[3] for each in kernels if "ring_after" in each.tensors), 0)
         last = next((place for place, each in enumerate(kernels) if "ring_share" in each.tensors), None)
         if last is not None:  # between the first kernel and the survey lie those of its block table, which both need
-            survey, kernels = Runnable(kernels[: last + 1], executor), [*kernels[1:last], *kernels[last + 1 :]]
+            first = 0 if "ring_last" in kernels[0].tensors else 1  # or else a later kernel prepares the rows again
+            survey, kernels = Runnable(kernels[: last + 1], executor), [*kernels[first:last], *kernels[last + 1 :]]
         return _IN_ORDER.keep((specialised, options), _Backward(Runnable(kernels, executor), survey, carried))
 
 
@@ -155,21 +156,27 @@ class _Sweeps:
         ]
         upstream = None if d_output is None else d_output.to(q.dtype), d_lse
         self._upstream = [[None] * route.parts if x is None else route.split(x) for x in upstream]
+        self._latest: Sequence[Tensor] = ()
+        """An ordered state's fields, as far as the latest sweep has come."""
 
     def _rows(self, *columns: int) -> Tensor:
         return self._queries.new_zeros((*self._queries.shape[:4], *columns), dtype=wide(self._queries))
 
-    def _sweep(self, deltas: Tensor, shares: Tensor | None) -> Iterator[tuple[Sequence[Tensor], Iterator[Any]]]:
+    def _sweep(
+        self, surveyed: Mapping[str, Sequence[Tensor]], shares: Tensor | None
+    ) -> Iterator[tuple[Sequence[Tensor], Iterator[Any]]]:
         """Each step's keys and values, and what its meetings find. Given `shares`, it is a survey, and fills those."""
         carried = self._kernels.carried
         before, after = ([], []) if carried is None else ([*self._rows(carried)], [*self._rows(carried)])
+        self._latest = after
 
         def meet(meeting: Meeting, keys: Tensor, values: Tensor) -> tuple[Meeting, list[Tensor | None]]:
             (i, _, j), (plan, kernels, seed) = meeting, self._pairs[meeting]
             further = {} if shares is None else {"ring_share": shares[i]}
             if carried is not None:
                 before[i], after[i] = after[i], before[i]
-                further |= {"ring_before": before[i], "ring_after": after[i], "ring_delta": deltas[i]}
+                further |= {"ring_before": before[i], "ring_after": after[i]}
+                further |= {name: parts[i] for name, parts in surveyed.items()}
             runnable = kernels.gradients if shares is None else kernels.survey
             assert runnable is not None
             given, (d_output, d_lse) = [self._queries[i], keys[j], values[j], *self._others], self._upstream
@@ -180,24 +187,24 @@ class _Sweeps:
         for meetings, held in self._tour.visits(self._k, self._v):
             yield held, (meet(meeting, *held) for meeting in meetings)
 
-    def _deltas(self) -> Tensor:
-        """Each row's delta over all its keys; or no rows, if it is to be found from the output."""
-        totals = self._rows()
-        unknown = totals[..., :0]
+    def _survey(self) -> Mapping[str, Sequence[Tensor]]:
+        """Each row's delta over all its keys, and its last fields; or no rows, if the output is to give delta."""
+        totals, fields = self._rows(), self._rows(self._kernels.carried or 0)
+        unknown = {"ring_delta": [*totals[..., :0]], "ring_last": [*fields[..., :0, :]]}
         if self._kernels.survey is None:
             return unknown
         shares = self._rows()
         for _, found in self._sweep(unknown, shares):
             for meeting, _ in found:
                 totals[meeting.part] += shares[meeting.part]
-        return totals
+        return {"ring_delta": [*totals], "ring_last": self._latest}
 
     def gradients(self, wanted: frozenset[str]) -> dict[str, Tensor]:
         """The gradients of these operands."""
         travelling = [name for name in _ROLES[1:] if name in wanted]
         totals: dict[str, Tensor] = {}
         arriving = None
-        for step, (held, found) in enumerate(self._sweep(self._deltas(), None)):
+        for step, (held, found) in enumerate(self._sweep(self._survey(), None)):
             for name, like in zip(_ROLES, (self._queries, *held), strict=True):
                 if name in wanted and name not in totals:
                     totals[name] = torch.zeros_like(like, dtype=wide(like))

@@ -39,7 +39,11 @@ class Gradient:
 
 @runtime_checkable
 class DifferentiableState(Protocol):
-    """A running state that can be trained. The online loop is never differentiated: weights are computed again."""
+    """A running state that can be trained. The online loop is never differentiated: weights are computed again.
+
+    An ordered one may have `foreseen`, which maps new names to fields that it carries. Where `recompute` is given a
+    field of such a name, it is exactly what the carried one will be after the row's last tile.
+    """
 
     @property
     def ordered(self) -> bool:

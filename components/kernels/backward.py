@@ -40,7 +40,7 @@ def backward_kernels(
             chores = ChoreConfig(config, request, blocks, stage.planes, saved, wanted)
             kernels[0] = chores.first_kernel()
         kernels.append(_pass_kernel(config, each, blocks, fields, wanted, chores))
-        if stage.work.survey:  # rows are prepared twice, and inputs must be credited once
+        if stage.work.survey and not config.foreseen:  # rows are prepared twice, and inputs must be credited once
             kernels[0] = prepare_kernel(config, request, saved, (), surveyed=False)[0]
             kernels.append(prepare_kernel(config, request, saved, wanted, surveyed=True)[0])
         for role in sorted(stage.work.kept | stage.work.crossed):
@@ -76,6 +76,7 @@ def _pass_kernel(
         trace = PassTrace(
             variant,
             config.state,
+            config.foreseen,
             stage,
             blocks,
             fields,

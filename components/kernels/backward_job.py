@@ -42,6 +42,7 @@ class PassTrace:
         self,
         variant: Variant,
         state: Any,
+        foreseen: Mapping[str, str],
         config: GradientConfig,
         blocks: Blocks,
         fields: Sequence[str],
@@ -53,7 +54,7 @@ class PassTrace:
     ) -> None:
         """`decoded` says whether the forward pass was a kernel for few queries, `errands` whether the schedule runs
         those, and `alone` whether one thread has every job that adds to a head's dQ."""
-        self.alone = alone
+        self.alone, self.foreseen = alone, foreseen
         self.variant, self.state, self.config, self.blocks = variant, state, config, blocks
         self.fields, self.wanted, self.decoded, self.chores = fields, wanted, decoded, chores
         self.gradient = "attended_gradient" if variant.has_writer else "output_gradient"
@@ -338,6 +339,8 @@ class BackwardJob:
         if isinstance(self._trace.state, Resumable):
             fields = {name: field.get() for name, field in self._fields.items()}
             self._trace.state.suspend(self._variant, self._site.at(q_idx=self._tokens), fields, delta)
+        elif self._work.survey and self._trace.foreseen:
+            self._foretell()
         elif delta is not None:
             at = self._site.b, self._head, self._tokens
             self._variant.sequences.write(surveyed_delta(self._variant), "query", delta, *at)
@@ -350,6 +353,14 @@ class BackwardJob:
                 store(tile, *tile.axes)
         if self._chores:
             self._chores.deliver()
+
+    def _foretell(self) -> None:
+        """Leave the last pass the values that it will end with."""
+        variant, names, b = self._variant, self._trace.fields, self._site.b
+        rows, (outer, row) = row_fields(variant, len(names)), field_place(variant, b, self._tokens)
+        own = variant.sequences.holds("query", b, self._tokens) & (self._tokens < self._walk.bottom)
+        for name, carried in self._trace.foreseen.items():
+            rows.store(self._fields[carried].get(), outer, self._head, names.index(name), row, where=own, bounded=(3,))
 
     def _store(self, name: str, tile: Tile, tokens: Axis, columns: Axis) -> None:
         variant, token = self._variant, self._walk.top + dsl.iota(tokens)

@@ -123,7 +123,7 @@ class _Heads:
 
     def prepare(self, head: Tile, index: Tile) -> None:
         chores = self._chores
-        rows.prepare(self._strip("output", head, index, 8, 4), chores.config.state, chores.saved, chores.wanted)
+        rows.prepare(self._strip("output", head, index, 8, 4), chores.config, chores.saved, chores.wanted)
 
     def clear(self, head: Tile, index: Tile) -> None:
         strip = self._strip("query", head, index, 4, 8)

@@ -16,7 +16,7 @@ from attnkit.components.readers.sequences import side_of
 from attnkit.dsl import Tile
 from attnkit.layout import Axis, spread
 from attnkit.targets import DType
-from attnkit.traits import DifferentiableState, Pullback, Request, Site, Work
+from attnkit.traits import DifferentiableState, InvalidConfig, Pullback, Request, Site, Work
 
 _ROWS = 32
 
@@ -121,15 +121,15 @@ def prepare_kernel(
     """The kernel that prepares every row, and the fields' names."""
     kernels: list[dsl.Kernel] = []
     with _strips("prepare_rows", config, request, "output", kernels) as strip:
-        fields = prepare(strip, config.state, saved, wanted, surveyed)
+        fields = prepare(strip, config, saved, wanted, surveyed)
     return kernels[0], fields
 
 
 def prepare(
-    strip: Strip, state: object, saved: Sequence[str], wanted: Collection[str], surveyed: bool = False
+    strip: Strip, config: Config, saved: Sequence[str], wanted: Collection[str], surveyed: bool = False
 ) -> list[str]:
     """Take dO back through the writer, and have the state prepare each row. The result names the fields."""
-    assert isinstance(state, DifferentiableState)
+    assert isinstance(config.state, DifferentiableState)
     variant, (b, h, token, _) = strip.variant, strip.at
     sequences, inside = variant.sequences, token < strip.length
 
@@ -153,7 +153,10 @@ def prepare(
     rows = variant.rows(strip.site.at(q_idx=token), strip.tokens, Axis("key", ()))
     counted = inside & sequences.exists(b)
     with dsl.valid_where(lambda: counted):
-        fields, pullback = state.prepare_gradient(rows, statistics, delta, of_lse)
+        fields, pullback = config.state.prepare_gradient(rows, statistics, delta, of_lse)
+    fields = {**fields, **{name: rows.full(0) for name in config.foreseen if name not in fields}}
+    if unknown := sorted(set(config.foreseen.values()) - set(fields)):
+        raise InvalidConfig(f"state: `foreseen` names {unknown}, which `prepare_gradient` does not return.")
     scatter(pullback, wanted, variant.request, lambda g: dsl.where(counted, g, 0))
     (outer, row), own = field_place(variant, b, token), sequences.holds("query", b, token)
     for index, value in enumerate(fields.values()):

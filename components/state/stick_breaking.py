@@ -1,7 +1,7 @@
 """Stick-breaking attention: a state to which the order of the keys matters."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import ClassVar
 
 import attrs
@@ -23,6 +23,8 @@ class StickBreaking:
 
     has_lse: ClassVar[bool] = False
     ordered: ClassVar[bool] = True
+    foreseen: ClassVar[Mapping[str, str]] = {"unpaid": "owed"}
+    """What is still owed after the last key is nothing but rounding, and knowing it lets that be taken out."""
 
     def init(self, rows: Rows) -> Fields:
         return {"spent": rows.full(0)}
@@ -50,9 +52,14 @@ class StickBreaking:
         def gradient(d_weights: Tile) -> Gradient:
             # A score raises its own weight, and lowers those of all the keys yet to come, whose terms sum to `owed`.
             terms = weights * d_weights
-            owed = fields["owed"] - dsl.running_sum(terms, rows.keys, reverse=True)
+            noise = 2.0**-24 if rows.dtype.bytes == 4 else 2.0**-53
+            if "unpaid" in fields:
+                beyond = fields["owed"] - dsl.reduce_sum(terms, rows.keys) - fields["unpaid"]
+                owed, noise = beyond + dsl.running_sum(terms, rows.keys) + terms, noise**2
+            else:
+                owed = fields["owed"] - dsl.running_sum(terms, rows.keys, reverse=True)
             # Once the stick is used up, that difference is only rounding, which every further key would be given.
-            owed = dsl.where(left < (2.0**-24 if rows.dtype.bytes == 4 else 2.0**-53), terms, owed)
+            owed = dsl.where(left < noise, terms, owed)
             carry = {"spent": spent, "owed": fields["owed"] - dsl.reduce_sum(terms, rows.keys)}
             return Gradient(scores=terms - shares * owed, fields=carry)
 

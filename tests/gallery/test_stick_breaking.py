@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import attnkit as ak
-from attnkit.components import StickBreaking
+from attnkit.components import Alibi, Bias, Causal, StickBreaking
 from attnkit.layout import Axis, register
 from attnkit.targets import DType
 from attnkit.testing import assert_accurate_gradients
@@ -36,3 +36,20 @@ def test_rounding_does_not_reach_the_gradients_of_keys_after_the_stick_is_used_u
     out = attend(q, k, v)
     assert_accurate_gradients(out, attend, q, k, v)
     assert not torch.autograd.grad(out.sum(), k)[0][:, :, :1500].any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("queries", "keys", "head"), [(3, 400, 32), (70, 600, 128)])
+def test_rounding_does_not_add_up_in_the_gradient_of_a_slope(family, queries, keys, head):
+    """The bias makes the stick last for hundreds of keys, and the slope's gradient weighs each by its distance."""
+    inputs = {"slopes": family.randn(2) / 1000, "bias": family.randn(2, 1, keys) - 3}
+    qkv = family.tensors(queries, keys, head=head, dtype=torch.float32)
+    family.train(*qkv, score=[Alibi(), Bias()], mask=Causal(), state=StickBreaking(), inputs=inputs)
+
+
+def test_a_state_cannot_foresee_a_field_that_it_lacks():
+    class Mistaken(StickBreaking):
+        foreseen = {"unpaid": "debt"}  # noqa: RUF012
+
+    with ak.interpret(), pytest.raises(ak.InvalidConfig, match=r"`foreseen` names \['debt'\]"):
+        ak.Attention(state=Mistaken())(*tensors(5, 6)).sum().backward()

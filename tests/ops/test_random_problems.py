@@ -1,7 +1,6 @@
 """Random shapes, variants and components, and their gradients, against float64."""
 
 import os
-import re
 
 import attrs
 import pytest
@@ -10,7 +9,7 @@ from hypothesis import Phase, given, seed, settings
 
 import attnkit as ak
 from attnkit.blueprint import Implementation
-from attnkit.components import Causal, StickBreaking
+from attnkit.components import Causal
 from attnkit.testing import assert_accurate
 
 from .calls import check
@@ -46,20 +45,14 @@ def test_one_backward_pass_serves_any_shape_and_strides(backend):
 @pytest.mark.slow
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_any_combination_matches_float64_or_is_refused(backend, shard, record_property):
-    accepted, missed = [], []
+    accepted = []
 
     # Each example compiles kernels, which makes shrinking too slow. Shards let workers compile side by side.
     @seed(f"{backend.name} {shard}")
     @settings(max_examples=12 if backend.interpreted or backend.device.type == "cuda" else 5, phases=[Phase.generate])
     @given(cases(backend))
     def agrees(case):
-        try:
-            refusal = refusal_of(case, backend)
-        except AssertionError as error:
-            if not is_known_miss(case, error):
-                raise
-            missed.append(error)
-            return
+        refusal = refusal_of(case, backend)
         accepted.append(refusal is None)
         if refusal is not None:  # only what was forced may be at fault
             assert refusal.removeprefix("backward.").partition(":")[0].partition(".")[0] in FORCED, refusal
@@ -69,13 +62,6 @@ def test_any_combination_matches_float64_or_is_refused(backend, shard, record_pr
     record_property("draws", len(accepted))
     record_property("refused", accepted.count(False))
     assert any(accepted)
-    if missed:
-        pytest.xfail(f"a miss that docs/testing.md lists: {missed[0]}")
-
-
-def is_known_miss(case, error):
-    breaks_sticks = isinstance(case.variant["state"], StickBreaking) and case.dtype is torch.float32
-    return breaks_sticks and re.match(r"the gradient of inputs\[.* is -?\d", str(error))
 
 
 def refusal_of(case, backend):

@@ -213,6 +213,14 @@ def test_an_ordered_state_and_a_writer_keep_the_accuracy_rule(family, alone):
     assert_accurate_gradients(output, attention, q, k, v, inputs=inputs)
 
 
+@pytest.mark.slow
+def test_a_state_foresees_its_last_fields_across_chunks(family, alone):
+    attention = ak.Attention(score=[Alibi(), Bias()], mask=Causal(), state=StickBreaking())
+    q, k, v = (each.requires_grad_() for each in family.tensors(4, 400, head=32, dtype=torch.float32))
+    inputs = {"slopes": (family.randn(2) / 1000).requires_grad_(), "bias": family.randn(2, 1, 400) - 3}
+    assert_accurate_gradients(alone.attend(attention, q, k, v, inputs=inputs), attention, q, k, v, inputs=inputs)
+
+
 @pytest.mark.parametrize(("queries", "scale"), [(4, 1e4), (0, 1.0)])
 def test_few_queries_and_huge_scores_merge(quick, alone, queries, scale):
     attention, tensors = ak.Attention(mask=Causal()), quick.tensors(queries, 1200, heads=1)
