@@ -28,7 +28,7 @@ class _Backward(NamedTuple):
 
     gradients: Runnable
     survey: Runnable | None = None
-    """What measures an ordered state's delta. Every pair must run it before any finds its gradients."""
+    """What measures an ordered state's delta and last fields. Every pair runs it before any finds its gradients."""
     carried: int | None = None
     """How many fields such a state carries from chunk to chunk."""
 
@@ -156,24 +156,27 @@ class _Sweeps:
         ]
         upstream = None if d_output is None else d_output.to(q.dtype), d_lse
         self._upstream = [[None] * route.parts if x is None else route.split(x) for x in upstream]
-        self._latest: Sequence[Tensor] = ()
-        """An ordered state's fields, as far as the latest sweep has come."""
 
     def _rows(self, *columns: int) -> Tensor:
         return self._queries.new_zeros((*self._queries.shape[:4], *columns), dtype=wide(self._queries))
 
+    def _fields(self) -> list[Tensor]:
+        """Room for what an ordered state carries, for each part of the queries."""
+        return [] if self._kernels.carried is None else [*self._rows(self._kernels.carried)]
+
     def _sweep(
-        self, surveyed: Mapping[str, Sequence[Tensor]], shares: Tensor | None
+        self, surveyed: Mapping[str, Sequence[Tensor]], after: list[Tensor], shares: Tensor | None
     ) -> Iterator[tuple[Sequence[Tensor], Iterator[Any]]]:
-        """Each step's keys and values, and what its meetings find. Given `shares`, it is a survey, and fills those."""
-        carried = self._kernels.carried
-        before, after = ([], []) if carried is None else ([*self._rows(carried)], [*self._rows(carried)])
-        self._latest = after
+        """Each step's keys and values, and what its meetings find. Given `shares`, it is a survey, and fills those.
+
+        `after` holds an ordered state's fields, as far as the sweep has come.
+        """
+        before = self._fields()
 
         def meet(meeting: Meeting, keys: Tensor, values: Tensor) -> tuple[Meeting, list[Tensor | None]]:
             (i, _, j), (plan, kernels, seed) = meeting, self._pairs[meeting]
             further = {} if shares is None else {"ring_share": shares[i]}
-            if carried is not None:
+            if after:
                 before[i], after[i] = after[i], before[i]
                 further |= {"ring_before": before[i], "ring_after": after[i]}
                 further |= {name: parts[i] for name, parts in surveyed.items()}
@@ -189,22 +192,22 @@ class _Sweeps:
 
     def _survey(self) -> Mapping[str, Sequence[Tensor]]:
         """Each row's delta over all its keys, and its last fields; or no rows, if the output is to give delta."""
-        totals, fields = self._rows(), self._rows(self._kernels.carried or 0)
-        unknown = {"ring_delta": [*totals[..., :0]], "ring_last": [*fields[..., :0, :]]}
+        totals, last = self._rows(), self._fields()
+        unknown = {"ring_delta": [*totals[..., :0]], "ring_last": [each[..., :0, :] for each in last]}
         if self._kernels.survey is None:
             return unknown
         shares = self._rows()
-        for _, found in self._sweep(unknown, shares):
+        for _, found in self._sweep(unknown, last, shares):
             for meeting, _ in found:
                 totals[meeting.part] += shares[meeting.part]
-        return {"ring_delta": [*totals], "ring_last": self._latest}
+        return {"ring_delta": [*totals], "ring_last": last}
 
     def gradients(self, wanted: frozenset[str]) -> dict[str, Tensor]:
         """The gradients of these operands."""
         travelling = [name for name in _ROLES[1:] if name in wanted]
         totals: dict[str, Tensor] = {}
         arriving = None
-        for step, (held, found) in enumerate(self._sweep(self._survey(), None)):
+        for step, (held, found) in enumerate(self._sweep(self._survey(), self._fields(), None)):
             for name, like in zip(_ROLES, (self._queries, *held), strict=True):
                 if name in wanted and name not in totals:
                     totals[name] = torch.zeros_like(like, dtype=wide(like))

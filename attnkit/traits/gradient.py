@@ -68,7 +68,7 @@ class Pass:
     inputs: bool = False
     """Whether it finds the gradients of the inputs that scores and weights read."""
     survey: bool = False
-    """Whether it only measures delta, exactly."""
+    """Whether it only measures delta, exactly, or what the state foresees."""
 
     @property
     def needs_score_gradient(self) -> bool:
