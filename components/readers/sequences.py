@@ -164,8 +164,9 @@ class Sequences:
     def check_pages(self, b: Tile, token: Tile) -> None:
         """Check the pages of those keys that a sequence has."""
         if self._signature.keys == "paged":
-            page = self._page(b, token)[0]
-            dsl.check(((page >= 0) & (page < self.shape("key")[0])) | (token >= self._length("key", b)), BAD_PAGE)
+            page, length, known = self._page(b, token)[0], self._length("key", b), self._known(b)
+            at_fault = known.sound == 0 if known else self._given_length(b) != length  # then that is what is reported
+            dsl.check(((page >= 0) & (page < self.shape("key")[0])) | (token >= length) | at_fault, BAD_PAGE)
 
     def exists(self, b: Tile) -> dsl.Value:
         """Whether a sequence is the caller's, and not the tokens past the last offset."""

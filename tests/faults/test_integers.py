@@ -22,7 +22,7 @@ def test_a_window_may_be_the_largest_int32_of_a_tensor(family):
     def window(b, h, q_idx, kv_idx, *, q_pos, reach):
         return (kv_idx <= q_pos + reach[h]) & (q_pos - kv_idx <= reach[h]) & (kv_idx - q_pos - reach[h] < 1)
 
-    reach = torch.tensor([2**31 - 1, 5], dtype=torch.int32)
+    reach = torch.tensor([2**31 - 1, 5], dtype=torch.int32, device=family.device)
     family.check(*family.tensors(150, heads=2, head=16), mask=window, inputs={"reach": reach})
 
 

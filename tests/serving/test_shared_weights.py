@@ -65,7 +65,7 @@ def test_any_score_mask_and_state(family, name):
 
 @pytest.mark.slow
 @CHIPS
-@pytest.mark.parametrize(("head", "value"), [(288, 256), (512, 512), (456, 384), (384, 320)])
+@pytest.mark.parametrize(("head", "value"), [(288, 256), (512, 512), (456, 384), (384, 320), (512, 448)])
 def test_other_sizes_of_dense_tensors(family, head, value):
     q, k, _ = family.tensors(2, 150, batch=2, heads=80, kv_heads=2, head=head, dtype=torch.float16)
     family.check(q, k, k[..., :value], mask=c.Causal())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 
 from attnkit.backends.gpu.dialect import C_TYPES
 from attnkit.backends.gpu.indices import Counter, UnitPart
@@ -54,7 +55,7 @@ def is_asynchronous(node: Node) -> bool:
 class _Descriptor:
     """A shared operand of a warpgroup product."""
 
-    def __init__(self, memory: SharedMemory, node: Node, side: int, free: Axis, inner: int) -> None:
+    def __init__(self, memory: SharedMemory, node: Node, side: int, free: Axis, inner: int, ahead: int = 0) -> None:
         code, spec = memory.values.code, node.attrs["product"]
         buffer: ir.Buffer = spec.buffers[side]
         self._digits, self._free, self._over = buffer.layout.digits, free, spec.k
@@ -70,6 +71,7 @@ class _Descriptor:
         groups = UnitPart.of(free, [Owner.PLANE])
         if groups.terms:
             first = f"{groups.text(code, free.name)} / {inner} * {inner}"
+            first = f"({first} + {ahead})" if ahead else first
             address += f" + {memory.offset(buffer, {free.name: first, spec.k.name: '0'})}"
         self._name = code.fresh(f"{buffer.name}_descriptor")
         code.line(f"const u64 {self._name} = (({address}) & 0x3ffff) >> 4 | {fields:#x}ull;")
@@ -109,11 +111,14 @@ def product(memory: SharedMemory, node: Node) -> None:
     assert spec.instruction is not None
     m, n, k = spec.m, spec.n, spec.k
     rows, _, depth = spec.instruction.shape
-    columns = 4 * n.registers
-    b = _Descriptor(memory, node, 1, n, columns)
+    columns = share = 4 * n.registers
+    panel = spec.buffers[1].layout.digits[0] if spec.buffers[1] else None
+    if panel and panel.axis == n.name and n.owned_by(Owner.PLANE) and share % panel.size:
+        columns = math.gcd(share, panel.size)  # an instruction that starts within a panel must also end there
+    pieces = {ahead: _Descriptor(memory, node, 1, n, share, ahead) for ahead in range(0, share, columns)}
     a = _Descriptor(memory, node, 0, m, rows) if spec.buffers[0] else None
     held = None if a else Operand(memory, node, 0, (m, k))
-    multiply = _instruction(values, spec, columns, a, b)
+    multiply = _instruction(values, spec, columns, a, pieces[0])
     if held:
         pin(values, held.storage)
     if spec.accumulate:
@@ -125,11 +130,11 @@ def product(memory: SharedMemory, node: Node) -> None:
             left = held.words(values, held.registers(m, k, first, 2, depth // 4))
         elif a:
             left = a.at(m.coordinate(i), step * depth)
-        corner = result.entry({m.name: Counter(i), n.name: Counter()})
         keep = int(spec.accumulate or step > 0)
-        code.line(
-            f"{multiply}(&{corner}, {result.stride(m)}, {result.stride(n)}, {left}, {b.at(0, step * depth)}, {keep});"
-        )
+        for ahead, b in pieces.items():
+            corner = result.entry({m.name: Counter(i), n.name: Counter(ahead // 4)})
+            strides, right = f"{result.stride(m)}, {result.stride(n)}", b.at(0, step * depth)
+            code.line(f"{multiply}(&{corner}, {strides}, {left}, {right}, {keep});")
     code.line('asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");')
 
 
