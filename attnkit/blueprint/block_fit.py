@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import attrs
-
 from attnkit.blueprint.blueprint import Blueprint
 from attnkit.blueprint.routine import Proposal
 from attnkit.traits import HookMembers, leaves
@@ -28,7 +26,7 @@ def fitted(proposals: Sequence[Proposal], tile: tuple[int, int], blocks: Sequenc
     def shrunk(proposal: Proposal) -> Proposal:
         planes = max(proposal.planes * rows // tile[0], 1)
         held = max(proposal.rows * proposal.planes * rows // (tile[0] * planes), 1)
-        return attrs.evolve(proposal, planes=planes, rows=held, columns=min(proposal.columns, columns))
+        return proposal.replace(planes=planes, rows=held, columns=min(proposal.columns, columns))
 
     return list(map(shrunk, proposals))
 

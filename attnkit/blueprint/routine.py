@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import attrs
 
@@ -32,6 +32,11 @@ class Proposal:
     """For a GEMM: whether the tile's rows are B's and its columns A's, instead of the reverse."""
     bulk_output: bool = False
     """For a GEMM: whether the copy engine stores the result, from shared memory, while the next tile is begun."""
+
+    def replace(self, **changes: Any) -> Proposal:
+        """The same with other sizes, or with other components, which go by their names in `Implementation`."""
+        chosen = {name: changes.pop(name) for name in changes.keys() & attrs.fields_dict(Implementation)}
+        return attrs.evolve(self, components=attrs.evolve(self.components, **chosen), **changes)
 
 
 @runtime_checkable

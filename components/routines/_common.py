@@ -1,16 +1,28 @@
 """What several routines ask."""
 
 from collections.abc import Iterator
-from typing import Any
-
-import attrs
 
 from attnkit.blueprint import Blueprint, Implementation, Proposal
-from attnkit.components.stage.gradient import GradientStage
+from attnkit.components.batch.grid import Grid
+from attnkit.components.schedule.prefetch import Prefetch
+from attnkit.components.stage.attention import PartitionedStage
+from attnkit.components.stage.partitioners import PlanePartitioner
+from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.tile.matrix import MatrixTile
 from attnkit.components.tile.register import RegisterTile
 from attnkit.targets import MatrixInstruction
 from attnkit.traits import HookMembers, Pass, Request, Sizes, TileMembers, Unavailable
+
+_COMPONENTS = Implementation(
+    tile=MatrixTile(),
+    partitioner=PlanePartitioner(),
+    stage=PartitionedStage(),
+    memory=RegisterStaged(),
+    schedule=Prefetch(),
+    batch=Grid(),
+)
+USUAL = Proposal(components=_COMPONENTS, rows=16, columns=16, planes=4)
+"""What any GPU with a matrix instruction can run. A routine replaces what its chip does better."""
 
 
 def as_stored(request: Request, blueprint: Blueprint, role: str) -> bool:
@@ -48,11 +60,6 @@ def widest_head(request: Request) -> int:
     return max(request.signature.head_dim, request.signature.value_dim)
 
 
-def for_backward(proposal: Proposal, stage: GradientStage, **sizes: Any) -> Proposal:
-    """A forward proposal's components, with a backward stage and other sizes."""
-    return attrs.evolve(proposal, components=attrs.evolve(proposal.components, stage=stage), **sizes)
-
-
 def narrowest_backward(
     request: Request, forced: Implementation, work: Pass | None, last: Proposal
 ) -> Iterator[Proposal]:
@@ -64,4 +71,4 @@ def narrowest_backward(
         tile = RegisterTile()
         rows = tile.expand_config(request, Sizes(), request.target.plane_size).size.seq_q or 1
         columns = max(rows, 4) if work and work.added else 4  # they are the rows of a streamed gradient
-        yield Proposal(components=attrs.evolve(last.components, tile=tile), rows=1, columns=columns, planes=4)
+        yield last.replace(tile=tile, rows=1, columns=columns, planes=4)

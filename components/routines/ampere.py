@@ -3,13 +3,10 @@
 from collections.abc import Iterator
 
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
-from attnkit.components.batch.grid import Grid
-from attnkit.components.routines._common import copies_verbatim, for_backward, matrix_instruction, widest_head
-from attnkit.components.schedule.prefetch import Prefetch
+from attnkit.components.routines._common import USUAL, copies_verbatim, matrix_instruction, widest_head
 from attnkit.components.stage.async_copy import AsyncCopy
 from attnkit.components.stage.attention import PartitionedStage
 from attnkit.components.stage.gradient import GradientStage
-from attnkit.components.stage.partitioners import PlanePartitioner
 from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.tile.matrix import MatrixTile
 from attnkit.traits import Pass, Request
@@ -24,9 +21,7 @@ class _Ampere:
 
     def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
         instruction = matrix_instruction(request, forced)
-        if isinstance(instruction, str):
-            return instruction
-        return None if request.target.vendor == "nvidia" else "the target is not NVIDIA's"
+        return instruction if isinstance(instruction, str) else None
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
         head, verbatim = widest_head(request), copies_verbatim(request, blueprint)
@@ -34,16 +29,11 @@ class _Ampere:
         rows = 32 if head <= 128 and verbatim and not request.signature.few_queries else 16
         most = 128 if head <= 64 and verbatim else 64
         most //= 2 if request.coded("key") else 1  # integer sums are converted beside the scores
+        tile = MatrixTile("16x8x32" if request.coded("key") else "16x8x16")
+        memory = AsyncCopy() if verbatim else RegisterStaged()
+        proposal = USUAL.replace(tile=tile, stage=PartitionedStage(query="shared"), memory=memory, rows=rows)
         for planes, columns in ((4, most), (4, 64), (4, 32), (2, 16)):
-            components = Implementation(
-                tile=MatrixTile("16x8x32" if request.coded("key") else "16x8x16"),
-                partitioner=PlanePartitioner(),
-                stage=PartitionedStage(query="shared"),
-                memory=AsyncCopy() if verbatim else RegisterStaged(),
-                schedule=Prefetch(),
-                batch=Grid(),
-            )
-            yield Proposal(components=components, rows=rows, columns=columns, planes=planes)
+            yield proposal.replace(columns=columns, planes=planes)
 
     def propose_backward(
         self, request: Request, forced: Implementation, blueprint: Blueprint, work: Pass | None
@@ -52,7 +42,7 @@ class _Ampere:
         stage = GradientStage(held="shared", split=head > 128)
         most = 64 if head <= 64 or not (work and work.keys_held) else 32
         for planes, columns in ((4, most), (4, 32), (2, 16), (1, 16)):
-            yield for_backward(proposal, stage, rows=16, columns=columns, planes=planes)
+            yield proposal.replace(stage=stage, rows=16, columns=columns, planes=planes)
 
 
 register_routine(_Ampere())

@@ -8,13 +8,16 @@ import attrs
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
 from attnkit.components.batch.chiplets import Chiplets
 from attnkit.components.batch.grid import Grid
-from attnkit.components.routines._common import copies_verbatim, matrix_instruction, only_scales_rows, widest_head
+from attnkit.components.routines._common import (
+    USUAL,
+    copies_verbatim,
+    matrix_instruction,
+    only_scales_rows,
+    widest_head,
+)
 from attnkit.components.routines.cdna_backward import backward_proposals
-from attnkit.components.schedule.prefetch import Prefetch
 from attnkit.components.schedule.staggered import Staggered
 from attnkit.components.stage.async_copy import AsyncCopy
-from attnkit.components.stage.attention import PartitionedStage
-from attnkit.components.stage.partitioners import PlanePartitioner
 from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.tile.matrix import MatrixTile
 from attnkit.targets import Feature
@@ -41,8 +44,7 @@ class _Cdna:
         best, tile = staged[0], cast(MatrixTile, staged[0].components.tile)
         for memory in _for_turns(request, forced, blueprint, best):
             for each in (tile, attrs.evolve(tile, swizzled=True)):  # padding may be all that leaves no room
-                components = attrs.evolve(best.components, tile=each, memory=memory, schedule=Staggered())
-                yield attrs.evolve(best, components=components)
+                yield best.replace(tile=each, memory=memory, schedule=Staggered())
         yield from staged
 
     def _staged(self, request: Request, forced: Implementation) -> Iterator[Proposal]:
@@ -57,16 +59,10 @@ class _Cdna:
         steps = (32, 16) if request.coded("key") and side == 16 else (64, 32, 16)
         fitting = [each for each in request.target.instructions if each.dtype is dtype and each.shape[0] == side]
         choices = [(each, step) for step in steps for each in fitting if each.shape[2] <= step or request.coded("key")]
+        memory = RegisterStaged(ScheduleMembers.of(forced.schedule).least_buffers)
+        proposal = USUAL.replace(memory=memory, batch=Chiplets(chiplets) if chiplets > 1 else Grid(), planes=planes)
         for instruction, columns in choices:
-            components = Implementation(
-                tile=MatrixTile(instruction.name),
-                partitioner=PlanePartitioner(),
-                stage=PartitionedStage(),
-                memory=RegisterStaged(ScheduleMembers.of(forced.schedule).least_buffers),
-                schedule=Prefetch(),
-                batch=Chiplets(chiplets) if chiplets > 1 else Grid(),
-            )
-            yield Proposal(components=components, rows=side, columns=columns, planes=planes)
+            yield proposal.replace(tile=MatrixTile(instruction.name), rows=side, columns=columns)
 
     def propose_backward(
         self, request: Request, forced: Implementation, blueprint: Blueprint, work: Pass | None

@@ -3,18 +3,10 @@
 import math
 from collections.abc import Iterator, Sequence
 
-import attrs
-
 from attnkit import dsl
 from attnkit.blueprint import Blueprint, Implementation, Proposal
 from attnkit.components.kernels.common.variant import Variant
-from attnkit.components.routines._common import (
-    copies_verbatim,
-    for_backward,
-    matrix_instruction,
-    narrowest_backward,
-    widest_head,
-)
+from attnkit.components.routines._common import copies_verbatim, matrix_instruction, narrowest_backward, widest_head
 from attnkit.components.schedule.interleaved import Interleaved
 from attnkit.components.stage.async_copy import AsyncCopy
 from attnkit.components.stage.gradient import GradientStage
@@ -51,17 +43,13 @@ def backward_proposals(
         memories: list[StageMemory] = [RegisterStaged(1 + (Feature.TRANSPOSING_READ in request.target.features))]
         if Feature.ASYNC_COPY in request.target.features and copies_verbatim(request, blueprint):
             memories.insert(0, AsyncCopy(2))
-        for columns in (32, 16):
-            for memory in memories:
-                chosen = attrs.evolve(
-                    forward[0].components, tile=tile, stage=stage, memory=memory, schedule=Interleaved()
-                )
-                yield Proposal(components=chosen, rows=_SIDE * tiles, columns=columns, planes=_PLANES)
+        chosen = forward[0].replace(tile=tile, stage=stage, schedule=Interleaved(), rows=_SIDE * tiles, planes=_PLANES)
+        yield from (chosen.replace(memory=memory, columns=columns) for columns in (32, 16) for memory in memories)
     for planes in (_PLANES, 2, 1):
         for proposal in forward:
             if proposal.columns <= 32:
-                yield for_backward(proposal, stage, planes=planes)
-    yield from narrowest_backward(request, forced, work, for_backward(proposal, stage))
+                yield proposal.replace(stage=stage, planes=planes)
+    yield from narrowest_backward(request, forced, work, proposal.replace(stage=stage))
 
 
 def _narrow_tile(request: Request, forced: Implementation) -> TileAttention | None:

@@ -6,7 +6,6 @@ import attrs
 
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
 from attnkit.components.batch.grid import Grid
-from attnkit.components.routines._common import for_backward
 from attnkit.components.schedule.sequential import Sequential
 from attnkit.components.stage.attention import PartitionedStage
 from attnkit.components.stage.gradient import GradientStage
@@ -56,9 +55,8 @@ class _Cpu:
         fused = signature.whole_heads and signature.head_dim % (request.target.plane_size // 2) == 0
         batch = Grid(whole_heads=fused and work is not None and "query" in work.added)
         for proposal in self.propose(plain, forced, blueprint):
-            dealt = attrs.evolve(proposal, components=attrs.evolve(proposal.components, batch=batch))
             for columns in (64, 16):
-                yield for_backward(dealt, GradientStage(fused=fused), columns=columns)
+                yield proposal.replace(stage=GradientStage(fused=fused), batch=batch, columns=columns)
 
 
 register_routine(_Cpu())

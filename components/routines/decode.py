@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
-from attnkit.components.batch.grid import Grid
-from attnkit.components.routines._common import copies_verbatim, matrix_instruction, only_scales_rows
+from attnkit.components.routines._common import USUAL, copies_verbatim, matrix_instruction, only_scales_rows
 from attnkit.components.schedule.prefetch import Prefetch
 from attnkit.components.schedule.sequential import Sequential
 from attnkit.components.stage.async_copy import AsyncCopy
 from attnkit.components.stage.latent import LatentStage
-from attnkit.components.stage.partitioners import PlanePartitioner
 from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.tile.matrix import MatrixTile
 from attnkit.targets import MatrixInstruction
@@ -58,25 +56,19 @@ class _Decode:
         cramped = target.vendor == "amd" and target.plane_size == 32 and row_bytes > 256
         # Long steps must leave shared memory for a plane on each of a compute unit's four SIMDs.
         cramped_simds = target.vendor == "amd" and 4 * 32 * (row_bytes + 64) > target.shared_bytes * planes
+        stage = LatentStage(value_planes=planes, query="shared" if signature.head_dim > 256 or cramped else "registers")
         for columns in (16,) if cramped or cramped_simds else (32, 16):
             buffers = 3 if copied and planes == 1 and row_bytes <= 2560 else 2 if copied else 1
             resident = min(
                 max(target.shared_bytes // (buffers * columns * (row_bytes + 64)), 1),
                 2 if copied else 8 // planes,  # two rings keep a processor's memory busy, with few splits to merge
             )
+            memory = AsyncCopy(buffers) if copied else RegisterStaged()
+            schedule = (Prefetch if prefetches else Sequential)(resident_cubes=resident)
+            proposal = USUAL.replace(stage=stage, memory=memory, schedule=schedule, columns=columns, planes=1)
             for instruction in _instructions(request):
                 if instruction.shape[2] <= columns:
-                    components = Implementation(
-                        tile=MatrixTile(instruction.name),
-                        partitioner=PlanePartitioner(),
-                        stage=LatentStage(
-                            value_planes=planes, query="shared" if signature.head_dim > 256 or cramped else "registers"
-                        ),
-                        memory=AsyncCopy(buffers) if copied else RegisterStaged(),
-                        schedule=(Prefetch if prefetches else Sequential)(resident_cubes=resident),
-                        batch=Grid(),
-                    )
-                    yield Proposal(components=components, rows=16, columns=columns, planes=1)
+                    yield proposal.replace(tile=MatrixTile(instruction.name))
 
 
 register_routine(_Decode())

@@ -77,7 +77,7 @@ def _hopper(target: Target, signature: GemmSignature) -> Proposal:
     largest = _Shape(128, 256, 64, 2, 1, 3 if bulk else 4)
     shape = _fitting(signature, _Shape(64, 64, 128, 1, 1, 6), _Shape(128, 128, 64, 2, 1, 6), largest)
     memory, batch = BulkCopy(shape.buffers), Persistent(paired=False)
-    return attrs.evolve(shape.proposal(MatrixTile(), memory, ProducerConsumer(), batch, group=4), bulk_output=bulk)
+    return shape.proposal(MatrixTile(), memory, ProducerConsumer(), batch, group=4).replace(bulk_output=bulk)
 
 
 def _gfx950(target: Target, signature: GemmSignature) -> Proposal:
@@ -134,8 +134,7 @@ def _cpu(target: Target, signature: GemmSignature) -> Proposal:
     proposal = shape.proposal(RegisterTile(), RegisterStaged(), Sequential(), Grid())
     if along_sums:
         return proposal
-    components = attrs.evolve(proposal.components, partitioner=UnitPartitioner())
-    return attrs.evolve(proposal, components=components, planes=1, holds_b=bool(rows and transposed))
+    return proposal.replace(partitioner=UnitPartitioner(), planes=1, holds_b=bool(rows and transposed))
 
 
 def _aligned(vendor: str, oldest: str, newest: str | None = None) -> Scope:

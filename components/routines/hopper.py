@@ -4,21 +4,17 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-import attrs
-
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
 from attnkit.components.batch.grid import Grid
 from attnkit.components.batch.persistent import Persistent
-from attnkit.components.routines._common import copies_verbatim, for_backward, matrix_instruction, widest_head
+from attnkit.components.routines._common import USUAL, copies_verbatim, matrix_instruction, widest_head
 from attnkit.components.schedule.prefetch import Prefetch
 from attnkit.components.schedule.producer_consumer import ProducerConsumer
 from attnkit.components.stage.attention import PartitionedStage, Place
 from attnkit.components.stage.bulk_copy import BulkCopy
 from attnkit.components.stage.gradient import GradientStage
-from attnkit.components.stage.partitioners import PlanePartitioner
 from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.stage.signalled_copy import SignalledCopy
-from attnkit.components.tile.matrix import MatrixTile
 from attnkit.traits import Pass, Request, Schedule, ScheduleMembers, StageMemory
 
 _FLOATS = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
@@ -65,6 +61,7 @@ class _Hopper:
         if request.coded("key") and head > 192 and not produced:  # shared memory has more room than the registers
             most = 32
         batch = Persistent(paired=blueprint.mask is not None and not signature.splits, look_ahead=not apart)
+        proposal = USUAL.replace(schedule=schedule, batch=batch, rows=64, planes=planes)
         outputs: tuple[Place, ...] = ("shared", "registers")
         for columns, output in itertools.product((most, 64, 32), outputs):
             memories: Sequence[StageMemory] = [RegisterStaged(2)]
@@ -72,32 +69,23 @@ class _Hopper:
                 memories = [SignalledCopy(3), SignalledCopy()] if apart else [SignalledCopy()]
             elif produced:
                 memories = _rings(request, columns, forced)
-            for memory in memories:
-                components = Implementation(
-                    tile=MatrixTile(),
-                    partitioner=PlanePartitioner(),
-                    stage=PartitionedStage(query="shared", output=output, speculate=speculate),
-                    memory=memory,
-                    schedule=schedule,
-                    batch=batch,
-                )
-                yield Proposal(components=components, rows=64, columns=columns, planes=planes)
+            stage = PartitionedStage(query="shared", output=output, speculate=speculate)
+            yield from (proposal.replace(stage=stage, memory=memory, columns=columns) for memory in memories)
 
     def propose_backward(
         self, request: Request, forced: Implementation, blueprint: Blueprint, work: Pass | None
     ) -> Iterator[Proposal]:
         head, proposal = widest_head(request), next(self.propose(request, forced, blueprint))
-        components = proposal.components
         if request.signature.queries == "packed":  # the lengths are unknown
-            components = attrs.evolve(components, batch=Grid())
-        memories: Sequence[StageMemory | None] = [components.memory]
-        produced = ScheduleMembers.of(components.schedule).has_producer
+            proposal = proposal.replace(batch=Grid())
+        memories: Sequence[StageMemory | None] = [proposal.components.memory]
+        produced = ScheduleMembers.of(proposal.components.schedule).has_producer
         fused = (32 if produced else 64) < head <= 128
         if produced:
             # Jobs that hold keys are long and uneven, so the hardware deals them better than a fixed order does.
             added = work is not None and bool(work.added)
-            batch = Grid(level=blueprint.mask is not None) if head > 64 or added else components.batch
-            components = attrs.evolve(components, schedule=ProducerConsumer(), batch=batch)
+            batch = Grid(level=blueprint.mask is not None) if head > 64 or added else proposal.components.batch
+            proposal = proposal.replace(schedule=ProducerConsumer(), batch=batch)
             memories = [BulkCopy()] if head > 64 else [BulkCopy(3, held_buffers=2), BulkCopy()]
         roomy = work is not None and not work.added and head <= (64 if work.keys_held else 128)
         most = 128 if produced and roomy else 64
@@ -105,8 +93,7 @@ class _Hopper:
         for planes, columns in ((8, most), (8, 64), (8, 48), (8, 32), (4, 64), (4, 32)):
             for output, memory in itertools.product(outputs, memories):
                 stage = GradientStage(held="shared", output=output, fused=fused, chores=fused, split=head > 128)
-                chosen = attrs.evolve(proposal, components=attrs.evolve(components, memory=memory))
-                yield for_backward(chosen, stage, columns=columns, planes=planes)
+                yield proposal.replace(stage=stage, memory=memory, columns=columns, planes=planes)
 
 
 def engine_follows_pages(request: Request) -> bool:

@@ -4,16 +4,13 @@ import math
 from collections.abc import Iterator
 
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
-from attnkit.components.batch.grid import Grid
 from attnkit.components.batch.persistent import Persistent
-from attnkit.components.routines._common import as_stored
+from attnkit.components.routines._common import USUAL, as_stored
 from attnkit.components.routines.hopper import engine_follows_pages
 from attnkit.components.schedule.prefetch import Prefetch
 from attnkit.components.schedule.producer_consumer import ProducerConsumer
 from attnkit.components.schedule.sequential import Sequential
 from attnkit.components.stage.bulk_copy import BulkCopy
-from attnkit.components.stage.partitioners import PlanePartitioner
-from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.stage.shared_weights import SharedWeightsStage
 from attnkit.components.stage.signalled_copy import SignalledCopy
 from attnkit.components.tile.matrix import MatrixTile
@@ -49,35 +46,23 @@ def _on_hopper(request: Request, blueprint: Blueprint) -> Iterator[Proposal]:
     """One warpgroup weighs, and a second takes half of the columns."""
     signature = request.signature
     by_engine = as_stored(request, blueprint, "key") and engine_follows_pages(request)
+    stage = SharedWeightsStage(query="shared", value_planes=2)
+    proposal = USUAL.replace(stage=stage, schedule=ProducerConsumer(), batch=Persistent(paired=False))
     for buffers in (4, 3, 2):
         memory: StageMemory = SignalledCopy(buffers)
         if by_engine and not signature.selected:
             memory = BulkCopy(buffers, producers=64 // math.gcd(signature.page_size, 64))
-        components = Implementation(
-            tile=MatrixTile(),
-            partitioner=PlanePartitioner(),
-            stage=SharedWeightsStage(query="shared", value_planes=2),
-            memory=memory,
-            schedule=ProducerConsumer(),
-            batch=Persistent(paired=False),
-        )
-        yield Proposal(components=components, rows=64, columns=64, planes=4)
+        yield proposal.replace(memory=memory, rows=64, columns=64)
 
 
 def _on_cdna(request: Request, blueprint: Blueprint) -> Iterator[Proposal]:
     """Each of four waves weighs 16 rows, and then takes a quarter of the columns of all 64."""
     dtype = request.dtype("key")
     instruction = next(each for each in request.target.instructions if each.dtype is dtype and each.shape[0] == 16)
-    components = Implementation(
-        tile=MatrixTile(instruction.name),
-        partitioner=PlanePartitioner(),
-        stage=SharedWeightsStage(value_planes=4),
-        memory=RegisterStaged(),
-        # Quantised tiles are decoded as they arrive, and a second set of them in registers would spill.
-        schedule=Sequential() if request.signature.key else Prefetch(),
-        batch=Grid(),
-    )
-    yield Proposal(components=components, rows=16, columns=32, planes=4)
+    # Quantised tiles are decoded as they arrive, and a second set of them in registers would spill.
+    schedule = Sequential() if request.signature.key else Prefetch()
+    stage = SharedWeightsStage(value_planes=4)
+    yield USUAL.replace(tile=MatrixTile(instruction.name), stage=stage, schedule=schedule, columns=32)
 
 
 register_routine(_Latent())

@@ -4,13 +4,9 @@ import warnings
 from collections.abc import Iterator
 
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
-from attnkit.components.batch.grid import Grid
-from attnkit.components.routines._common import for_backward
-from attnkit.components.schedule.prefetch import Prefetch
-from attnkit.components.stage.attention import PartitionedStage
+from attnkit.components.routines._common import USUAL
 from attnkit.components.stage.gradient import GradientStage
 from attnkit.components.stage.partitioners import PlanePartitioner
-from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.tile.register import RegisterTile
 from attnkit.traits import Pass, Request, Sizes
 
@@ -21,7 +17,7 @@ class _Portable:
     scope = Scope(vendors=["amd", "nvidia"])
 
     def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
-        return "the target is not a GPU" if request.target.vendor == "cpu" else None
+        return None
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
         if forced.tile is None and not request.target.instructions:
@@ -33,28 +29,17 @@ class _Portable:
         tile, partitioner = forced.tile or RegisterTile(), forced.partitioner or PlanePartitioner()
         lanes = partitioner.lanes(request.target)
         rows = (tile.expand_config(request, Sizes(), lanes).size.seq_q or 1) * (1 if lanes == 1 else 2)
-        components = Implementation(
-            tile=tile,
-            partitioner=partitioner,
-            stage=PartitionedStage(),
-            memory=RegisterStaged(),
-            schedule=Prefetch(),
-            batch=Grid(),
-        )
+        proposal = USUAL.replace(tile=tile, partitioner=partitioner, rows=rows)
         for columns in (8, 4) if lanes == 1 else (16, 8):
-            yield Proposal(components=components, rows=rows, columns=columns, planes=2 if lanes == 1 else 4)
+            yield proposal.replace(columns=columns, planes=2 if lanes == 1 else 4)
 
     def propose_backward(
         self, request: Request, forced: Implementation, blueprint: Blueprint, work: Pass | None
     ) -> Iterator[Proposal]:
+        stage, adds = GradientStage(), work and work.added
         for proposal in self.propose(request, forced, blueprint):
-            yield for_backward(
-                proposal,
-                GradientStage(),
-                rows=1,
-                columns=proposal.columns if work and work.added else proposal.columns // 2,
-            )
-        yield for_backward(proposal, GradientStage(), rows=1, columns=32 if work and work.added else 2, planes=1)
+            yield proposal.replace(stage=stage, rows=1, columns=proposal.columns if adds else proposal.columns // 2)
+        yield proposal.replace(stage=stage, rows=1, columns=32 if adds else 2, planes=1)
 
 
 register_routine(_Portable())

@@ -3,14 +3,9 @@
 from collections.abc import Iterator
 
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
-from attnkit.components.batch.grid import Grid
-from attnkit.components.routines._common import matrix_instruction, narrowest_backward, widest_head
-from attnkit.components.schedule.prefetch import Prefetch
+from attnkit.components.routines._common import USUAL, matrix_instruction, narrowest_backward, widest_head
 from attnkit.components.stage.attention import PartitionedStage, Place
 from attnkit.components.stage.gradient import GradientStage
-from attnkit.components.stage.partitioners import PlanePartitioner
-from attnkit.components.stage.register_staged import RegisterStaged
-from attnkit.components.tile.matrix import MatrixTile
 from attnkit.layout import Axis
 from attnkit.traits import Pass, Request
 
@@ -34,28 +29,16 @@ class _Rdna:
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
         for place, planes, columns in _choices(request, operands=1):
-            yield _proposal(PartitionedStage(query=place), planes, columns)
+            yield USUAL.replace(stage=PartitionedStage(query=place), planes=planes, columns=columns)
 
     def propose_backward(
         self, request: Request, forced: Implementation, blueprint: Blueprint, work: Pass | None
     ) -> Iterator[Proposal]:
         for place, planes, columns in _choices(request, operands=2):
             if columns <= 32:
-                proposal = _proposal(GradientStage(held=place, split=widest_head(request) > 64), planes, columns)
-                yield proposal
-        yield from narrowest_backward(request, forced, work, proposal)
-
-
-def _proposal(stage: PartitionedStage | GradientStage, planes: int, columns: int) -> Proposal:
-    components = Implementation(
-        tile=MatrixTile(),
-        partitioner=PlanePartitioner(),
-        stage=stage,
-        memory=RegisterStaged(),
-        schedule=Prefetch(),
-        batch=Grid(),
-    )
-    return Proposal(components=components, rows=16, columns=columns, planes=planes)
+                stage = GradientStage(held=place, split=widest_head(request) > 64)
+                yield USUAL.replace(stage=stage, planes=planes, columns=columns)
+        yield from narrowest_backward(request, forced, work, USUAL.replace(stage=stage))
 
 
 def _choices(request: Request, operands: int) -> Iterator[tuple[Place, int, int]]:

@@ -55,7 +55,7 @@ class Space:
         for routine in routines("attention"):
             if objection(routine, self.request, self._fixed, self.blueprint) is None:
                 for point in list(routine.propose(self.request, self._fixed, self.blueprint))[:1]:
-                    yield attrs.evolve(point, components=attrs.evolve(point.components, **kept))
+                    yield point.replace(**kept)
 
     def neighbours(self, point: Proposal) -> Iterator[Proposal]:
         """The points that differ in one choice; small changes of size come first."""
@@ -68,9 +68,8 @@ class Space:
         changes: list[dict[str, Any]] = [dict([each]) for each in sorted(sizes, key=distance) if distance(each) <= 2]
         changes.append({"rows": point.rows * 2, "planes": max(point.planes // 2, 1)})
         for name in (each for each in _COMPONENTS if each not in self.unseen):
-            for component in self._alternatives(name, getattr(point.components, name)):
-                changes.append({"components": attrs.evolve(point.components, **{name: component})})
-        return (attrs.evolve(point, **change) for change in changes)
+            changes += [{name: each} for each in self._alternatives(name, getattr(point.components, name))]
+        return (point.replace(**change) for change in changes)
 
     def _alternatives(self, trait: str, component: Any) -> Iterator[Any]:
         if TileMembers.of(component).matrix_instruction:
