@@ -173,6 +173,8 @@ def _backends(name: str, *members: str):
             pytest.skip("only on sm_90 do the sm_80 components differ from the defaults")
         for allocator in ("empty", "empty_strided", "empty_like"):
             monkeypatch.setattr(torch, allocator, _dirty(getattr(torch, allocator)))
+        inductor = torch._C._dynamo.guards
+        monkeypatch.setattr(inductor, "_empty_strided_cuda", _dirty(inductor._empty_strided_cuda))
         torch.manual_seed(0)
         # Idle workers spin, which only slows down the tests that run beside this one.
         request.getfixturevalue("set_threads")(2 if name == "hardware" else 1)

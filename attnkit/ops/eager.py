@@ -35,7 +35,7 @@ def eager_call(
     """The output, or with `lse` both results. `options` are the further arguments of `arrange`, if any is given."""
     seen, lse = hooks.snapshot(), bool(lse)
     call = arrival(seen, training, q, k, v, inputs, scale, lse, options)
-    results = None if call is None else repeat(call, seen.tensors)
+    results = None if call is None else repeat(call, hooks.blueprint, seen.tensors)
     if results is None:
         arrangement = DENSE
         if options is not None:
@@ -88,8 +88,9 @@ def _checked_call(
     check_values(arrangement, q, k)
     with profiled("attnkit::attention"):
         if gradients:
-            return differentiable_call(plan, blueprint, seen.tensors, arguments)
-        results = plan.run(arguments, None, arrangement.out, arrangement.workspace)[:2]
+            results = differentiable_call(plan, blueprint, seen.tensors, arguments)
+        else:
+            results = plan.run(arguments, None, arrangement.out, arrangement.workspace)[:2]
     if call is not None and len(seen.tensors) == reachable and not looks_at_values(arrangement, q):
         remember(call, plan, arguments.operands)
     return results

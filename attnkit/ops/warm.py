@@ -1,4 +1,4 @@
-"""Repeats an inference call that has been checked and planned, for arguments that differ only in addresses and numbers.
+"""Repeats a call that has been checked and planned, for arguments that differ only in addresses and numbers.
 
 Reading each tensor's layout from Python, and taking views of it, would cost more than all the rest of such a call.
 """
@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 import torch
 
 from attnkit._errors import InvalidInput
+from attnkit.blueprint import Blueprint
 from attnkit.blueprint.selection import selection_key
-from attnkit.ops.call.arrangement import indices_of, repacked
+from attnkit.ops.call.arrangement import indices_of, repacked, unpacked
 from attnkit.ops.call.describe import scale_kind
 from attnkit.ops.call.inputs import number_kind
 from attnkit.ops.captures.hooks import Snapshot
 from attnkit.ops.modes import override
-from attnkit.ops.plan.forward import ForwardPlan, layout_of
+from attnkit.ops.plan.autograd import differentiable_call
+from attnkit.ops.plan.forward import Arguments, ForwardPlan, layout_of
 from attnkit.ops.recent import Recent
 from attnkit.runtime.torch_private import guard_of, is_plain_mode
 
@@ -87,7 +89,9 @@ def arrival(
     )
 
 
-def repeat(call: Arrival, captured: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor | None] | None:
+def repeat(
+    call: Arrival, blueprint: Blueprint, captured: Sequence[torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor | None] | None:
     """The output and the LSE, or None unless just such a call has been made."""
     key, operands, numbers, out, workspace, guarded = call
     checked = _CHECKED.get(key)
@@ -99,7 +103,12 @@ def repeat(call: Arrival, captured: Sequence[torch.Tensor]) -> tuple[torch.Tenso
         if layout_of(derived) != plan.captured_layout:
             return None
         operands = [*operands, *derived.values()]
-    output, lse, _ = plan.run((operands, numbers), None, out, workspace)
+    if plan.call.options.gradients:
+        if plan.call.signature.keys == "packed":
+            operands = [*map(unpacked, "qkv", operands), *operands[3:]]
+        output, lse = differentiable_call(plan, blueprint, captured, _new_tuple(Arguments, (operands, numbers)))
+    else:
+        output, lse, _ = plan.run((operands, numbers), None, out, workspace)
     if plan.call.signature.queries == "packed":
         return repacked(output) if out is None else out, None if lse is None else repacked(lse)
     return output, lse
@@ -108,6 +117,9 @@ def repeat(call: Arrival, captured: Sequence[torch.Tensor]) -> tuple[torch.Tenso
 def remember(call: Arrival, plan: ForwardPlan, operands: Sequence[torch.Tensor]) -> None:
     """Note a call that has run on these operands, unless some were copies, or its hooks read a tensor's size."""
     own = all(x.data_ptr() == y.data_ptr() for x, y in zip(call.given, operands, strict=False))
+    if plan.call.options.gradients:  # autograd must record every view, and `repeat` takes only those of packed tensors
+        first = 3 * (plan.call.signature.keys == "packed")
+        own = own and all(map(operator.is_, call.given[first:], operands[first:]))
     if own and not plan.specialised.captures.facts:
         _CHECKED.keep(call.key, _Checked(plan, [*map(guard_of, call.guarded)], _addresses(call)))
 

@@ -19,7 +19,7 @@ from attnkit.runtime.compilers import compile_source
 from attnkit.runtime.driver import Driver, require_grid
 from attnkit.runtime.executor import Binding, Launch
 from attnkit.runtime.failures import Failures
-from attnkit.runtime.tensor_maps import TensorMapSlot
+from attnkit.runtime.tensor_maps import TensorMapSlot, point_maps
 from attnkit.targets import Target, get_target
 
 LIBRARY = "libcuda.so.1"
@@ -159,35 +159,28 @@ class CudaFunction:
         # Each launch takes a block for itself, so threads need no lock. There are as many as have ever run at once.
         spare = [_Block(source, binding, packed, placeholder)]
 
-        index, context, call = device.index, device.context.value, device.driver.call
-        cubes, units, shared_bytes = binding.cubes, source.block, source.shared_bytes
-        get_context, launch_kernel = device.driver.library.cuCtxGetCurrent, device.driver.library.cuLaunchKernel
+        index, context, driver = device.index, device.context.value, device.driver
+        get_context, launch_kernel = driver.library.cuCtxGetCurrent, driver.library.cuLaunchKernelEx
         current_stream = torch_private.stream_getter()
 
         def enqueue(block: _Block, addresses: Sequence[int]) -> None:
             block.point_at(addresses)
-            for slot in block.maps:
-                slot.point_at(addresses, call)
-            block.stream.value = current_stream(index)
-            grid = cubes, 1, 1, units, 1, 1, shared_bytes
-            if source.follows:
-                early = _LaunchConfig(grid, block.stream, ctypes.addressof(_LAUNCH_EARLY), 1)
-                status = device.driver.library.cuLaunchKernelEx(ctypes.byref(early), handle, block.parameters, None)
-            else:
-                status = launch_kernel(handle, *grid, block.stream, block.parameters, None)
-            if status:
-                raise device.driver.error(f"launching {source.name}", status)
+            if block.maps:
+                point_maps(block.maps, addresses, driver)
+            block.config.stream = current_stream(index)
+            if status := launch_kernel(block.config_address, handle, block.parameters, None):
+                raise driver.error(f"launching {source.name}", status)
 
         def launch(addresses: Sequence[int]) -> None:
             try:
                 block = spare.pop()
             except IndexError:
                 block = _Block(source, binding, packed, placeholder)
-            if get_context(block.context_address) == 0 and block.context.value == context:
-                enqueue(block, addresses)
-            else:
+            if get_context(block.context_address) or block.context.value != context:
                 with device.current():
                     enqueue(block, addresses)
+            else:
+                enqueue(block, addresses)
             spare.append(block)
 
         return launch
@@ -203,6 +196,7 @@ class _Block(ArgumentBlock):
             for argument in source.arguments
             if argument.kind == "tensor_map"
         ]
-        self.stream = ctypes.c_void_p()
+        sizes = binding.cubes, 1, 1, source.block, 1, 1, source.shared_bytes
+        self.config = _LaunchConfig(sizes, None, ctypes.addressof(_LAUNCH_EARLY), int(source.follows))
         self.context = ctypes.c_void_p()
-        self.context_address = ctypes.byref(self.context)
+        self.config_address, self.context_address = ctypes.byref(self.config), ctypes.byref(self.context)

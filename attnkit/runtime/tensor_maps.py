@@ -1,10 +1,11 @@
 """The descriptors through which Hopper's copy engine reads and writes tensors."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from attnkit._errors import InvalidInput
 from attnkit.backends.signature import Argument
+from attnkit.runtime.driver import Driver
 from attnkit.runtime.executor import Geometry
 from attnkit.targets import DType
 
@@ -26,19 +27,20 @@ class TensorMapSlot:
     def __init__(self, argument: Argument, geometry: Geometry, block_address: int, placeholder: int) -> None:
         """An empty tensor has no address and no legal sizes, so its map describes an element at `placeholder`."""
         assert argument.tensor_map is not None
-        rank, empty, self._shift = len(argument.tensor_map.box), 0 in geometry.shape, 0
+        rank, empty, self.shift = len(argument.tensor_map.box), 0 in geometry.shape, 0
         if rank > len(geometry.shape):  # a leading dimension moves the end of the rows; see `Shared.bulk_load`
             rows = geometry.shape[-2]
             step = geometry.strides[-2] if rows > 1 else geometry.shape[-1]
             geometry = Geometry(geometry.index, (2 * rows + 1, *geometry.shape), (step, *geometry.strides))
-            self._shift = rows * step * argument.dtype.bytes
+            self.shift = rows * step * argument.dtype.bytes
         sizes = [1] * rank if empty else geometry.shape[::-1]
-        self._index = geometry.index
-        self._placeholder = placeholder if empty else 0
-        self._map = ctypes.c_void_p(block_address + argument.offset)
-        self._address: int | None = None
-        self._element = (_FLOAT32 if argument.dtype is DType.float32 else _DATA_TYPES[argument.dtype.bytes], rank)
-        self._layout = (
+        self.index = geometry.index
+        self.placeholder = placeholder if empty else 0
+        self.map = ctypes.c_void_p(block_address + argument.offset)
+        self.address: int | None = None
+        self.pointer = ctypes.c_void_p()
+        self.element = (_FLOAT32 if argument.dtype is DType.float32 else _DATA_TYPES[argument.dtype.bytes], rank)
+        self.layout = (
             (ctypes.c_uint64 * rank)(*sizes),
             (ctypes.c_uint64 * rank)(*_byte_strides(argument, sizes, geometry.strides[::-1])),
             (ctypes.c_uint32 * rank)(*argument.tensor_map.box[::-1]),
@@ -49,16 +51,18 @@ class TensorMapSlot:
             _FILL_WITH_ZEROS,
         )
 
-    def point_at(self, addresses: Sequence[int], call: Callable[..., None]) -> None:
-        """Encode the map on first use, and afterwards change only its address. A context must be current."""
-        address = self._placeholder or addresses[self._index] - self._shift
-        if address == self._address:
-            return
-        if self._address is None:
-            call("cuTensorMapEncodeTiled", self._map, *self._element, ctypes.c_void_p(address), *self._layout)
-        else:
-            call("cuTensorMapReplaceAddress", self._map, ctypes.c_void_p(address))
-        self._address = address
+
+def point_maps(slots: Sequence[TensorMapSlot], addresses: Sequence[int], driver: Driver) -> None:
+    """Encode each map on first use, and afterwards change only its address. A context must be current."""
+    for slot in slots:
+        address = slot.placeholder or addresses[slot.index] - slot.shift
+        if address != slot.address:
+            slot.pointer.value = address
+            if slot.address is None:
+                driver.call("cuTensorMapEncodeTiled", slot.map, *slot.element, slot.pointer, *slot.layout)
+            elif status := driver.library.cuTensorMapReplaceAddress(slot.map, slot.pointer):
+                raise driver.error("cuTensorMapReplaceAddress", status)
+            slot.address = address
 
 
 def _byte_strides(argument: Argument, sizes: Sequence[int], strides: Sequence[int]) -> list[int]:

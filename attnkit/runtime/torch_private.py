@@ -39,6 +39,7 @@ dispatch_modes = _get_current_dispatch_mode_stack
 _count_dispatch_modes, _in_function_mode = torch._C._len_torch_dispatch_stack, torch._C._is_torch_function_mode_enabled
 _NOTHING = contextlib.nullcontext()
 _in_jit_trace = torch._C._is_tracing
+_guards: Any = torch._C._dynamo.guards  # its stub is incomplete
 
 
 def is_watched() -> bool:
@@ -63,8 +64,14 @@ def is_plain_mode() -> bool:
 
 def guard_of(tensor: torch.Tensor) -> Callable[[Any], bool]:
     """A quick test for a tensor of the same class, kind, device, dtype, shape and strides, and `requires_grad`."""
-    guards: Any = torch._C._dynamo.guards  # its stub has the wrong signature
-    return guards.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return _guards.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
+    """`empty_strided`, for use at once. On the current GPU it is Inductor's, which skips the dispatcher."""
+    if device.type == "cuda" and device.index == torch._C._cuda_getDevice() and not _count_dispatch_modes():
+        return _guards._empty_strided_cuda
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:

@@ -37,6 +37,23 @@ def test_new_values_and_numbers_need_no_checks(quick, full_calls):
     torch.testing.assert_close(results, [*map(first_call, calls)], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_repeated_training_call_gives_the_gradients_that_are_wanted_now(quick, full_calls, packed, monkeypatch):
+    monkeypatch.setattr(eager, "looks_at_values", lambda *_: False)
+    attend, offsets = ak.Attention(mask=Causal()), torch.tensor([0, 7, 20], dtype=torch.int32, device=quick.device)
+    shape, sequences = ((20, 2, 16), ak.Packed(offsets, offsets)) if packed else ((1, 2, 20, 16), None)
+
+    def gradients(given, wanted):
+        leaves = [x.clone().requires_grad_(place in wanted) for place, x in enumerate(given)]
+        attend(*leaves, sequences=sequences).square().sum().backward()
+        return [x.grad for x in leaves]
+
+    cases = [(quick.randn(3, *shape), wanted) for wanted in ((0, 1, 2), (0, 1, 2), (2,))]
+    results = [first_call(lambda: gradients(*cases[0])), *(gradients(*case) for case in cases[1:])]
+    assert len(full_calls) == 2
+    torch.testing.assert_close(results, [first_call(lambda x=case: gradients(*x)) for case in cases])
+
+
 CHANGES = {
     "strides": lambda q, k, v: (q.transpose(1, 2).contiguous().transpose(1, 2), k, v),
     "columns": lambda q, k, v: (q.mT.contiguous().mT, k, v),

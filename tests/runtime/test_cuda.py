@@ -13,7 +13,7 @@ from attnkit.backends.source import FAILURE_WORD, KernelSource, code_of
 from attnkit.runtime import cuda, tensor_maps
 from attnkit.targets import DType, get_target
 from tests.runtime.handwritten import binding, launch, placed
-from tests.runtime.stand_in import LAUNCH, StandIn, answer, swap
+from tests.runtime.stand_in import StandIn, answer, swap
 
 bindings = pytest.importorskip("cuda.bindings.driver")
 
@@ -35,7 +35,7 @@ PROTOTYPES = {
     "cuMemHostGetDevicePointer_v2": "int(void*,void*,unsigned)",
     "cuTensorMapEncodeTiled": "int(void*,int,unsigned,void*,void*,void*,void*,void*,int,int,int,int)",
     "cuTensorMapReplaceAddress": "int(void*,void*)",
-    "cuLaunchKernel": LAUNCH,
+    "cuLaunchKernelEx": "int(void*,void*,void*,void*)",
 }
 CONTEXT, STREAM, ALLOCATION = (0x7F00_0000_0000 + place * 256 for place in range(3))
 ERROR_TEXT = ctypes.create_string_buffer(b"invalid device context")
@@ -125,8 +125,10 @@ class Driver:
         self.replacements += 1
         return answer(place, address) if self.contexts else 201
 
-    def cuLaunchKernel(self, function, *rest):
-        *shape, stream, parameters, _ = rest
+    def cuLaunchKernelEx(self, config, function, parameters, extra):
+        given = bindings.CUlaunchConfig(_ptr=config)
+        shape = [getattr(given, f"{kind}Dim{axis}") for kind in ("grid", "block") for axis in "XYZ"]
+        shape, stream = [*shape, given.sharedMemBytes], int(given.hStream)
         places = (ctypes.c_void_p * 3).from_address(parameters)
         values = [struct.unpack_from(f, ctypes.string_at(at, 8))[0] for f, at in zip("QQi", places, strict=True)]
         self.launches.append((stream, *shape, *values))

@@ -41,7 +41,8 @@ class Arrangement(NamedTuple):
 DENSE = Arrangement()
 
 
-def _unpacked(name: str, tensor: Any) -> torch.Tensor:
+def unpacked(name: str, tensor: Any) -> torch.Tensor:
+    """A packed tensor as a batch of one, with its heads first."""
     if not isinstance(tensor, torch.Tensor) or tensor.ndim != 3:
         got = f"the shape {list(tensor.shape)}" if isinstance(tensor, torch.Tensor) else type(tensor).__name__
         raise InvalidInput(f"{name}: with cu_seqlens it must be packed, as [total, heads, dim]; got {got}.")
@@ -93,17 +94,17 @@ def arrange(
     (q, k, v), indices = tensors, indices_of(sequences, selected)
     keys: Literal["dense", "packed", "paged", "cached"] = "dense"
     if isinstance(sequences, Packed):
-        k, v, keys = _unpacked("k", k), _unpacked("v", v), "packed"
+        k, v, keys = unpacked("k", k), unpacked("v", v), "packed"
     elif sequences is not None:
         k, v = _by_heads("k", k, sequences.layout), _by_heads("v", v, sequences.layout)
         keys = "cached" if sequences.block_table is None else "paged"
     if packed := "cu_seqlens_q" in indices:
-        q = _unpacked("q", q)
+        q = unpacked("q", q)
     if selected is not None:
         check_indices("selected", selected, 2 if packed else 3, wide=False)
         indices["selected"] = selected[None] if packed else selected
     if out is not None and (packed or not isinstance(out, torch.Tensor)):
-        out = _unpacked("out", out)
+        out = unpacked("out", out)
     if num_splits is not None and (type(num_splits) is not int or not 1 <= num_splits <= MOST_SPLITS):
         raise InvalidInput(f"num_splits: expected None or a whole number from 1 to {MOST_SPLITS}; got {num_splits!r}.")
     if out_scale is not None and (type(out_scale) not in (int, float) or not 0 < out_scale < math.inf):

@@ -37,6 +37,6 @@ def materialised(gradient: Tensor | None) -> Tensor | None:
         return None
     if is_zero_tensor(gradient):
         return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
-    gradient = gradient.resolve_neg()
-    check_storage([("the upstream gradient", gradient)])
-    return gradient
+    if is_transformed(gradient) or not gradient.data_ptr():
+        check_storage([("the upstream gradient", gradient)])
+    return gradient.resolve_neg()

@@ -14,6 +14,7 @@ from attnkit.ops.call.flops import count_flops
 from attnkit.ops.call.views import View, like_queries, row_facts
 from attnkit.ops.plan.forward import Arguments, ForwardPlan, layout_of
 from attnkit.ops.plan.launches import Plan, Runnable
+from attnkit.runtime.torch_private import allocator
 from attnkit.targets import DType
 
 
@@ -61,18 +62,19 @@ class BackwardPlan:
             if kind is Kind.TOTAL:
                 self._totals.append((names.index(subject), len(self._receivers)))
             shape, strides = written[name] if kind is Kind.GRADIENT else ((*shapes[subject], *_bins(dtype)), None)
-            self._receivers.append((names.index(subject), getattr(torch, dtype.name), shape, strides))
+            self._receivers.append((names.index(subject), getattr(torch, dtype.name), tuple(shape), strides))
 
     def run(
         self, arguments: Arguments, results: Sequence[torch.Tensor], *upstream: torch.Tensor | None
     ) -> list[torch.Tensor | None]:
         """The gradient of each operand, or None. `results` are the output, and what the forward pass kept."""
         (operands, numbers), device, written, gradients = arguments, self._device, [], [*self._nothing]
+        empty = allocator(device)
         for place, dtype, shape, strides in self._receivers:
             if strides is None:
                 gradients[place] = tensor = torch.zeros(shape, dtype=dtype, device=device)
             else:
-                gradients[place] = tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                gradients[place] = tensor = empty(shape, strides, dtype)
             written.append(tensor)
         self._plan.run([*operands, *results, *upstream, *written], numbers)
         for place, index in self._totals:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ from attnkit.ops.plan.alignment import warn_of_unequal_lengths
 from attnkit.ops.plan.launches import Plan
 from attnkit.ops.plan.specialised import Specialised, Traced, specialise
 from attnkit.ops.recent import Recent
+from attnkit.runtime.torch_private import allocator
 
 _PLANS: Recent[ForwardPlan] = Recent(1024)
 _WITH_ROWS = frozenset({"query", "key", "value", "output", "attended"})
@@ -99,12 +101,16 @@ class ForwardPlan:
         self.backward_plans: Recent[Any] = Recent(8)
         flops = functools.partial(count_flops, call.signature, False)
         self._plan = Plan(specialised.forward, self.views, call.scalars, self.device, numbers, flops)
-        self.workspace_bytes, self._output = self._plan.workspace_bytes, self.views["output"]
+        self.workspace_bytes = self._plan.workspace_bytes
         self._dtype, self._wide = (
             getattr(torch, x.name) for x in (call.signature.dtype, specialised.request.dtype("scores"))
         )
         saved = [*specialised.saved] if call.options.gradients else []
-        self._kept = [(*self.views[name], name == "attended") for name in saved]
+        made = ((self.views[name], name in _WITH_ROWS) for name in ("output", "lse", *saved))
+        self._output, self._lse, *self._kept = (
+            (tuple(view.shape), view.strides, self._dtype if has_rows else self._wide) for view, has_rows in made
+        )
+        """The shape, strides and dtype of each."""
         self._strides = [self.views[name].strides for name in self.saved_order]
         self._absent = [None] * (len(specialised.saved) - len(saved))
 
@@ -116,21 +122,18 @@ class ForwardPlan:
         workspace: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor | None, list[torch.Tensor]]:
         """The output, the LSE or None, and what the backward pass needs besides."""
-        (operands, numbers), options, dtype, device = arguments, self.call.options, self._dtype, self.device
-        lse, kept = None, []
+        (operands, numbers), options, empty = arguments, self.call.options, allocator(self.device)
         if output is not None or workspace is not None:
             self._check_destinations(operands, output, workspace)
         if (place := self._to_sort) is not None:
             operands = [*operands[:place], operands[place].sort().values.contiguous(), *operands[place + 1 :]]
         if output is None:
-            output = torch.empty_strided(*self._output, dtype=dtype, device=device)
-        for shape, strides, is_output in self._kept:
-            kept.append(torch.empty_strided(shape, strides, dtype=dtype if is_output else self._wide, device=device))
+            output = empty(*self._output)
+        kept = [*itertools.starmap(empty, self._kept)]
         if options.dropout:
             kept.append(draw_seed(self.device) if seed is None else seed)
-        if options.lse:
-            lse = torch.empty_strided(*self.views["lse"], dtype=self._wide, device=device)
-        if self._output.shape[1]:  # kernels take each head of k to have at least one of q
+        lse = empty(*self._lse) if options.lse else None
+        if self._output[0][1]:  # kernels take each head of k to have at least one of q
             self._plan.run([*operands, output, *self._absent, *kept, lse], numbers, workspace)
         return output, lse, kept
 

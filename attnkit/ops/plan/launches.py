@@ -21,7 +21,7 @@ from attnkit.ops.call.views import View
 from attnkit.ops.plan.mask_tables import KeptTables, TableKey, digest, kept_tables, table_built_by
 from attnkit.runtime.devices import memory_of
 from attnkit.runtime.executor import Binding, Executor, Geometry
-from attnkit.runtime.torch_private import is_watched
+from attnkit.runtime.torch_private import allocator, is_watched
 
 _ALIGNMENT = 256
 _MOST_CUBES = 2**31 - 1
@@ -197,7 +197,7 @@ class Plan:
             addresses += map(torch.Tensor.data_ptr, scratch)
         elif self._offsets:
             if workspace is None and self.workspace_bytes:
-                workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self._device)
+                workspace = allocator(self._device)((self.workspace_bytes,), (1,), torch.uint8)
             addresses += map((0 if workspace is None else workspace.data_ptr()).__add__, self._offsets)
         addresses += numbers
         for launch, _ in self._launches:
