@@ -21,7 +21,7 @@ _MACHINE_FILES = ("scheduler.cpp", "shared_memory.cpp", "global_memory.cpp", "wa
 _HOST_FLAGS = (*LANGUAGE_FLAGS, "-mcpu=baseline", "-fPIC", "-g0", "-fno-exceptions", "-fno-stack-protector")
 _MACHINE_FLAGS = ("-O2", "-fno-math-errno", "-fno-semantic-interposition", "-Wno-deprecated-declarations")
 _KERNEL_FLAGS = (
-    *("-O1", "-nostdinc", "-fno-math-errno", "-fno-stack-check", "-Wno-psabi"),
+    *("-nostdinc", "-fno-math-errno", "-fno-stack-check", "-Wno-psabi"),
     "-ftrivial-auto-var-init=pattern",  # A float that was never assigned is NaN.
     *("-fsanitize=array-bounds,integer-divide-by-zero", "-fsanitize-trap=array-bounds,integer-divide-by-zero"),
     *("-Wframe-larger-than=524288", "-Werror=frame-larger-than"),  # Half of a fiber's stack.
@@ -46,7 +46,7 @@ def _machine() -> ctypes.PyDLL:
     return _load("the simulator", files, _MACHINE_FLAGS, ctypes.RTLD_GLOBAL)
 
 
-def kernel_library(source: KernelSource) -> ctypes.PyDLL:
+def kernel_library(source: KernelSource, optimised: bool = False) -> ctypes.PyDLL:
     """A library whose `attnkit_entry(parameters)` runs one unit. It is unloaded with its last reference."""
     sizes = ", ".join(str(argument.bytes) for argument in source.arguments)
     files = _read("interface.h", "builtins.h")
@@ -59,7 +59,9 @@ extern "C" void attnkit_entry(void** attnkit_parameters) {{
 }}
 """
     machine()
-    flags = [*_KERNEL_FLAGS, f"-D__{source.target.name}__", f"-DAK_BLOCK={source.block}"]
+    # Without optimisation, zig turns on sanitisers of its own.
+    flags = ["-O2"] if optimised else ["-O0", "-fno-sanitize=all"]
+    flags += [*_KERNEL_FLAGS, f"-D__{source.target.name}__", f"-DAK_BLOCK={source.block}"]
     # Clang defines __GFX9__, __GFX11__ and so on for every chip of a line.
     flags.append(f"-D__{source.target.name[:-2].upper()}__")
     library = _load(f"{source.name} for the simulator", files, flags, ctypes.RTLD_LOCAL)

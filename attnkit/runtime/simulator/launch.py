@@ -2,6 +2,8 @@
 
 import ctypes
 import enum
+import functools
+import math
 import re
 import signal
 from collections.abc import Collection, Mapping, Sequence
@@ -17,6 +19,8 @@ from attnkit.runtime.simulator import build
 _MAX_WAVES, _MAX_RANK = 16, 8
 _BUFFER_FLAGS = {64: 0x00020000, 32: 0x31004000}
 """By the lanes of a wave. They are stated apart from the printer's, so that a slip in either shows."""
+_WORTH_OPTIMISING = 2**18
+"""Elements, over all of a kernel's launches. Optimising at least doubles a build, and runs 2.5 times as fast."""
 
 
 class _Extent(ctypes.Structure):
@@ -57,7 +61,8 @@ class SimulatedFunction:
         self.source = source
         self._seed = seed
         self._read_only = read_only
-        self._library = build.kernel_library(source)
+        self._elements = 0
+        self._library = functools.cache(functools.partial(build.kernel_library, source))
 
     def bind(self, binding: Binding) -> Launch:
         arguments = self.source.arguments
@@ -81,8 +86,9 @@ class SimulatedFunction:
             geometry = tensors[pointer.source]
             extent.start, extent.writable = addresses[geometry.index], pointer.source not in self._read_only
             _measure(extent, geometry, pointer.dtype.bytes)
+        self._elements += max((math.prod(each.shape) for each in tensors.values()), default=0)
         request = _Request(
-            entry=ctypes.cast(self._library.attnkit_entry, ctypes.c_void_p),
+            entry=ctypes.cast(self._library(self._elements > _WORTH_OPTIMISING).attnkit_entry, ctypes.c_void_p),
             parameters=parameters,
             extents=ctypes.addressof(extents),
             seed=self._seed * 0x9E3779B97F4A7C15 % 2**64,
