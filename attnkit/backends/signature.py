@@ -17,6 +17,8 @@ class TensorMap:
 
     box: tuple[int, ...]
     swizzle_bytes: int
+    shifted: bool = False
+    """Whether its base address lies as many rows before the tensor's as the tensor has. See `Shared.bulk_load`."""
 
 
 @attrs.frozen
@@ -59,8 +61,11 @@ def stride_of(tensor: ir.TensorSpec, dim: int) -> Argument | None:
     return Argument("stride", tensor.name, DType.int64, dim)
 
 
-def tensor_map_of(node: ir.Node) -> Argument:
-    """The tensor map of a bulk load or write. Its box is one panel of the buffer, or one plane's part of that."""
+def tensor_maps_of(node: ir.Node) -> list[Argument]:
+    """The tensor map of a bulk load or write; and a second, if some of its boxes cross a `begin`.
+
+    A box is one panel of the buffer, or one plane's part of that.
+    """
     tensor, layout = node.attrs["tensor"], node.attrs["buffer" if node.op == "bulk_load" else "via"].layout
     panel = {digit.axis: digit.size for digit in layout.digits if digit.unit == 1}
     panel |= {axis.name: min(panel[axis.name], axis.plane_run) for axis in node.axes}
@@ -68,12 +73,13 @@ def tensor_map_of(node: ir.Node) -> Argument:
         panel[list(panel)[-1]] //= node.attrs["pieces"]
     swizzle = (tensor.dtype.bytes << layout.swizzle.base + layout.swizzle.bits) if layout.swizzle else 0
     box = tuple(panel.get(name, 1) for name in node.attrs["dims"])
-    return Argument("tensor_map", tensor.name, tensor.dtype, tensor_map=TensorMap(box, swizzle))
+    shifts = [len(box) > len(tensor.shape), *[False] * node.attrs.get("begins", False)]
+    return [Argument("tensor_map", tensor.name, tensor.dtype, tensor_map=TensorMap(box, swizzle, x)) for x in shifts]
 
 
 def _used_by(node: ir.Node) -> Iterable[Argument | None]:
     if node.op == "bulk_load" or "via" in node.attrs:
-        return [tensor_map_of(node)]
+        return tensor_maps_of(node)
     if "tensor" in node.attrs and node.op != "size":
         tensor = node.attrs["tensor"]
         return [pointer_of(tensor), *(stride_of(tensor, dim) for dim in range(len(tensor.shape)))]

@@ -96,9 +96,9 @@ class Shared:
 
         The engine checks bounds only against a tensor's sizes. For a load with an `end`, it is shown the tensor with
         one more dimension in front, indexed by that end, in which rows are shifted so that row `end` is the first
-        to lie outside: [e, ..., r, c] is the tensor's [..., e + r - rows, c]. Such a box must not lie wholly outside,
-        for the engine then touches the base address, which the shift has moved out of the tensor. A box that
-        crosses its `begin` takes e = begin + rows instead, which gives the rows before that a negative r.
+        to lie outside: [e, ..., r, c] is the tensor's [..., e + r - rows, c]. Such a box must start inside, or
+        the engine touches the base address, which the shift has moved out of the tensor. So a box that crosses its
+        `begin` is shown the tensor unshifted: it has e = -begin, and [e, ..., r, c] is then [..., r - e, c].
         """
         self._bulk_load(tile, signal, node_of(0), 1)
 
@@ -116,7 +116,8 @@ class Shared:
         load = self._plain_load(tile, pieces)
         starts, dims = _box(load)
         attributes = {"tensor": load.attrs["tensor"], "buffer": self._buffer, "signal": signal._spec}
-        current().emit("bulk_load", [*starts, number, self._slot], self.dtype, dims=dims, pieces=pieces, **attributes)
+        attributes |= {"dims": dims, "pieces": pieces, "begins": "begin" in load.attrs}
+        current().emit("bulk_load", [*starts, number, self._slot], self.dtype, **attributes)
 
     def _plain_load(self, tile: Tile, pieces: int = 1) -> ir.Node:
         rows, *others = tile.axes
@@ -149,9 +150,11 @@ def _box(load: ir.Node) -> tuple[list[ir.Node], tuple[str | None, ...]]:
         return starts, dims
     rows = current().emit("size", (), DType.int32, tensor=load.attrs["tensor"], dim=len(dims) - 2)
     end, first = Tile(load.attrs["end"]), Tile(starts[-2])
+    row = Tile(rows) - end + first
     if "begin" in load.attrs:
-        end = where(Tile(load.attrs["begin"]) > first, Tile(load.attrs["begin"]) + Tile(rows), end)
-    starts[-2] = node_of(Tile(rows) - end + first)
+        begin = Tile(load.attrs["begin"])
+        end, row = where(begin > first, -begin, end), where(begin > first, first - begin, row)
+    starts[-2] = node_of(row)
     return [end._node, *starts], (None, *dims)
 
 

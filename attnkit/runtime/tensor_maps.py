@@ -31,8 +31,8 @@ class TensorMapSlot:
         if rank > len(geometry.shape):  # a leading dimension moves the end of the rows; see `Shared.bulk_load`
             rows = geometry.shape[-2]
             step = geometry.strides[-2] if rows > 1 else geometry.shape[-1]
-            geometry = Geometry(geometry.index, (2 * rows + 1, *geometry.shape), (step, *geometry.strides))
-            self.shift = rows * step * argument.dtype.bytes
+            geometry = Geometry(geometry.index, (rows + 1, *geometry.shape), (step, *geometry.strides))
+            self.shift = rows * step * argument.dtype.bytes * argument.tensor_map.shifted
         sizes = [1] * rank if empty else geometry.shape[::-1]
         self.index = geometry.index
         self.placeholder = placeholder if empty else 0

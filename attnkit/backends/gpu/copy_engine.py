@@ -10,7 +10,7 @@ from attnkit.backends.gpu.indices import UnitPart, first_copy
 from attnkit.backends.gpu.shared_access import SharedMemory
 from attnkit.backends.gpu.signals import PROXY_FENCE, signal_address
 from attnkit.backends.gpu.values import Values
-from attnkit.backends.signature import tensor_map_of
+from attnkit.backends.signature import tensor_maps_of
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
 from attnkit.layout import Owner
@@ -40,7 +40,10 @@ def _call(values: Values, node: Node, starts: Sequence[Node], moved: Mapping[str
         f"{values.element(start, {})} + {moved.get(axis, 0)}".removesuffix(" + 0")
         for start, axis in zip(starts, node.attrs["dims"], strict=True)
     ]
-    return f"{name}(&{values.parameter(tensor_map_of(node))}, {', '.join([*addresses, *reversed(corner)])});"
+    chosen, *unshifted = (f"&{values.parameter(each)}" for each in tensor_maps_of(node))
+    if unshifted:
+        chosen, corner[0] = f"{corner[0]} < 0 ? {unshifted[0]} : {chosen}", f"abs({corner[0]})"
+    return f"{name}({chosen}, {', '.join([*addresses, *reversed(corner)])});"
 
 
 def bulk_load(memory: SharedMemory, node: Node) -> None:
@@ -63,7 +66,7 @@ def bulk_load(memory: SharedMemory, node: Node) -> None:
 def bulk_write(memory: SharedMemory, node: Node) -> None:
     """Each plane stages its own part and sends it off, so no plane waits for another."""
     values, code, buffer = memory.values, memory.values.code, node.attrs["via"]
-    tensor_map = tensor_map_of(node).tensor_map
+    tensor_map = tensor_maps_of(node)[0].tensor_map
     assert tensor_map is not None
     box = dict(zip(node.attrs["dims"], tensor_map.box, strict=True))
     corners = [

@@ -137,15 +137,15 @@ def _bulk_load(node: Node) -> Step:
         tensor = frame.cube.tensors[node.attrs["tensor"].name]
         starts = zip(corner, node.attrs["dims"], strict=True)
         indices = [frame.values[start].astype(np.int64) + grids.get(name, 0) for start, name in starts]
-        inside = np.ones(sizes, bool)
+        inside, shifted = np.ones(sizes, bool), False
         if len(indices) > len(tensor.shape):
-            end = indices.pop(0)
-            indices[-2] = indices[-2] + end - tensor.shape[-2]
-            inside &= (indices[-2] < end) & (indices[-2] >= end - tensor.shape[-2]) & (end <= 2 * tensor.shape[-2])
+            end, rows = indices.pop(0), tensor.shape[-2]
+            inside &= (indices[-2] >= 0) & (indices[-2] < rows) & (abs(end) <= rows)
+            indices[-2] = indices[-2] + (end - rows if (shifted := bool(end >= 0)) else -end)
         for index, size in zip(indices, tensor.shape, strict=True):
             inside &= (index >= 0) & (index < size)
-        if len(corner) > len(tensor.shape) and not inside.any():
-            raise fault(node, "a bulk load with an `end` lies wholly outside its tensor, which faults on hardware.")
+        if shifted and not inside.flat[0]:
+            raise fault(node, "a bulk load with an `end` starts outside its tensor, which faults on hardware.")
         return tensor.load(node, indices, inside)
 
     def run(frame: Frame) -> np.ndarray:

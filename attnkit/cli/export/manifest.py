@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
+import attrs
+
 import attnkit
 from attnkit.backends import cpu, gpu
 from attnkit.backends.host import describe
@@ -89,7 +91,7 @@ def _argument(argument: Argument) -> dict[str, Any]:
     entry: dict[str, Any] = {"offset": argument.offset, "bytes": argument.bytes, "kind": argument.kind}
     entry |= {"source": argument.source, "dim": argument.dim, "dtype": argument.dtype.name}
     if argument.tensor_map is not None:
-        entry |= {"box": argument.tensor_map.box, "swizzle_bytes": argument.tensor_map.swizzle_bytes}
+        entry |= attrs.asdict(argument.tensor_map)
     return entry
 
 
