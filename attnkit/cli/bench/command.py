@@ -1,13 +1,14 @@
 """The arguments of `attnkit bench`. Torch is imported only once they are known to be good."""
 
 import os
+import pkgutil
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from attnkit._errors import AttnkitError
-from attnkit.cli.bench.names import Suite
+from attnkit.cli.bench.suites import Suite
 
 _AMD_REPORT = Path("attnkit-bench.json")
 
@@ -20,9 +21,10 @@ def bench(
 ) -> None:
     """Check results against float64, then time them beside their peers. Exits with 1 if ours is wrong or crashes."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler otherwise logs each start and stop among the tables.
-    from attnkit.cli.bench.report import Report
+    import torch
+
+    from attnkit.cli.bench.report import Report, Row
     from attnkit.cli.bench.settings import Settings
-    from attnkit.cli.bench.suites import run_suites
 
     try:
         settings = Settings.choose(device, tiny)
@@ -34,7 +36,17 @@ def bench(
     except (AttnkitError, OSError) as error:
         typer.echo(error, err=True)
         raise typer.Exit(2) from None
-    run_suites(list(dict.fromkeys(suites or Suite)), settings, report)
+    report.print_machine()
+    # Events and synchronisation act on the current device. An index of -1 leaves it alone.
+    with torch.cuda.device(settings.device if settings.gpu else -1):
+        for suite in dict.fromkeys(suites or Suite):
+            whole = Row("the suite")
+            with whole.attempt("attnkit"):  # one that cannot run does not stop the rest
+                for row in pkgutil.resolve_name(suite.function)(settings):
+                    report.add(suite, row)
+            if whole.problems:
+                report.add(suite, whole)
+            report.print_table(suite, suite.caption.format(rate=settings.rate_unit))
     if json:
         print(f"\nThe report is in {json}.")
     if report.failed:

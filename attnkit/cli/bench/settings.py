@@ -13,8 +13,9 @@ import attrs
 import torch
 
 import attnkit
-from attnkit._errors import InvalidInput, Unavailable
+from attnkit.cli.measure import choose_device
 from attnkit.ops import modes
+from attnkit.runtime.devices import executor_for
 from attnkit.runtime.hip import HipExecutor
 from attnkit.targets import DType, Target
 
@@ -88,15 +89,9 @@ class Settings:
     @classmethod
     def choose(cls, name: str | None, tiny: bool) -> Settings:
         """For a named device, or else for a GPU if there is one."""
-        name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-        kind, _, index = name.partition(":")
-        if name == "cpu":
-            return cls(torch.device("cpu"), tiny)
-        if kind != "cuda" or not (index or "0").isdecimal():
-            raise InvalidInput(f"--device: expected cpu, cuda or cuda:N; got {name!r}.")
-        if int(index or 0) >= torch.cuda.device_count():
-            raise Unavailable(f"--device: PyTorch sees {torch.cuda.device_count()} GPUs, so no {name}. Use cpu.")
-        return cls(torch.device("cuda", int(index or 0)), tiny)
+        device = choose_device(name)
+        executor_for(device)  # refuses one that has no kernels
+        return cls(torch.device("cuda", device.index or 0) if device.type == "cuda" else device, tiny)
 
     @property
     def gpu(self) -> bool:
