@@ -23,19 +23,10 @@ from attnkit.traits import (
 )
 
 
-@register("schedule", "sequential")
-@attrs.frozen(kw_only=True)
-class Sequential:
-    """Fill, wait, compute, repeat. Right for the CPU, whose caches prefetch for it."""
+class SelfServed:
+    """A schedule whose computing planes fill their own buffers. They differ in the order of a job's steps."""
 
-    resident_cubes: int = attrs.field(default=1, validator=whole(1, 16))
-    """How many cubes should share a compute unit. More hide each other's waits, and get fewer registers."""
-
-    def expand_config(self, request: Request, memory: StageMemory, planes: int) -> ScheduleConfig:
-        helpers = MemoryMembers.of(memory)
-        if helpers.producers + helpers.relays > 1:
-            raise InvalidConfig("schedule: this stage memory is filled by a group of producers. Use ProducerConsumer.")
-        return ScheduleConfig(planes, self.resident_cubes)
+    _steps: Callable[[Job, Sequence[Phase], Mapping[str, Buffers], Sequence[str], int], None]
 
     def run(
         self,
@@ -55,6 +46,21 @@ class Sequential:
                 for name in held:
                     rings[name].release()
             job.finish()
+
+
+@register("schedule", "sequential")
+@attrs.frozen(kw_only=True)
+class Sequential(SelfServed):
+    """Fill, wait, compute, repeat. Right for the CPU, whose caches prefetch for it."""
+
+    resident_cubes: int = attrs.field(default=1, validator=whole(1, 16))
+    """How many cubes should share a compute unit. More hide each other's waits, and get fewer registers."""
+
+    def expand_config(self, request: Request, memory: StageMemory, planes: int) -> ScheduleConfig:
+        helpers = MemoryMembers.of(memory)
+        if helpers.producers + helpers.relays > 1:
+            raise InvalidConfig("schedule: this stage memory is filled by a group of producers. Use ProducerConsumer.")
+        return ScheduleConfig(planes, self.resident_cubes)
 
     def _steps(
         self, job: Job, phases: Sequence[Phase], rings: Mapping[str, Buffers], held: Sequence[str], buffers: int
