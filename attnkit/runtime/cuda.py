@@ -16,7 +16,7 @@ from attnkit.dsl import Kernel
 from attnkit.runtime import torch_private
 from attnkit.runtime.arguments import ArgumentBlock, pack
 from attnkit.runtime.compilers import compile_source
-from attnkit.runtime.driver import Driver, require_grid
+from attnkit.runtime.driver import Driver
 from attnkit.runtime.executor import Binding, Launch
 from attnkit.runtime.failures import Failures
 from attnkit.runtime.tensor_maps import TensorMapSlot, point_maps
@@ -32,7 +32,6 @@ _SHARED_BYTES_OPT_IN = 97
 _MAX_DYNAMIC_SHARED_BYTES = 8
 
 _DEVICE_MAPPED = 2  # CU_MEMHOSTALLOC_DEVICEMAP
-_MAX_CUBES = 2**31 - 1
 
 
 @functools.cache
@@ -152,7 +151,6 @@ class CudaFunction:
 
     def bind(self, binding: Binding) -> Launch:
         device, source, handle = self.device, self.source, self.handle
-        require_grid(source, binding.cubes, _MAX_CUBES)
         packed = pack(source.arguments, device.failures.watching(source, binding))
         mapped = [(each, binding.tensors[each.source]) for each in source.arguments if each.kind == "tensor_map"]
         placeholder = device.placeholder if any(0 in geometry.shape for _, geometry in mapped) else 0

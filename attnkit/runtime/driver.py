@@ -4,8 +4,7 @@ import contextlib
 import ctypes
 from collections.abc import Callable, Iterator
 
-from attnkit._errors import LaunchError, Unavailable
-from attnkit.backends.source import KernelSource
+from attnkit._errors import LaunchError
 
 _RELAXED_CAPTURE = 2
 
@@ -58,9 +57,3 @@ class Driver:
             self.call(f"{self._prefix}ModuleLoadData", ctypes.byref(module), binary)
             self.call(f"{self._prefix}ModuleGetFunction", ctypes.byref(function), module, name.encode())
         return function
-
-
-def require_grid(source: KernelSource, cubes: int, limit: int) -> None:
-    """Refuse a grid that the driver would reject, or that ctypes would silently truncate."""
-    if cubes > limit:
-        raise Unavailable(f"{source.name} needs {cubes} cubes; {source.target} launches {limit}. Split the batch.")

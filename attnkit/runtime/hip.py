@@ -17,7 +17,7 @@ from attnkit.dsl import Kernel
 from attnkit.runtime import torch_private
 from attnkit.runtime.arguments import ArgumentBlock, pack
 from attnkit.runtime.compilers import compile_source
-from attnkit.runtime.driver import Driver, require_grid
+from attnkit.runtime.driver import Driver
 from attnkit.runtime.executor import Binding, Launch
 from attnkit.runtime.failures import Failures
 from attnkit.runtime.first_launch import require_sound
@@ -26,7 +26,6 @@ from attnkit.runtime.process import fork_waits_for
 from attnkit.targets.catalog import amd_device
 
 _MAPPED_AND_COHERENT = 0x2 | 0x40000000  # hipHostMallocMapped, hipHostMallocCoherent
-_MAX_UNITS = 2**32 - 1  # A dispatch packet counts units, not cubes.
 _probing = fork_waits_for()
 
 
@@ -135,7 +134,6 @@ class HipFunction:
 
     def bind(self, binding: Binding) -> Launch:
         device, source, handle = self.device, self.source, self.handle
-        require_grid(source, binding.cubes, _MAX_UNITS // source.block)
         packed = pack(source.arguments, device.failures.watching(source, binding))
         # Each launch takes a block for itself, so threads need no lock. There are as many as have ever run at once.
         spare = [ArgumentBlock(source.arguments, binding, packed)]

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import attnkit as ak
 from attnkit._errors import InvalidInput, LaunchError, Unavailable
 from attnkit.backends.signature import Argument
 from attnkit.components.kernels.masks.block_lists import mark_blocks_kernel
@@ -78,6 +79,7 @@ def test_a_failed_launch_is_explained_and_leaves_no_error_for_torch(runtime):
     assert (runtime.last_error, runtime.device()) == (0, 0)
 
 
-def test_a_grid_beyond_the_hardware_is_refused(runtime):
-    with pytest.raises(Unavailable, match="33554432 cubes"):
-        hip.HipExecutor(0).load_source(SOURCE).bind(binding(2**25, {"factor": 1}, x=torch.zeros(1)))
+def test_a_grid_beyond_the_hardware_is_refused():
+    problem = ak.Problem(head_dim=64, dtype=torch.float16, batch=2**26, q_len=17)
+    with pytest.raises(Unavailable, match=r"would take \d+ cubes; gfx942 launches"):
+        ak.Attention().emit("gfx942", problem)

@@ -25,7 +25,7 @@ from attnkit.runtime.torch_private import allocator, is_watched
 
 _ALIGNMENT = 256
 _MOST_CUBES = 2**31 - 1
-_MOST_AMD_UNITS = 2**32 - 1
+_MOST_AMD_UNITS = 2**32 - 1  # A dispatch packet counts units, not cubes.
 _SURELY_FITS = 1 << 28
 _WITHOUT_TABLE = (
     "The mask needs a table with an entry for each block of scores. Split the call, give documents as ak.Packed, "

@@ -11,7 +11,6 @@ from collections.abc import Collection, Mapping, Sequence
 from attnkit._errors import LaunchError, Unavailable
 from attnkit.backends.source import KernelSource
 from attnkit.runtime.arguments import ArgumentBlock, pack
-from attnkit.runtime.driver import require_grid
 from attnkit.runtime.executor import Binding, Geometry, Launch
 from attnkit.runtime.failures import Failures
 from attnkit.runtime.simulator import build
@@ -66,7 +65,6 @@ class SimulatedFunction:
 
     def bind(self, binding: Binding) -> Launch:
         arguments = self.source.arguments
-        require_grid(self.source, binding.cubes, (2**32 - 1) // self.source.block)
 
         def launch(addresses: Sequence[int]) -> None:
             failures = Failures(_ordinary_word, preface="")  # its own, so that this very launch raises
