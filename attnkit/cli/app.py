@@ -20,6 +20,7 @@ app = typer.Typer(
 
 TargetName = Annotated[str, typer.Option(metavar="T", help="Such as gfx942, sm_90 or cpu.")]
 LocalTarget = Annotated[str | None, typer.Option(metavar="T", help="Such as gfx942; this machine's by default.")]
+Device = Annotated[str | None, typer.Option(metavar="NAME", help="A torch device; by default a GPU, if any.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -42,13 +43,10 @@ def run(
     source: Source,
     shape: Shape,
     simulate: Annotated[str | None, typer.Option(metavar="T", help="Run an AMD target's HIP on the host.")] = None,
-    device: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A torch device; by default a GPU, if any.")
-    ] = None,
+    device: Device = None,
     backward: Backward = False,
     seed: Seed = 0,
     as_json: AsJson = False,
-    imports: Imports = None,
 ) -> None:
     """Run a blueprint, compare it with float64, and time it."""
     blueprint = attnkit.Blueprint.load(source)
@@ -74,7 +72,6 @@ def emit(
     shared_values: Annotated[
         bool, typer.Option("--shared-values", help="The values are the keys' first columns, as in latent attention.")
     ] = False,
-    imports: Imports = None,
 ) -> None:
     """Write source, assembly, machine code and a launch manifest. No GPU is needed."""
     blueprint = attnkit.Blueprint.load(source)
@@ -93,7 +90,6 @@ def check(
     ] = None,
     backward: Backward = False,
     as_json: AsJson = False,
-    imports: Imports = None,
 ) -> None:
     """Validate a blueprint; print its expanded config and its budgets."""
     blueprint = attnkit.Blueprint.load(source)
@@ -122,7 +118,6 @@ def explain(
     objective: Annotated[
         Objective | None, typer.Option(help="By default, determinism if the blueprint sets deterministic.")
     ] = None,
-    imports: Imports = None,
 ) -> None:
     """Say which routine is chosen, and why each other is not."""
     if (source is None) == (gemm is None):
@@ -147,7 +142,6 @@ def show(
     head: Annotated[int, typer.Option(min=0, max=2**16, metavar="N", help="The query head to draw.")] = 0,
     image: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw into a .png, .svg or .pdf file.")] = None,
     seed: Seed = 0,
-    imports: Imports = None,
 ) -> None:
     """Draw the mask, the bias and the skipped blocks, and who owns each score."""
     blueprint = attnkit.Blueprint.load(source)
@@ -164,7 +158,6 @@ def tune(
     target: LocalTarget = None,
     trials: Annotated[int, typer.Option(min=1, metavar="N", help="The most implementations to compile.")] = 40,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the winner, and leave the file alone.")] = False,
-    imports: Imports = None,
 ) -> None:
     """Search for the fastest forward kernel, and write it into the file."""
     blueprint = attnkit.Blueprint.load(source)
@@ -197,9 +190,7 @@ def schema(imports: Imports = None) -> None:
 
 @app.command()
 def doctor(
-    device: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A torch device; by default a GPU, if any.")
-    ] = None,
+    device: Device = None,
     simulate: Annotated[str | None, typer.Option(metavar="T", help="Examine the simulator of an AMD target.")] = None,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write the report.")] = Path(
         "attnkit-doctor.json"

@@ -66,13 +66,14 @@ class Shape:
 
 
 def with_shape(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command each field of `Shape` as an option, in place of its parameter `shape`."""
+    """Give a command each field of `Shape` as an option, in place of its parameter `shape`; and `--import`."""
     options = inspect.signature(Shape).parameters
     own = [each for each in inspect.signature(command).parameters.values() if each.name != "shape"]
-    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *options.values())]
+    imports = inspect.Parameter("imports", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Imports)
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, imports, *options.values())]
 
     @functools.wraps(command)
-    def wrapper(**arguments: Any) -> None:
+    def wrapper(imports: Imports, **arguments: Any) -> None:
         command(shape=Shape(**{name: arguments.pop(name) for name in options}), **arguments)
 
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

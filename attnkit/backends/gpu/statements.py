@@ -64,7 +64,8 @@ class Statements:
         hints = (node.attrs for node in values.placement.order if node.op == "hint")
         self._reads_ahead = max((hint["reads"] for hint in hints if hint["kind"] == "read_ahead"), default=0)
         self._on_amd, self._loads = values.kernel.target.vendor == "amd", LoadCounts(values)
-        self._stagger, self._gathers = Stagger(values, self._loads), Gathers(self.memory)
+        self._stagger, gathers = Stagger(values, self._loads), Gathers(self.memory)
+        self._delegated = {"check": self.checks.check, "failed": self.checks.failed, "shared_gather": gathers.write}
         running = filter(wgmma.is_asynchronous, values.placement.order)
         asynchronous = {buffer for node in running for buffer in node.attrs["product"].buffers}
         self._needs_proxy_fence = any(
@@ -110,7 +111,7 @@ class Statements:
         elif node.op in ir.ELEMENTWISE or node.op == "read":
             self._value(node)
         else:
-            getattr(self, f"_{node.op}")(node)
+            (self._delegated.get(node.op) or getattr(self, f"_{node.op}"))(node)
 
     def _value(self, node: Node) -> None:
         values, reading = self.values, node.op == "read"
@@ -223,9 +224,6 @@ class Statements:
             declared = self._on_amd and (self._stagger.in_turn or any(each.op == "copy_async" for each in order))
             products.with_instruction(self.memory, node, interleaved=declared, in_flight=self._reads_ahead)
 
-    def _shared_gather(self, node: Node) -> None:
-        self._gathers.write(node)
-
     def _copy_commit(self, node: Node) -> None:
         if not self._on_amd:
             self.code.line('asm volatile("cp.async.commit_group;" ::: "memory");')
@@ -245,12 +243,6 @@ class Statements:
             self._stagger.turn(node)
         elif self.roles:
             signals.turn(self.values, node)
-
-    def _check(self, node: Node) -> None:
-        self.checks.check(node)
-
-    def _failed(self, node: Node) -> None:
-        self.checks.failed(node)
 
 
 def _is_steady_state(loop: Node) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple
 
 import attrs
 import torch
@@ -38,21 +38,6 @@ class Champion(NamedTuple):
 
     config: Config
     cost: Cost
-
-
-class Judge(Protocol):
-    """Raises `LaunchError` for an implementation whose results are wrong."""
-
-    @property
-    def unseen(self) -> tuple[str, ...]:
-        """The traits whose effect it cannot see."""
-
-    @property
-    def method(self) -> str:
-        """How it ranks, for the user."""
-
-    def assess(self, config: Config, best: Champion | None) -> tuple[Cost, bool]:
-        """The cost, and whether it beats the best so far."""
 
 
 def judge_for(workload: Workload, target: Target) -> Judge:
@@ -149,6 +134,11 @@ class _Estimating:
             text += f", {model['useful']:.0%} useful, limited by {model['limit']}"
             text += f", {conflict}-way bank conflicts" * (conflict > 1)
         return Cost((_slowness(kernel), report["spills"], conflict, cycles, traffic), text)
+
+
+Judge = _Timing | _Estimating
+"""`assess` gives a cost and whether it beats the best so far, or raises `LaunchError` if the results are wrong.
+`unseen` names the traits whose effect it cannot see, and `method` tells the user how it ranks."""
 
 
 def _slowness(kernel: ir.Kernel) -> int:
