@@ -94,7 +94,7 @@ def _expand(config: Config, wanted: frozenset[str], deterministic: bool, fields:
     roles, verbatim = frozenset({"query", "key", "value"}), verbatim_tensors(blueprint, request)
     inputs = bool(wanted - roles)
     # An input that a reader uses gets its gradient by way of what the reader gives.
-    gradients = wanted & roles | (roles - verbatim if inputs else frozenset())
+    gradients = wanted & roles | frozenset(request.signature.read_ahead if inputs else ())
     passes = stage.passes(request, gradients, inputs, differentiable(config).ordered)
 
     def expand_pass(work: Pass) -> PassConfig:

@@ -212,6 +212,11 @@ class Blueprint(Implementation):
         if type(self.dropout) not in (int, float) or not 0 <= self.dropout <= 1:
             raise InvalidConfig(f"dropout: expected a probability from 0 to 1; got {brief(self.dropout)}.")
 
+    def reader(self, role: str, signature: Signature) -> Reader | None:
+        """What a call's kernels apply to the "query", "key" or "value". It is None for one that is read ahead."""
+        readers = {"query": self.query_reader, "key": self.key_reader, "value": self.value_reader}
+        return None if role in signature.read_ahead else readers[role]
+
     def __getstate__(self) -> dict[str, Any]:
         return attrs.asdict(self, recurse=False)
 

@@ -180,7 +180,7 @@ def check_shared(request: Request, needed: int, streams: Sequence[Stream], buffe
 
 def verbatim_tensors(blueprint: Blueprint, request: Request) -> frozenset[str]:
     """The tensors that are read or written as they are."""
-    hooks = {"query": blueprint.query_reader, "key": blueprint.key_reader, "value": blueprint.value_reader}
+    hooks = {role: blueprint.reader(role, request.signature) for role in ("query", "key", "value")}
     hooks["output"] = blueprint.writer
     plain = (name for name, hook in hooks.items() if HookMembers.of(hook).verbatim)
     return frozenset([*(name for name in plain if not request.signature.stored(name)), *filter(request.coded, hooks)])

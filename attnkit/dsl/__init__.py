@@ -52,6 +52,7 @@ from attnkit.dsl.products import Pending, product
 from attnkit.dsl.ranges import verdict
 from attnkit.dsl.reductions import any_in_plane, reduce_max, reduce_min, reduce_sum, running_sum
 from attnkit.dsl.shared import Shared, SharedBuffer, Signal, commit_copies, wait_copies
+from attnkit.dsl.shifts import column_shifts, shift_between
 from attnkit.dsl.solving import Intervals, depends_on, intervals, loaded_types, symbol
 from attnkit.dsl.special import log1p, sigmoid, softplus
 from attnkit.dsl.tensor import Tensor, prefetch

@@ -49,10 +49,13 @@ class Tensor:
         zeroed: bool = False,
         alignment: int = 1,
         multiple: int = 1,
+        narrow: bool = False,
     ) -> Tensor:
         """A contiguous tensor that the launcher allocates. Kernels of one program that name it share it."""
         sizes = [size if isinstance(size, int) else None for size in shape]
-        tensor = cls(name, dtype, sizes, unit_stride=True, alignment=alignment, multiple=multiple, writable=True)
+        tensor = cls(
+            name, dtype, sizes, unit_stride=True, alignment=alignment, multiple=multiple, narrow=narrow, writable=True
+        )
         current().kernel.workspaces.setdefault(name, ir.Workspace(tensor._spec, tuple(map(node_of, shape)), zeroed))
         return tensor
 

@@ -50,7 +50,7 @@ def _trace_and_run(
     if launcher.executor == interpreter.executor(target):
         rows = Axis("query", [*rows.digits, register(8)])  # the interpreter's time goes by cubes, not by elements
     with captures.tracing(captured), dsl.kernel("component", target, 1) as kernel:
-        variant = Variant(blueprint, make_request(target, call.signature, None))
+        variant = Variant(blueprint, make_request(target, call.signature.in_place, None))
         result, cube = declared("result", own["result"], writable=True), dsl.cube_index()
         heads, tiles = result.size(1), dsl.ceil_div(result.size(2), rows.size)
         dsl.launch(result.size(0) * heads * tiles)

@@ -81,10 +81,18 @@ class Signature:
     dropout: bool = False
     """Whether the blueprint's dropout is applied."""
     inputs: tuple[InputSpec, ...] = ()
+    read_ahead: tuple[str, ...] = ()
+    """Those of "query", "key" and "value" that a pass of their own reads into a workspace, in the call's dtype."""
+
+    @property
+    def in_place(self) -> Signature:
+        """The same call, as that pass sees it."""
+        return attrs.evolve(self, read_ahead=()) if self.read_ahead else self
 
     def stored(self, name: str) -> Stored | None:
-        """How the tensor of this name is stored, if specially."""
-        return {"query": self.query, "key": self.key, "value": self.value, "output": self.output}.get(name)
+        """How the tensor that a kernel reads or writes under this name is stored, if specially."""
+        forms = {"query": self.query, "key": self.key, "value": self.value, "output": self.output}
+        return None if name in self.read_ahead else forms.get(name)
 
     def page_run(self, tokens: int) -> int:
         """The longest run that divides both a page and a tile of so many keys, and is a power of two."""

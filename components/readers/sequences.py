@@ -24,7 +24,7 @@ BAD_ROW = "rows: a sequence's row is not among the block table's, or with no tab
 
 def side_of(name: str) -> Side:
     """Whether a tensor has a row for each query, or for each key."""
-    return "key" if name.removesuffix("_gradient") in ("key", "value") else "query"
+    return "key" if name.removeprefix("read_").removesuffix("_gradient") in ("key", "value") else "query"
 
 
 class Bounds(NamedTuple):
@@ -43,15 +43,20 @@ class Sequences:
 
     Packed tokens past the last offset form one more sequence, which has nothing to attend to. That gives them zeros.
     `held` is the side on which a kernel works, and so on which that sequence has tokens. The `coded` tensors are
-    multiplied as they are, so 8-bit floats among them are read as such and not as bytes.
+    multiplied as they are, so 8-bit floats among them are read as such and not as bytes. `filled` is the one that the
+    kernel reads ahead, if any.
     """
 
-    def __init__(self, signature: Signature, held: Side = "query", coded: Collection[str] = ()) -> None:
+    def __init__(
+        self, signature: Signature, held: Side = "query", coded: Collection[str] = (), filled: str | None = None
+    ) -> None:
         self._signature, self._held, self._coded = signature, held, coded
         self._tensors: dict[str, dsl.Tensor] = {}
         self._recalled: tuple[Tile, Bounds] | None = None
-        query, key = self.declare("query", signature.head_dim), self.declare("key", signature.head_dim)
-        self.declare("value", signature.value_dim)
+        self._given = {side: self._of_caller(side, signature.head_dim) for side in get_args(Side)}
+        query, key = self._given.values()
+        for name, columns in ("query", signature.head_dim), ("key", signature.head_dim), ("value", signature.value_dim):
+            self.declare(name, columns, writable=name == filled)
         self.heads, self.kv_heads, self.group = query.size(1), key.size(1), dsl.scalar("group", DType.int32, low=1)
         self.batches = self._offsets("query").batches if self.packed("query") else query.size(0)
         self.longest_query, self.longest_key = query.size(2), key.size(2)
@@ -62,10 +67,22 @@ class Sequences:
             self.longest_key = dsl.where(key.size(0) > 0, key.size(2), 0)
 
     def declare(self, name: str, columns: int, *, writable: bool = False) -> dsl.Tensor:
-        """Add a tensor that is laid out as the queries or the keys are."""
-        signature, stored = self._signature, self._signature.stored(name)
+        """Add a tensor that is laid out as the queries or the keys are.
+
+        A workspace stands in for one that is read ahead, and for its gradient.
+        """
+        if name.removesuffix("_gradient") not in self._signature.read_ahead:
+            self._tensors[name] = self._of_caller(name, columns, writable)
+        elif writable:
+            self._tensors[name] = self.declare_workspace(f"read_{name}", columns)
+        else:
+            self._tensors[name] = self._of_caller(f"read_{name}", columns)
+        return self._tensors[name]
+
+    def _of_caller(self, name: str, columns: int, writable: bool = False) -> dsl.Tensor:
+        signature, stored = self._signature, self._signature.in_place.stored(name)
         dtype = signature.dtype if not stored else DType.of(stored.format) if name in self._coded else stored.dtype
-        self._tensors[name] = dsl.Tensor(
+        return dsl.Tensor(
             name,
             dtype,
             (None, None, None, stored.columns if stored else columns),
@@ -74,17 +91,19 @@ class Sequences:
             narrow=signature.narrow,
             writable=writable,
         )
-        return self._tensors[name]
 
-    def declare_workspace(self, name: str, columns: int) -> None:
-        """Add a workspace with a row for each query."""
+    def declare_workspace(self, name: str, columns: int) -> dsl.Tensor:
+        """Add a workspace with a row for each query, or for each key."""
         signature = self._signature
-        shape: list[dsl.Value] = [*self.shape("query"), columns]
-        self._tensors[name] = dsl.Tensor.workspace(name, signature.dtype, shape, alignment=signature.alignment)
+        shape: list[dsl.Value] = [*self.shape(side_of(name)), columns]
+        self._tensors[name] = dsl.Tensor.workspace(
+            name, signature.dtype, shape, alignment=signature.alignment, narrow=signature.narrow
+        )
+        return self._tensors[name]
 
     def shape(self, side: Side) -> tuple[Tile, Tile, Tile]:
         """The outer size, heads and tokens of a side's tensors."""
-        tensor = self._tensors[side]
+        tensor = self._given[side]
         return tensor.size(0), tensor.size(1), tensor.size(2)
 
     def packed(self, side: Side) -> bool:

@@ -27,7 +27,7 @@ USUAL = Proposal(components=_COMPONENTS, rows=16, columns=16, planes=4)
 
 def as_stored(request: Request, blueprint: Blueprint, role: str) -> bool:
     """Whether the queries, keys or values are multiplied as they lie in memory."""
-    signature, plain = request.signature, HookMembers.of(getattr(blueprint, f"{role}_reader")).verbatim
+    signature, plain = request.signature, HookMembers.of(blueprint.reader(role, request.signature)).verbatim
     return request.coded(role) or (plain and not signature.stored(role) and request.dtype(role) is signature.dtype)
 
 
@@ -36,9 +36,9 @@ def copies_verbatim(request: Request, blueprint: Blueprint) -> bool:
     return request.signature.aligned and all(as_stored(request, blueprint, role) for role in ("query", "key", "value"))
 
 
-def only_scales_rows(blueprint: Blueprint, role: str) -> bool:
+def only_scales_rows(request: Request, blueprint: Blueprint, role: str) -> bool:
     """Whether a reader does so little that a tile can be prefetched as it is stored, in few registers."""
-    block = HookMembers.of(getattr(blueprint, f"{role}_reader")).gain_block
+    block = HookMembers.of(blueprint.reader(role, request.signature)).gain_block
     return block is not None and block[1] is None
 
 

@@ -88,7 +88,7 @@ def _for_turns(
         yield from map(AsyncCopy, (4, 3, 2) if paired and short else (3, 2))
     # Staged tiles stay in registers throughout the vector work, where an ordered state's running sums leave no room.
     ordered = blueprint.state is not None and StateMembers.of(blueprint.state).ordered
-    light = not ordered and all(only_scales_rows(blueprint, role) for role in ("key", "value"))
+    light = not ordered and all(only_scales_rows(request, blueprint, role) for role in ("key", "value"))
     if paired and light and proposal.rows == 32:
         # A third does that for loads into registers. With 8-bit products, the turn is the shorter half.
         yield from map(RegisterStaged, (3, 2) if direct and not request.coded("key") else (2,))

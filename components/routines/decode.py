@@ -50,7 +50,7 @@ class _Decode:
         planes = 4 if signature.value_dim > 256 and signature.value_dim % 64 == 0 else 1
         # Widening takes registers, so a second tile fits only as codes, and only if a unit's share of a row is short.
         quantised, short = filter(signature.stored, ("key", "value")), row_bytes <= 16 * target.plane_size
-        light = all(short and only_scales_rows(blueprint, role) for role in quantised)
+        light = all(short and only_scales_rows(request, blueprint, role) for role in quantised)
         prefetches = copied or (target.vendor == "amd" and light)
         # One plane of 32 lanes that stages whole tiles in registers has no room for long steps, or for its queries.
         cramped = target.vendor == "amd" and target.plane_size == 32 and row_bytes > 256

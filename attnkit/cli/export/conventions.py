@@ -42,7 +42,7 @@ def _paging(signature: Signature, batch: Rule) -> tuple[dict[str, list[Rule | No
 
 def of_attention(passes: Passes, name: str) -> Conventions:
     """For the forward or the backward pass."""
-    signature, views = passes.call.signature, passes.call.views
+    signature, views = passes.call.signature.in_place, passes.call.views
     packed, heads, kv_heads = signature.queries == "packed", size("query", 1), size("key", 1)
     batch = _PACKED_SEQUENCES if packed else size("query", 0)
     rows = ["mul", ["mul", size("query", 0), heads], size("query", 2)]

@@ -51,5 +51,5 @@ def _for_few_queries(call: Call) -> Call:
     tile = 0 if tile == _TILE_ROWS[0] else tile  # as for short keys, so that decoding keeps one kernel
     mixed = signature.mixed and signature.few_queries
     return attrs.evolve(
-        call, signature=attrs.evolve(signature, few_queries=True, mixed=mixed, splits=True, group_rows=tile)
+        call, signature=attrs.evolve(signature.in_place, few_queries=True, mixed=mixed, splits=True, group_rows=tile)
     )

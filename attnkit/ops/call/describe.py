@@ -18,7 +18,7 @@ from attnkit.ops.call.cpu_fit import fitted_to
 from attnkit.ops.call.input_shapes import check_input_shapes
 from attnkit.ops.call.inputs import describe_inputs
 from attnkit.ops.call.overlap import repeats_elements
-from attnkit.ops.call.tiles import choose_tiles, filling
+from attnkit.ops.call.tiles import choose_tiles, filling, roles_read_ahead
 from attnkit.ops.call.views import View, like_queries, row_facts
 from attnkit.ops.sequences import wide_indices
 from attnkit.runtime.torch_private import is_view_of
@@ -197,7 +197,8 @@ def describe_unchecked(
         output=output,
         inputs=specs,
     )
-    return Call(signature, views, scalars, options)
+    ahead = roles_read_ahead(blueprint, signature, sizes, int(scalars["group"]), options.gradients)
+    return Call(attrs.evolve(signature, read_ahead=ahead) if ahead else signature, views, scalars, options)
 
 
 def _is_start_of(v: torch.Tensor, k: torch.Tensor) -> bool:

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import attrs
 
+from attnkit.blueprint import Blueprint
 from attnkit.ops.call.arrangement import Arrangement
 from attnkit.ops.call.call import Call
+from attnkit.traits import HookMembers, Signature
 
 _FEW = 4
 _SHORT_WALK = 2048
@@ -41,6 +43,24 @@ def choose_tiles(arrangement: Arrangement, sizes: Mapping[str, int], gradients: 
         few = queries <= _FEW * batch
         mixed = has_prefixes and 1 < batch < queries and not (few and (shared_values or keys <= _SHORT_WALK))
     return Tiles(few, mixed, splits=few or mixed or has_prefixes or (arrangement.num_splits or 0) > 1)
+
+
+def roles_read_ahead(
+    blueprint: Blueprint, signature: Signature, sizes: Mapping[str, int], group: int, gradients: bool
+) -> tuple[str, ...]:
+    """The tensors whose readers are better run once, beforehand, than by every tile that needs them."""
+    roles = ("query", "key", "value")
+    hooked = [role for role in roles if not HookMembers.of(blueprint.reader(role, signature)).verbatim]
+    if gradients:
+        return tuple(role for role in hooked if not signature.stored(role))
+    if signature.few_queries or signature.query:  # 8-bit queries ask for products of codes
+        return ()
+    converted = tuple(role for role in roles if role in hooked or signature.stored(role))
+    if signature.keys in ("paged", "cached"):  # the host cannot tell how much of a cache is in use
+        return converted if converted == ("query",) else ()
+    sequences = sizes["batch"] if signature.queries == "packed" else 1
+    reread = abs(sizes["queries"]) * group > 2 * _HALF_A_TILE * sequences
+    return converted if reread or (signature.invariant and signature.queries == "packed") else ()
 
 
 def filling(processors: int, call: Call) -> Call:

@@ -97,7 +97,7 @@ def identify_in_call(
 def _trace(blueprint: Blueprint, tensors: list[torch.Tensor], setting: Setting) -> tuple[bytes, Facts]:
     """A digest of the hooks, and the sizes that they read. Tensors that only a trace can find are added to the list."""
     signature, target, device = setting
-    request = make_request(target, signature, forced_for(blueprint, target.name).precision)
+    request = make_request(target, signature.in_place, forced_for(blueprint, target.name).precision)
     captures = Captures(device, finds_tensors=True)
     with captures.tracing(tensors), dsl.kernel("hooks", target, 1) as kernel, dsl.valid_where(lambda: False):
         results = [node_of(each) for each in _results(Variant(blueprint, request)) if each is not None]

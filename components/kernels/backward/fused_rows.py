@@ -134,13 +134,13 @@ class _Heads:
         self.delivered.store(0, head, index)
 
     def prefetch_sum(self, head: Tile, index: Tile) -> None:
-        total = rows.summed(self._variant, "query", added=True, zeroed=False)
+        total = rows.summed(self._variant, "query", zeroed=False)
         at = self._lines("query", head, index, self._variant.dtype)
         dsl.prefetch(self._variant.sequences.read(total, "query", *at))
 
     def deliver(self, head: Tile, index: Tile) -> None:
         strip = self._strip("query", head, index, 4, 8)
-        rows.deliver(strip, "query", self._fused_rows.wanted, added=True, zeroed=False)
+        rows.deliver(strip, "query", zeroed=False)
 
 
 class FusedRows:

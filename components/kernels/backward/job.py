@@ -293,7 +293,7 @@ class BackwardJob:
         head = site.h if name == "query" else site.h // self._variant.sequences.group
         outer, row = self._variant.sequences.place(side_of(name), site.b, token)
         padding = self._config.streamed_gradients[name].padding
-        total = Total(summed(self._variant, name, added=True, zeroed=self._fused_rows is None, padding=padding))
+        total = Total(summed(self._variant, name, zeroed=self._fused_rows is None, padding=padding))
         at = outer, head, row, dsl.iota(width)
         if self._trace.alone:
             total.add_alone(value, at, (2, 3))
@@ -334,11 +334,8 @@ class BackwardJob:
     def _store(self, name: str, tile: Tile, tokens: Axis, columns: Axis) -> None:
         variant, token = self._variant, self._walk.top + dsl.iota(tokens)
         at, own = (self._site.b, self._head, token, dsl.iota(columns)), token < self._walk.bottom
-        if variant.verbatim(name):
-            variant.sequences.declare(f"{name}_gradient", variant.columns(name), writable=True)
-            variant.sequences.store(f"{name}_gradient", tile, *at, where=own)
-        else:
-            variant.sequences.write(summed(variant, name, added=False), side_of(name), tile, *at, where=own)
+        variant.sequences.declare(f"{name}_gradient", variant.columns(name), writable=True)
+        variant.sequences.store(f"{name}_gradient", tile, *at, where=own)
 
 
 def _through_scores(scores: Scores, products: Tile, gradient: Tile, modified: bool, lift: dsl.Value) -> Tile:

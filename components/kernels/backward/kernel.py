@@ -16,6 +16,7 @@ from attnkit.components.kernels.common.blocks import Blocks
 from attnkit.components.kernels.common.passes import KernelPass, Product, Role
 from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.kernels.masks.table import table_kernels
+from attnkit.components.kernels.prepare.readers import reader_gradient_kernel, reader_kernels
 from attnkit.traits import BatchMembers, GradientConfig, Job
 
 _GRADIENT_PRODUCTS = {
@@ -35,7 +36,8 @@ def backward_passes(
     """Passes for the gradients of the `wanted` tensors. `expand` lays them out for a number of row fields."""
     request = attrs.evolve(config.request, deterministic=deterministic)
     prepare, fields = prepare_kernel(config, request, saved, wanted, measured=False)
-    passes, delivered, tables = list[KernelPass](), [], set[Blocks]()
+    passes = [KernelPass(Role.PREPARE, kernel) for kernel in reader_kernels(config.blueprint, request)]
+    delivered, tables = [], set[Blocks]()
     for index, each in enumerate(expand(len(fields))):
         stage = each.stage_config
         blocks = Blocks(stage.held.size, stage.streamed.size, stage.work.keys_held)
@@ -55,9 +57,10 @@ def backward_passes(
             added = role in stage.work.added
             if added and fused_rows:
                 delivered.append(fused_rows.last_kernel())
-            elif added or f"summed_{role}" in kernel.tensors:
-                padding = stage.streamed_gradients[role].padding if added else (0, 0)
-                delivered.append(deliver_kernel(config, request, role, added, wanted, padding))
+            elif added:
+                delivered.append(deliver_kernel(config, request, role, stage.streamed_gradients[role].padding))
+            if role in request.signature.read_ahead:
+                delivered.append(reader_gradient_kernel(config.blueprint, request, role, wanted))
     return [KernelPass(Role.PREPARE, prepare), *passes, *(KernelPass(Role.FINISH, each) for each in delivered)]
 
 

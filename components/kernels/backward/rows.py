@@ -176,61 +176,42 @@ def prepare(
     return list(fields)
 
 
-def summed(
-    variant: Variant, role: str, added: bool, zeroed: bool = True, padding: tuple[int, int] = (0, 0)
-) -> dsl.Tensor:
-    """The workspace of a gradient that is not stored straight from registers.
+def summed(variant: Variant, role: str, zeroed: bool = True, padding: tuple[int, int] = (0, 0)) -> dsl.Tensor:
+    """The workspace of a gradient that cubes add to.
 
-    One that cubes add to must start as zeros: by the launcher if `zeroed`, or else by `clear_sum`.
-    `padding` is as in `StreamedGradient`.
+    It must start as zeros: by the launcher if `zeroed`, or else by `clear_sum`. `padding` is as in `StreamedGradient`.
     """
     request, (outer, heads, tokens) = variant.request, variant.sequences.shape(side_of(role))
     shape: list[dsl.Value] = [outer, heads, tokens + padding[0], padding[1] or -(-variant.columns(role) // 4) * 4]
-    if added and request.deterministic:
+    if request.deterministic:
         return dsl.Tensor.workspace(f"summed_{role}", DType.int64, [*shape, BINS], zeroed=True)
     return dsl.Tensor.workspace(
-        f"summed_{role}", variant.dtype, shape, zeroed=added and zeroed, alignment=16 // variant.dtype.bytes
+        f"summed_{role}", variant.dtype, shape, zeroed=zeroed, alignment=16 // variant.dtype.bytes
     )
 
 
 def clear_sum(strip: Strip) -> None:
     """Zero these rows of dQ's workspace."""
     variant = strip.variant
-    variant.sequences.write(summed(variant, "query", added=True, zeroed=False), "query", 0, *strip.at)
+    variant.sequences.write(summed(variant, "query", zeroed=False), "query", 0, *strip.at)
 
 
-def deliver_kernel(
-    config: Config, request: Request, role: str, added: bool, wanted: Collection[str], padding: tuple[int, int]
-) -> dsl.Kernel:
+def deliver_kernel(config: Config, request: Request, role: str, padding: tuple[int, int]) -> dsl.Kernel:
     """The kernel that delivers every row of a gradient."""
     kernels: list[dsl.Kernel] = []
     with _strips(f"deliver_{role}", config, request, role, kernels) as strip:
-        deliver(strip, role, wanted, added, padding=padding)
+        deliver(strip, role, padding=padding)
     return kernels[0]
 
 
-def deliver(
-    strip: Strip,
-    role: str,
-    wanted: Collection[str],
-    added: bool,
-    zeroed: bool = True,
-    padding: tuple[int, int] = (0, 0),
-) -> None:
-    """Take a gradient from its workspace to the caller, back through the reader if there is one."""
+def deliver(strip: Strip, role: str, zeroed: bool = True, padding: tuple[int, int] = (0, 0)) -> None:
+    """Scale and round a gradient, from its workspace."""
     variant, (b, h, token, column) = strip.variant, strip.at
     outer, row = variant.sequences.place(side_of(role), b, token)
-    total = Total(summed(variant, role, added, zeroed, padding))
+    total = Total(summed(variant, role, zeroed, padding))
     gradient = total.read((outer, h, row, column), variant.dtype, bounded=(2, 3))
-    if added and role != "value":
+    if role != "value":
         scale = deferred_scale(variant)
         gradient = gradient * (variant.unit(strip.site) if scale is None else scale)
-    if variant.verbatim(role):
-        variant.sequences.declare(f"{role}_gradient", variant.columns(role), writable=True)
-        variant.sequences.store(f"{role}_gradient", gradient, *strip.at)
-    else:
-        site = strip.site if role == "query" else strip.site.at(h=strip.site.h * variant.sequences.group)
-        tile = variant.read(role, site, strip.first, strip.tokens, strip.columns)
-        # Padding, and keys before every window, have no gradient, and the reader's slopes may be NaN there.
-        counted = (token < strip.length) & (column < variant.columns(role)) & (gradient != 0)
-        scatter(Pullback([tile], [gradient]), wanted, variant.request, lambda g: dsl.where(counted, g, 0))
+    variant.sequences.declare(f"{role}_gradient", variant.columns(role), writable=True)
+    variant.sequences.store(f"{role}_gradient", gradient, *strip.at)

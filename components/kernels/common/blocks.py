@@ -21,10 +21,15 @@ ROW_ALIGNMENT = 8
 
 def keys_before_windows(variant: Variant, site: Site) -> Tile:
     """How many keys of a sequence lie before every query's window. They may hold NaN."""
+    return keys_in_windows(variant, site)[0]
+
+
+def keys_in_windows(variant: Variant, site: Site) -> tuple[Tile, Tile]:
+    """The range of a sequence's keys outside which no query of any head sees one."""
     q_idx, kv_idx = dsl.symbol("query"), dsl.symbol("key")
     with dsl.postponed():
         visible = variant.mask(site.at(h=dsl.symbol("head"), q_idx=q_idx, kv_idx=kv_idx))
-    return dsl.intervals(visible, kv_idx, site.kv_len, q_idx, (0, site.q_len - 1)).may[0]
+    return dsl.intervals(visible, kv_idx, site.kv_len, q_idx, (0, site.q_len - 1)).may
 
 
 @attrs.frozen

@@ -52,7 +52,7 @@ class Variant:
         self.scale = dsl.scalar("scale", self.dtype, **bounds)
         self._inputs = _Inputs(request)
         self.readers = {
-            role: HookMembers.of(getattr(blueprint, f"{role}_reader")) for role in ("query", "key", "value")
+            role: HookMembers.of(blueprint.reader(role, request.signature)) for role in ("query", "key", "value")
         }
         self.has_writer = not HookMembers.of(blueprint.writer).verbatim
         self.dropout = blueprint.dropout if request.signature.dropout else 0.0
@@ -136,7 +136,7 @@ class Variant:
         return (site.h, site.q_len) if role == "query" else (site.h // self.sequences.group, site.kv_len)
 
     def _scales(self, role: str, site: Site, token: Tile | None, column: Tile | None) -> dsl.Value:
-        reader, zero = getattr(self.blueprint, f"{role}_reader") or DirectReader(), dsl.full(0, DType.int32)
+        reader, zero = self.blueprint.reader(role, self.request.signature) or DirectReader(), dsl.full(0, DType.int32)
         (h, length), (tokens, columns) = self._head(role, site), self.readers[role].gain_block or (1, 1)
         # A tile that lies within one block then has a scalar for its scale.
         token = zero if tokens is None or token is None else dsl.divide(token, tokens)[0] * tokens
@@ -150,7 +150,7 @@ class Variant:
         return scales if dsl.known(scales) == 1 else dsl.where(inside, scales, 0)
 
     def _read(self, role: str, site: Site, token: Tile, column: Tile) -> tuple[Tile, dsl.Value]:
-        reader = getattr(self.blueprint, f"{role}_reader") or DirectReader()
+        reader = self.blueprint.reader(role, self.request.signature) or DirectReader()
         stored, verbatim = self.request.signature.stored(role), self.verbatim(role)
         h, length = self._head(role, site)
 

@@ -20,6 +20,7 @@ from attnkit.components.kernels.forward.shapes import Shape, tile_shapes
 from attnkit.components.kernels.forward.splits import Partials, merge_kernels
 from attnkit.components.kernels.masks.table import table_kernels
 from attnkit.components.kernels.masks.walk import Walk
+from attnkit.components.kernels.prepare.readers import reader_kernels
 from attnkit.components.state.sums import settled_part
 from attnkit.components.state.weight_range import within_range
 from attnkit.dsl import Tile
@@ -35,6 +36,7 @@ def forward_passes(config: Config, beside: Config | None = None) -> list[KernelP
     attending = list(map(_attend, shapes))
     tables = [table_kernels(config.blueprint, each.config.request, each.blocks) for each in shapes]
     return [
+        *(KernelPass(Role.PREPARE, kernel) for kernel in reader_kernels(config.blueprint, config.request)),
         *(KernelPass(Role.PLAN, kernel) for kernels in (*tables, plan_kernels(shapes)) for kernel in kernels),
         *attending,
         *(KernelPass(Role.FINISH, kernel) for kernel in merge_kernels(shapes)),
