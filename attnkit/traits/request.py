@@ -62,6 +62,8 @@ class Signature:
     """With few queries on the CPU, the rows of a tile that a group's heads can fill: 6 to 64, or 0 if fewer."""
     whole_heads: bool = False
     """In training on the CPU, whether the batch's heads of keys divide well among the threads."""
+    few_key_tiles: bool = False
+    """In training on a GPU, whether tiles of keys are so few and so long that several cubes should share each."""
     queries: Literal["dense", "packed"] = "dense"
     keys: Literal["dense", "packed", "paged", "cached"] = "dense"
     """A cache with no page table is "cached"."""

@@ -18,7 +18,7 @@ from attnkit.ops.call.cpu_fit import fitted_to
 from attnkit.ops.call.input_shapes import check_input_shapes
 from attnkit.ops.call.inputs import describe_inputs
 from attnkit.ops.call.overlap import repeats_elements
-from attnkit.ops.call.tiles import choose_tiles, filling, roles_read_ahead
+from attnkit.ops.call.tiles import choose_tiles, filling, filling_backward, roles_read_ahead
 from attnkit.ops.call.views import View, like_queries, row_facts
 from attnkit.ops.sequences import wide_indices
 from attnkit.runtime.torch_private import is_view_of
@@ -127,7 +127,11 @@ def describe_call(
     """Check a call whose tensors have contiguous rows, and fit it to a target. Every way into attention starts here."""
     call = describe_unchecked(blueprint, q, k, v, inputs, scale, options, arrangement)
     check_input_shapes(blueprint, call, unknown=unknown)
-    return call if target is None else fitted_to(target, processors, filling(processors, call))
+    if target is None:
+        return call
+    if options.gradients and target.vendor != "cpu":
+        return filling_backward(processors, call, even=blueprint.mask is None)
+    return fitted_to(target, processors, filling(processors, call))
 
 
 def describe_unchecked(

@@ -3,6 +3,7 @@
 Any choice gives the right result for any lengths, so a graph may be replayed with others.
 """
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ _SHORT_WALK = 2048
 """Keys. Against no more, a further kernel takes about as long to launch as it could save."""
 _HALF_A_TILE = 64
 _NOMINAL_PROCESSORS = 128
+_LONG_JOB, _VERY_LONG_JOB = 1024, 8192
+"""Rows of queries that one tile of keys meets."""
 
 
 class Tiles(NamedTuple):
@@ -74,3 +77,19 @@ def filling(processors: int, call: Call) -> Call:
     if not short and batch * heads * max(queries, 2 * _HALF_A_TILE) > processors * _HALF_A_TILE:
         return call
     return attrs.evolve(call, signature=attrs.evolve(signature, splits=True))
+
+
+def filling_backward(processors: int, call: Call, even: bool) -> Call:
+    """The same call, with splits in its backward pass if a job for each tile of keys would leave many cubes idle.
+
+    `even` says that no mask makes some jobs longer than others.
+    """
+    signature, (outer, heads, keys, _) = call.signature, call.views["key"].shape
+    if signature.invariant or call.scalars["num_splits"]:  # then the batch must not choose
+        return call
+    rounds = outer * heads * -(-keys // (2 * _HALF_A_TILE)) / processors
+    rows = call.views["query"].shape[2] * call.scalars["group"]
+    uneven = not even or signature.keys != "dense" or rounds < 0.8 * math.ceil(rounds)
+    if (rounds <= 0.5 and rows >= _LONG_JOB) or (rounds <= 1.5 and rows >= _VERY_LONG_JOB and uneven):
+        return attrs.evolve(call, signature=attrs.evolve(signature, few_key_tiles=True))
+    return call

@@ -43,6 +43,7 @@ class FusedRowsConfig:
         stage = each.stage_config
         return (
             GradientMembers.of(each.implementation.stage).chores
+            and not stage.request.signature.few_key_tiles  # no head's jobs would start after another's
             and Feature.ORDERED_CUBES in stage.request.target.features
             and BatchMembers.of(each.batch).starts_in_order
             and each.schedule_config.runs_side_tasks

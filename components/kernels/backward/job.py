@@ -5,6 +5,7 @@ S = Q·Kᵀ     dP = dO·Vᵀ     P, dS from the state     dV = Pᵀ·dO     dK 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -13,6 +14,7 @@ import attrs
 from attnkit import dsl
 from attnkit.components.kernels.backward.fused_rows import FusedRows
 from attnkit.components.kernels.backward.rows import deferred_scale, field_place, measured_delta, row_fields, summed
+from attnkit.components.kernels.backward.splits import Split
 from attnkit.components.kernels.backward.sums import GradientSums
 from attnkit.components.kernels.backward.trace import PassTrace
 from attnkit.components.kernels.common.totals import Total, scatter
@@ -67,13 +69,13 @@ class _Weighed:
 class BackwardJob:
     """One held tile, against every streamed tile that it meets; held keys meet each query head of their group."""
 
-    def __init__(self, trace: PassTrace, work: Work) -> None:
+    def __init__(self, trace: PassTrace, work: Work, split: Split | None) -> None:
         self._trace, self._variant, self._config, self._head = trace, trace.variant, trace.config, work.h
         self._work, sequences = trace.config.work, trace.variant.sequences
         heads = sequences.group if self._work.keys_held else 1
         self._site, tile = trace.blocks.place(self._variant, by_length(self._variant, trace.blocks, work))
         self._walk = Walk(self._variant, self._site, trace.blocks, tile)
-        self.steps = self._walk.steps * heads
+        self._split, self.steps = split, split.steps if split else self._walk.steps * heads
         order = -1 if self._work.keys_held else 1
         self._held, self._streamed = (("query", "gradient"), ("key", "value"))[::order]
         self._queries, self._keys = (trace.config.held, trace.config.streamed)[::order]
@@ -87,6 +89,7 @@ class BackwardJob:
         """A step's query head, and its step of the walk."""
         if not self._work.keys_held:
             return self._site, step
+        step = step + self._split.first if self._split else step
         return self._site.at(h=self._site.h + step // self._walk.steps), step % self._walk.steps
 
     def _advance(self, step: Step) -> tuple[Site, Tile]:
@@ -146,7 +149,9 @@ class BackwardJob:
                 self._registers[f"{PARTNERS[name]}_across"] = across
         self._sums = GradientSums(config, trace.state)
         self._tokens = self._walk.top + dsl.iota(config.held)
-        self._counters = [Variable.of(name, 0) for name in ("member", "index")]
+        first, each = self._split.first if self._split else dsl.as_tile(0), dsl.maximum(self._walk.steps, 1)
+        starts = {"member": first // each, "index": first % each} if self._split else {"member": first, "index": first}
+        self._counters = [Variable.of(name, start) for name, start in starts.items()]
         self._fields = {}
         if not work.keys_held:
             outer, row = field_place(self._variant, site.b, self._tokens)
@@ -314,12 +319,16 @@ class BackwardJob:
             self._variant.sequences.write(measured_delta(self._variant), "query", delta, *at)
         for name in self._sums.accumulators:
             tile = self._sums.total(name) * (1 if name == "value" else self._deferred)
-            store = functools.partial(self._store, name)
-            if name in self._config.exits:
-                stream = self._config.exits[name]
-                store_coalesced(self._trace.exits[stream], tile, store)
-            else:
-                store(tile, *tile.axes)
+            if split := self._split:
+                with dsl.when(split.count > 1):
+                    outer, row = self._variant.sequences.place("key", self._site.b, self._tokens)
+                    split.store(name, tile, outer, self._head, row, self._tokens < self._walk.bottom)
+            with dsl.when(split.count == 1) if split else contextlib.nullcontext():
+                store = functools.partial(self._store, name)
+                if name in self._config.exits:
+                    store_coalesced(self._trace.exits[self._config.exits[name]], tile, store)
+                else:
+                    store(tile, *tile.axes)
         if self._fused_rows:
             self._fused_rows.deliver()
 

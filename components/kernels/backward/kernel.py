@@ -11,6 +11,7 @@ from attnkit.blueprint import Config, PassConfig
 from attnkit.components.kernels.backward.fused_rows import FusedRowsConfig
 from attnkit.components.kernels.backward.job import BackwardJob
 from attnkit.components.kernels.backward.rows import deliver_kernel, prepare_kernel
+from attnkit.components.kernels.backward.splits import KeySplits, merge_kernel
 from attnkit.components.kernels.backward.trace import PassTrace
 from attnkit.components.kernels.common.blocks import Blocks
 from attnkit.components.kernels.common.passes import KernelPass, Product, Role
@@ -53,6 +54,8 @@ def backward_passes(
         if stage.work.delta_pass and not config.foreseen:  # rows are prepared twice, and inputs must be credited once
             prepare = prepare_kernel(config, request, saved, (), measured=False)[0]
             passes.append(KernelPass(Role.PREPARE, prepare_kernel(config, request, saved, wanted, measured=True)[0]))
+        if KeySplits.suits(stage):
+            delivered.append(merge_kernel(config, stage, blocks))
         for role in sorted(stage.work.kept | stage.work.added):
             added = role in stage.work.added
             if added and fused_rows:
@@ -107,12 +110,14 @@ def _pass_kernel(
             fused_rows,
             alone=owns_heads and work.keys_held and not request.deterministic,  # an exact total is kept in bins
         )
-        extent = blocks.extent(variant)
+        splits = KeySplits(variant, blocks, stage) if KeySplits.suits(stage) else None
+        extent = splits.extent if splits else blocks.extent(variant)
         dsl.launch(each.batch.cubes(extent, launch.resident_cubes))
 
         def jobs() -> Iterator[Job]:
             for piece in each.batch.work(extent):
-                yield BackwardJob(trace, piece)
+                for own, split in splits.of(piece) if splits else [(piece, None)]:
+                    yield BackwardJob(trace, own, split)
 
         each.schedule.run(request, each.memory, stage.streams, stage.planes, jobs)
     return kernel
