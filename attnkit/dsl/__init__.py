@@ -22,6 +22,7 @@ from attnkit.dsl.counters import Counters, Queue
 from attnkit.dsl.derivatives import loads_behind, vjp
 from attnkit.dsl.functions import (
     Value,
+    aligned_parts,
     bitcast,
     ceil_div,
     cos,

@@ -56,6 +56,15 @@ def ceil_div(a: Value, b: Value) -> Tile:
     return apply("add", a, b - 1) // b
 
 
+def aligned_parts(x: Tile, size: int) -> tuple[Tile, Tile]:
+    """A run of coordinates as its start and its `iota`, if a power of two surely divides the start; or else 0 and x."""
+    node = x._node
+    is_run = node.op == "add" and node.args[0].op == "iota" and not node.args[1].axes
+    if is_run and power_of_two_dividing(node.args[1]) % size == 0:
+        return Tile(node.args[1]), Tile(node.args[0])
+    return full(0, x.dtype), x
+
+
 def divide(x: Tile, size: int) -> tuple[Tile, Tile]:
     """`x // size` and `x % size`, written so that an aligned run of coordinates visibly has one quotient."""
     node = x._node

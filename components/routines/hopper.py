@@ -56,7 +56,8 @@ class _Hopper:
         if produced:
             take_turns = short or (middling and not gathered) or request.coded("key")
             schedule = ProducerConsumer(take_turns=take_turns, overlap=not apart)
-        planes = 4 if signature.few_queries else 12 if short and produced and not signature.page_size else 8
+        third = short and produced and not signature.page_size and not signature.dropout  # which needs its registers
+        planes = 4 if signature.few_queries else 12 if third else 8
         most = 128 if head <= 128 and produced else 96 if head <= 192 and produced else 80 if produced else 64
         if request.coded("key") and head > 192 and not produced:  # shared memory has more room than the registers
             most = 32

@@ -100,7 +100,9 @@ class Variant:
         """Apply dropout to weights, or to their gradient."""
         if not self.dropout:
             return tile
-        return dsl.where(kept(site, self.dropout), tile * (boost(self.dropout) if boosted else 1), 0)
+        if not boosted:
+            return dsl.where(kept(site, self.dropout), tile, 0)
+        return tile * dsl.where(kept(site, self.dropout), dsl.full(boost(self.dropout), tile.dtype), 0)
 
     def verbatim(self, role: str) -> bool:
         """Whether queries, keys or values are used as they are stored."""
