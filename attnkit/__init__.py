@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from attnkit.ops.plan.mask_tables import reuse_block_tables
     from attnkit.ops.problem import Problem
     from attnkit.ops.ring.group import Ring
-    from attnkit.ops.sequences import Packed, Paged, Slots
+    from attnkit.ops.sequences import Packed, Paged, Selected, Slots
     from attnkit.ops.serving.append import append_kv
     from attnkit.ops.serving.merge import merge
     from attnkit.ops.serving.prepare import prepare_serving
@@ -38,6 +38,7 @@ __all__ = [
     "Paged",
     "Problem",
     "Ring",
+    "Selected",
     "Slots",
     "TraceError",
     "Unavailable",
@@ -58,6 +59,7 @@ _HOMES = {
     "Paged": "ops.sequences",
     "Problem": "ops.problem",
     "Ring": "ops.ring.group",
+    "Selected": "ops.sequences",
     "Slots": "ops.sequences",
     "append_kv": "ops.serving.append",
     "attention": "ops.attention",

@@ -17,7 +17,7 @@ from attnkit.blueprint.expansion import check_shared, first_valid, make_request,
 from attnkit.blueprint.routine import Proposal, routines
 from attnkit.traits import DifferentiableState, GradientAttention, Partitioner, PartitionerMembers, Pass, Request, Sizes
 
-_FORWARD_ONLY: dict[str, Any] = dict.fromkeys(("few_queries", "mixed", "splits", "shared_values"), False)
+_FORWARD_ONLY: dict[str, Any] = dict.fromkeys(("mixed", "splits", "shared_values"), False)
 
 
 @runtime_checkable
@@ -33,13 +33,9 @@ class BackwardRoutine(Protocol):
 def differentiable(config: Config) -> DifferentiableState:
     """The state, if the call can be trained."""
     signature = config.request.signature
-    if (
-        signature.keys in ("paged", "cached")
-        or signature.selected
-        or any(map(signature.stored, ("query", "key", "value", "output")))
-    ):
+    if signature.keys in ("paged", "cached") or any(map(signature.stored, ("query", "key", "value", "output"))):
         raise Unavailable(
-            "a gradient is required, but caches, quantised tensors and `selected` are for inference. "
+            "a gradient is required, but caches and quantised tensors are for inference. "
             "Train on dense or packed tensors, or call under torch.no_grad()."
         )
     if not isinstance(config.state, DifferentiableState):
@@ -78,7 +74,8 @@ def _inherited(ahead: Implementation) -> Implementation:
 
 def _expand(config: Config, wanted: frozenset[str], deterministic: bool, fields: int) -> list[PassConfig]:
     blueprint, request = config.blueprint, attrs.evolve(config.request, deterministic=deterministic)
-    request = attrs.evolve(request, signature=attrs.evolve(request.signature, **_FORWARD_ONLY))
+    signature = attrs.evolve(request.signature, **_FORWARD_ONLY, few_queries=request.signature.selected)
+    request = attrs.evolve(request, signature=signature)
     ahead = forced_for(blueprint, request.target.name)
     forced = overlay(ahead.backward or Implementation(), _inherited(ahead))
     if forced.precision is not None:
@@ -102,7 +99,7 @@ def _expand(config: Config, wanted: frozenset[str], deterministic: bool, fields:
             last = expand_pass(passes[-1]).implementation
             return _expand_pass(request, work, last, verbatim, fields, next(iter(propose(passes[-1]))))
         proposals, build = list(propose(work)), functools.partial(_expand_pass, request, work, forced, verbatim, fields)
-        usual, blocks = first_valid(proposals, build), mask_blocks(blueprint)
+        usual, blocks = first_valid(proposals, build), [] if signature.selected else mask_blocks(blueprint)
         tile = usual.stage_config.held.size, usual.stage_config.streamed.size
         smaller = fitted(proposals, tile, [(keys, queries) for queries, keys in blocks] if work.keys_held else blocks)
         return first_valid([*smaller, *proposals], build) if smaller else usual

@@ -23,7 +23,7 @@ from attnkit.ops.plan.hook_trace import Setting, identify
 from attnkit.ops.plan.program import Program, TracedProblem
 from attnkit.ops.plan.specialised import specialise
 from attnkit.ops.problem import Problem, call_of, wanted_gradients
-from attnkit.ops.sequences import Packed, Paged
+from attnkit.ops.sequences import Packed, Paged, Selected
 from attnkit.runtime.torch_private import break_graph, children_of, in_export, outside_graphs
 from attnkit.targets import Target, get_target
 
@@ -120,7 +120,7 @@ class Attention(torch.nn.Module):
         scale: float | None = None,
         return_lse: bool = False,
         sequences: Packed | Paged | None = None,
-        selected: torch.Tensor | None = None,
+        selected: Selected | torch.Tensor | None = None,
         num_splits: int | None = None,
         batch_invariant: bool = False,
         out: torch.Tensor | None = None,
@@ -131,8 +131,8 @@ class Attention(torch.nn.Module):
 
         Returns the output, or with `return_lse` also the natural log of each row's sum, shaped as the output's rows.
 
-        `sequences` describes packed or paged tensors. `selected` lists the only keys that each query sees, with -1
-        for unused places. `num_splits` forces how many cubes share a row's keys; `batch_invariant` gives a sequence
+        `sequences` describes packed or paged tensors. `selected` lists the only keys, or blocks of them,
+        that each query sees. `num_splits` forces how many cubes share a row's keys; `batch_invariant` gives a sequence
         the same bits in any batch. `out` receives the output, divided by `out_scale` if it is an 8-bit float.
         `workspace` is scratch memory to use in place of a fresh allocation.
         """

@@ -110,6 +110,22 @@ class Slots:
         _check_layout(self.layout)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Selected:
+    """The only blocks of keys that each query sees. Block j has keys j * block to (j + 1) * block - 1 of its sequence.
+
+    `blocks` is [batch, groups, queries, places], or for packed queries [total, groups, places], with -1 in unused
+    places. The groups divide the query heads evenly among them. Order and repeats do not matter.
+    """
+
+    blocks: torch.Tensor
+    block: int = dataclasses.field(default=1, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if type(self.block) is not int or self.block < 1:
+            raise InvalidInput(f"Selected: block must be a whole number of keys, 1 or more; got {self.block!r}.")
+
+
 def check_slots(slots: torch.Tensor, count: int) -> None:
     """Refuse a slot that is neither -1 nor among the cache's `count`."""
     for index, slot in enumerate(slots.tolist()):
@@ -137,20 +153,26 @@ def check_pages(paged: Paged, lengths: torch.Tensor, pages: int, page_size: int)
             raise InvalidInput(f"block_table[{row}, {index}] is {table[b, index].item()}; the cache has {pages} pages.")
 
 
-def check_selected(selected: torch.Tensor, sequences: Packed | Paged | None, keys: int) -> None:
-    """Refuse a place of [outer, queries, places] that holds neither -1 nor a key of its query's sequence."""
-    packed = sequences is not None and sequences.cu_seqlens_q is not None
+def check_selected(selected: torch.Tensor, block: int, sequences: Packed | Paged | None, keys: int) -> None:
+    """Refuse a place of [outer, groups, queries, places] that holds neither -1 nor a block of its query's sequence.
+
+    `block` is zero for lists of keys that were given with no dimension of groups.
+    """
+    packed, shape = sequences is not None and sequences.cu_seqlens_q is not None, list(selected.shape)
     if sequences is None:
         lengths = selected.new_full((len(selected),), keys)
     else:
         lengths = sequences.cu_seqlens_k.diff() if isinstance(sequences, Packed) else sequences.kv_lens
     if sequences is not None and sequences.cu_seqlens_q is not None:
         lengths = lengths.repeat_interleave(sequences.cu_seqlens_q.diff())
-        selected = selected[0, : len(lengths), None]
+        selected, shape = selected.transpose(0, 2)[: len(lengths)], [shape[2], shape[1], shape[3]]
     if len(selected) != len(lengths) or selected.device != lengths.device:  # `describe_call` says what is wrong
         return
-    for row, query, place in ((selected < -1) | (selected >= lengths[:, None, None])).nonzero()[:1].tolist():
+    counts = -(-lengths // max(block, 1))
+    for at in ((selected < -1) | (selected >= counts[:, None, None, None])).nonzero()[:1].tolist():
+        given = [index for dim, index in enumerate(at) if (block or dim != 1) and not (packed and dim == 2)]
+        in_blocks = f", in {counts[at[0]].item()} blocks of {block}, and the lists' shape is {shape}" if block else ""
         raise InvalidInput(
-            f"selected{[row, place] if packed else [row, query, place]} is {selected[row, query, place].item()}, but "
-            f"its sequence has {lengths[row].item()} keys. Indices count within the sequence; -1 marks an unused place."
+            f"selected{given} is {selected[tuple(at)].item()}, but its sequence has {lengths[at[0]].item()} keys"
+            f"{in_blocks}. Indices count within the sequence; -1 marks an unused place."
         )

@@ -22,6 +22,7 @@ from attnkit.ops.modes import override
 from attnkit.ops.plan.autograd import differentiable_call
 from attnkit.ops.plan.forward import Arguments, ForwardPlan, layout_of
 from attnkit.ops.recent import Recent
+from attnkit.ops.sequences import Selected
 from attnkit.runtime.torch_private import guard_of, is_plain_mode
 
 
@@ -72,6 +73,7 @@ def arrival(
             guarded = given + [each for each in (out, workspace) if each is not None]
             kinds += (
                 *indices,
+                isinstance(selected, Selected) and selected.block,
                 type(num_splits),
                 num_splits,
                 batch_invariant,

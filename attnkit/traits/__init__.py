@@ -30,7 +30,7 @@ from attnkit.traits.hooks import Mask, MaskFunction, Reader, Score, Site, Writer
 from attnkit.traits.inputs import AtLeast, CallSizes, Input, OneOr, Shapes, Size
 from attnkit.traits.messages import brief
 from attnkit.traits.pipeline import Buffers, Job, Phase, Read, Schedule, ScheduleConfig, StageMemory, Step, Stream
-from attnkit.traits.request import GemmSignature, InputSpec, Request, Signature, Stored
+from attnkit.traits.request import GemmSignature, InputSpec, Request, Selection, Signature, Stored
 from attnkit.traits.stage import Shortcut, StageAttention, StageConfig, StageWork
 from attnkit.traits.state import Fields, Observation, Rows, RunningState, Scores, Summary
 from attnkit.traits.tile import PartitionConfig, Partitioner, TileAttention, TileConfig
@@ -78,6 +78,7 @@ __all__ = [
     "ScheduleMembers",
     "Score",
     "Scores",
+    "Selection",
     "Shapes",
     "Shortcut",
     "Signature",

@@ -35,6 +35,18 @@ class Stored:
         return DType.int8 if self.format.startswith("float8") else DType.of(self.format)
 
 
+@attrs.frozen
+class Selection:
+    """What the lists of a call with `selected` keys are like."""
+
+    block: int = 1
+    """The keys for which one entry stands."""
+    heads: int = 1
+    """How many neighbouring query heads have both their lists and their keys in common."""
+    as_sets: bool = False
+    """Whether a repeated entry counts once. Kernels are then given each list in rising order, without repeats."""
+
+
 @attrs.frozen(kw_only=True, cache_hash=True)
 class Signature:
     """All that a kernel knows of a call. Lengths and counts are not here, so new ones need no new kernel."""
@@ -74,6 +86,7 @@ class Signature:
     """The names of the offsets, lengths and tables that are int64."""
     selected: bool = False
     """Whether each query has a list of the keys that it sees."""
+    selection: Selection = Selection()
     shared_values: bool = False
     """Whether the values are the first columns of the keys."""
     query: Stored | None = None

@@ -51,6 +51,11 @@ class _Cpu:
     ) -> Iterator[Proposal]:
         plain = attrs.evolve(request, signature=attrs.evolve(request.signature, few_queries=False))
         signature = request.signature
+        if signature.selected and not (work and work.keys_held):  # rows are one query's heads, as they were
+            plain = request
+        elif signature.selected:
+            rows = next(size for size in (16, 32, 64) if size >= min(signature.selection.block, 64))
+            plain = attrs.evolve(plain, signature=attrs.evolve(plain.signature, group_rows=rows))
         # dQ's product has its lanes along the head, and wastes more than it saves unless that fills half of them.
         fused = signature.whole_heads and signature.head_dim % (request.target.plane_size // 2) == 0
         batch = Grid(whole_heads=fused and work is not None and "query" in work.added)

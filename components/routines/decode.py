@@ -1,17 +1,28 @@
 """Few queries against many keys. Memory sets the pace, so cubes are small, and many are in flight."""
 
+import itertools
 from collections.abc import Iterator
 
+import attrs
+
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
-from attnkit.components.routines._common import USUAL, copies_verbatim, matrix_instruction, only_scales_rows
+from attnkit.components.routines._common import (
+    USUAL,
+    copies_verbatim,
+    matrix_instruction,
+    narrowest_backward,
+    only_scales_rows,
+    widest_head,
+)
 from attnkit.components.schedule.prefetch import Prefetch
 from attnkit.components.schedule.sequential import Sequential
 from attnkit.components.stage.async_copy import AsyncCopy
+from attnkit.components.stage.gradient import GradientStage
 from attnkit.components.stage.latent import LatentStage
 from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.tile.matrix import MatrixTile
 from attnkit.targets import MatrixInstruction
-from attnkit.traits import Request, ScheduleMembers
+from attnkit.traits import Pass, Request, ScheduleMembers, StageMemory
 
 
 def _instructions(request: Request) -> list[MatrixInstruction]:
@@ -69,6 +80,25 @@ class _Decode:
             for instruction in _instructions(request):
                 if instruction.shape[2] <= columns:
                     yield proposal.replace(tile=MatrixTile(instruction.name))
+
+    def propose_backward(
+        self, request: Request, forced: Implementation, blueprint: Blueprint, work: Pass | None
+    ) -> Iterator[Proposal]:
+        """For selections. A cube holds the heads of one query, or else the keys of one block."""
+        selection, head, keys_held = request.signature.selection, widest_head(request), bool(work and work.keys_held)
+        copied = request.target.vendor == "nvidia" and copies_verbatim(request, blueprint)
+        held = selection.block if keys_held else selection.heads
+        in_shared = request.target.vendor == "nvidia" and (keys_held or head > 128)
+        stage = GradientStage(held="shared" if in_shared else "registers", split=head > 128)
+        memories: list[StageMemory] = [AsyncCopy(3), AsyncCopy(2)] if copied else [RegisterStaged()]
+        # An added gradient is summed over the held rows, which must fill the instruction's depth.
+        least = -(-max(each.shape[2] for each in _instructions(request)) // 16) if work and work.added else 1
+        for planes in (each for each in (4, 2, 1) if each == least or (each > least and 8 * each < held)):
+            for proposal, memory in itertools.product(self.propose(request, forced, blueprint), memories):
+                schedule = Prefetch() if copied else Sequential()
+                yield proposal.replace(stage=stage, memory=memory, schedule=schedule, planes=planes)
+        frugal = proposal.replace(stage=attrs.evolve(stage, held="registers"), memory=RegisterStaged())
+        yield from narrowest_backward(request, forced, work, frugal)
 
 
 register_routine(_Decode())

@@ -54,9 +54,12 @@ class GradientStage:
             # Fields are carried by the scores' gradient, so it is traced even where dV alone is wanted.
             last = Pass(keys_held=False, kept=of_queries, added=of_keys, inputs=inputs or gradients == {"value"})
             return [Pass(keys_held=False, delta_pass=True), last]
+        selected, selection = request.signature.selected, request.signature.selection
+        if selected and 4 * selection.block < min(selection.heads, 16):  # less to add than its listers would bring
+            return [Pass(keys_held=False, kept=of_queries, added=of_keys, inputs=inputs)]
         groups = [frozenset({name}) for name in sorted(of_keys)] if self.split else [of_keys] if of_keys else []
         passes = [Pass(keys_held=True, kept=group) for group in groups]
-        if self.fused and "key" in gradients and not request.deterministic:
+        if self.fused and "key" in gradients and not (request.deterministic or selected):
             passes[0] = attrs.evolve(passes[0], added=of_queries, inputs=inputs)
         elif of_queries or inputs:
             passes.append(Pass(keys_held=False, kept=of_queries, inputs=inputs))

@@ -11,7 +11,7 @@ import torch
 from attnkit._errors import InvalidInput
 from attnkit.ops.call.storage import check_storage
 from attnkit.ops.call.views import layout
-from attnkit.ops.sequences import Packed, Paged, check_indices, check_offsets, check_pages, check_selected
+from attnkit.ops.sequences import Packed, Paged, Selected, check_indices, check_offsets, check_pages, check_selected
 
 MOST_SPLITS = 1024
 
@@ -24,6 +24,8 @@ class Arrangement(NamedTuple):
     num_splits: int | None = None
     batch_invariant: bool = False
     out_scale: float | None = None
+    block: int = 0
+    """That of a `Selected`, if there is one."""
     indices: Mapping[str, torch.Tensor] = {}
     """Offsets, lengths, the block table and the selection, by their names in kernels."""
     out: torch.Tensor | None = None
@@ -35,7 +37,7 @@ class Arrangement(NamedTuple):
         """What a plan depends on."""
         out = self.out
         layouts = [(name, x.shape, x.stride(), x.dtype, x.device) for name, x in self.indices.items()]
-        return *self[:4], self.out_scale is None, *layouts, out is None or layout(out)
+        return *self[:4], self.out_scale is None, self.block, *layouts, out is None or layout(out)
 
 
 DENSE = Arrangement()
@@ -62,7 +64,7 @@ def _by_heads(name: str, cache: Any, layout: str) -> torch.Tensor:
     return cache.transpose(1, 2) if layout == "NHD" else cache
 
 
-def indices_of(sequences: Packed | Paged | None, selected: torch.Tensor | None) -> dict[str, torch.Tensor]:
+def indices_of(sequences: Packed | Paged | None, selected: Selected | torch.Tensor | None) -> dict[str, torch.Tensor]:
     """Offsets, lengths, the page table and the selection, by their names in kernels."""
     found: dict[str, torch.Tensor | None] = {}
     if isinstance(sequences, Packed):
@@ -76,14 +78,14 @@ def indices_of(sequences: Packed | Paged | None, selected: torch.Tensor | None) 
         }
     elif sequences is not None:
         raise InvalidInput(f"sequences: expected an ak.Packed or an ak.Paged; got {type(sequences).__name__}.")
-    found["selected"] = selected
+    found["selected"] = selected.blocks if isinstance(selected, Selected) else selected
     return {name: tensor for name, tensor in found.items() if tensor is not None}
 
 
 def arrange(
     tensors: tuple[Any, Any, Any],
     sequences: Packed | Paged | None,
-    selected: torch.Tensor | None,
+    selected: Selected | torch.Tensor | None,
     num_splits: int | None,
     batch_invariant: bool,
     out: torch.Tensor | None,
@@ -100,9 +102,13 @@ def arrange(
         keys = "cached" if sequences.block_table is None else "paged"
     if packed := "cu_seqlens_q" in indices:
         q = unpacked("q", q)
-    if selected is not None:
+    block = selected.block if isinstance(selected, Selected) else 0
+    if isinstance(selected, Selected):
+        check_indices("selected", selected.blocks, 3 if packed else 4)
+        indices["selected"] = unpacked("selected", selected.blocks) if packed else selected.blocks
+    elif selected is not None:
         check_indices("selected", selected, 2 if packed else 3, wide=False)
-        indices["selected"] = selected[None] if packed else selected
+        indices["selected"] = selected[None, None] if packed else selected[:, None]
     if out is not None and (packed or not isinstance(out, torch.Tensor)):
         out = unpacked("out", out)
     if num_splits is not None and (type(num_splits) is not int or not 1 <= num_splits <= MOST_SPLITS):
@@ -110,7 +116,7 @@ def arrange(
     if out_scale is not None and (type(out_scale) not in (int, float) or not 0 < out_scale < math.inf):
         raise InvalidInput(f"out_scale: expected a positive Python number; got {out_scale!r}.")
     check = sequences is not None and sequences.check
-    options = num_splits, bool(batch_invariant), out_scale, indices, out, workspace, check
+    options = num_splits, bool(batch_invariant), out_scale, block, indices, out, workspace, check
     return q, k, v, Arrangement("packed" if packed else "dense", keys, *options)
 
 
@@ -151,4 +157,4 @@ def check_values(arrangement: Arrangement, q: torch.Tensor, k: torch.Tensor) -> 
     elif sequences is not None:
         check_pages(sequences, sequences.kv_lens, k.shape[0], k.shape[2])
     if "selected" in found:
-        check_selected(found["selected"], sequences, k.shape[2])
+        check_selected(found["selected"], arrangement.block, sequences, k.shape[2])

@@ -20,6 +20,9 @@ def fitted_to(target: Target, threads: int, call: Call) -> Call:
     """The same call, with a signature that suits the CPU if that is the target."""
     if target.vendor != "cpu":
         return call
+    if call.signature.selected and not call.signature.shared_values:
+        rows = _tile_of(call.signature.selection.heads)
+        return attrs.evolve(call, signature=attrs.evolve(call.signature, group_rows=rows))
     return _for_training(call, threads) if call.options.gradients else _for_few_queries(call)
 
 
@@ -35,7 +38,7 @@ def _for_training(call: Call, threads: int) -> Call:
 def _for_few_queries(call: Call) -> Call:
     """Lanes run along 64 queries of one head, most of which would be padding. A group's heads fill them instead."""
     signature, views = call.signature, call.views
-    if signature.selected or signature.shared_values or signature.invariant or call.scalars["num_splits"]:
+    if signature.shared_values or signature.invariant or call.scalars["num_splits"]:
         return call
     sequences = max(views["cu_seqlens_q"].shape[0] - 1, 1) if signature.queries == "packed" else 1
     queries, keys = -(-views["query"].shape[2] // sequences), views["key"].shape[2]
@@ -45,11 +48,14 @@ def _for_few_queries(call: Call) -> Call:
         return call
     if signature.mixed and not signature.few_queries and views["query"].shape[2] % sequences:  # the mean suits none
         return call
-    rows = queries * call.scalars["group"]
-    tiles = max(math.ceil(rows / _TILE_ROWS[-1]), 1)
-    tile = next(size for size in _TILE_ROWS if size * tiles >= rows)
-    tile = 0 if tile == _TILE_ROWS[0] else tile  # as for short keys, so that decoding keeps one kernel
-    mixed = signature.mixed and signature.few_queries
+    tile, mixed = _tile_of(queries * call.scalars["group"]), signature.mixed and signature.few_queries
     return attrs.evolve(
         call, signature=attrs.evolve(signature.in_place, few_queries=True, mixed=mixed, splits=True, group_rows=tile)
     )
+
+
+def _tile_of(rows: float) -> int:
+    """The `group_rows` that wastes the fewest."""
+    tiles = max(math.ceil(rows / _TILE_ROWS[-1]), 1)
+    tile = next(size for size in _TILE_ROWS if size * tiles >= rows)
+    return 0 if tile == _TILE_ROWS[0] else tile  # as for short keys, so that decoding keeps one kernel

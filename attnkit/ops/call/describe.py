@@ -23,7 +23,7 @@ from attnkit.ops.call.views import View, like_queries, row_facts
 from attnkit.ops.sequences import wide_indices
 from attnkit.runtime.torch_private import is_view_of
 from attnkit.targets import DType, Target
-from attnkit.traits import HookMembers, Signature, Stored
+from attnkit.traits import HookMembers, Selection, Signature, Stored
 from attnkit.traits.widening import LONGEST_SEQUENCE
 
 _FLOAT8 = tuple(dtype.name for dtype in DType if dtype.float8)
@@ -174,7 +174,7 @@ def describe_unchecked(
     views, scalars = views | input_views, scalars | input_scalars
     views |= {name: View.of(tensor) for name, tensor in arrangement.indices.items()}
     scalars |= {"num_splits": arrangement.num_splits or 0, "out_scale": arrangement.out_scale or 1.0}
-    shared = _is_start_of(v, k) and _read_alike(blueprint, quantised=key is not None)
+    shared = not options.gradients and _is_start_of(v, k) and _read_alike(blueprint, quantised=key is not None)
     tiles = choose_tiles(arrangement, sizes, options.gradients, shared)
     signature = Signature(
         dtype=dtype,
@@ -194,6 +194,7 @@ def describe_unchecked(
         chosen_rows="rows" in arrangement.indices,
         wide_indices=wide_indices(arrangement.indices),
         selected="selected" in arrangement.indices,
+        selection=_selection(q, k, arrangement),
         shared_values=shared and tiles.few_queries,
         query=query,
         key=key,
@@ -203,6 +204,22 @@ def describe_unchecked(
     )
     ahead = roles_read_ahead(blueprint, signature, sizes, int(scalars["group"]), options.gradients)
     return Call(attrs.evolve(signature, read_ahead=ahead) if ahead else signature, views, scalars, options)
+
+
+def _selection(q: torch.Tensor, k: torch.Tensor, arrangement: Arrangement) -> Selection:
+    if "selected" not in arrangement.indices:
+        return Selection()
+    (outer, groups, queries, places), block = arrangement.indices["selected"].shape, max(arrangement.block, 1)
+    if (outer, queries) != (q.shape[0], q.shape[2]):
+        raise InvalidInput(
+            f"selected: expected a row for each query; got {outer} x {queries} for q's {q.shape[0]} x {q.shape[2]}."
+        )
+    if not groups or q.shape[1] % groups:
+        raise InvalidInput(f"selected: its {groups} groups do not divide q's {q.shape[1]} heads.")
+    if max(places, 1) * block > LONGEST_SEQUENCE:
+        raise Unavailable(f"selected: a list may stand for {LONGEST_SEQUENCE} keys; got {places} blocks of {block}.")
+    heads = math.gcd(q.shape[1] // groups, q.shape[1] // max(k.shape[1], 1))
+    return Selection(block, max(heads, 1), as_sets=arrangement.block > 0)
 
 
 def _is_start_of(v: torch.Tensor, k: torch.Tensor) -> bool:
@@ -271,8 +288,6 @@ def _sizes(q: torch.Tensor, k: torch.Tensor, arrangement: Arrangement) -> dict[s
         )
     if "block_table" in indices:
         keys *= indices["block_table"].shape[1]
-    if "selected" in indices and tuple(indices["selected"].shape[:2]) != (q.shape[0], q.shape[2]):
-        raise InvalidInput(f"selected: expected a row for each query; got the shape {list(indices['selected'].shape)}.")
     if keys > LONGEST_SEQUENCE:
         raise Unavailable(f"block_table: a sequence may have {LONGEST_SEQUENCE} keys; this table holds {keys}.")
     ragged = {"queries": arrangement.queries != "dense", "keys": arrangement.keys != "dense"}

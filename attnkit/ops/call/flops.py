@@ -12,15 +12,20 @@ from attnkit.traits import Signature
 def count_flops(signature: Signature, backward: bool, tensors: Mapping[str, Tensor]) -> int:
     """Two products going forward, and five going back. `tensors` go by their names in kernels."""
     head, value = signature.head_dim, signature.value_dim
-    return 2 * (3 * head + 2 * value if backward else head + value) * tensors["query"].shape[1] * _scores(tensors)
+    return (
+        2
+        * (3 * head + 2 * value if backward else head + value)
+        * tensors["query"].shape[1]
+        * _scores(signature, tensors)
+    )
 
 
-def _scores(tensors: Mapping[str, Tensor]) -> int:
+def _scores(signature: Signature, tensors: Mapping[str, Tensor]) -> int:
     """Of one head. Where lengths have no values, as in fake tensors, every query counts as meeting the most keys."""
     (outer, _, queries, _), keys = tensors["query"].shape, tensors["key"].shape[2]
     lengths = tensors.get("kv_lens", tensors.get("cu_seqlens_k"))
     if "selected" in tensors:
-        return outer * queries * tensors["selected"].shape[2]
+        return outer * queries * tensors["selected"].shape[3] * signature.selection.block
     if lengths is None or type(lengths) is not Tensor or lengths.is_meta:
         return outer * queries * keys * (tensors["block_table"].shape[1] if "block_table" in tensors else 1)
     lengths = lengths.long() if "kv_lens" in tensors else lengths.long().diff()

@@ -87,6 +87,8 @@ def filling_backward(processors: int, call: Call, even: bool) -> Call:
     signature, (outer, heads, keys, _) = call.signature, call.views["key"].shape
     if signature.invariant or call.scalars["num_splits"]:  # then the batch must not choose
         return call
+    if signature.selected:  # a block's listers are shared among jobs anyway
+        return call
     rounds = outer * heads * -(-keys // (2 * _HALF_A_TILE)) / processors
     rows = call.views["query"].shape[2] * call.scalars["group"]
     uneven = not even or signature.keys != "dense" or rounds < 0.8 * math.ceil(rounds)

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from attnkit._errors import InvalidInput
-from attnkit.ops.sequences import Packed, Paged, Slots
+from attnkit.ops.sequences import Packed, Paged, Selected, Slots
 
-_SEQUENCES = {kind.__name__: kind for kind in (Packed, Paged, Slots)}
+_RECORDS = {kind.__name__: kind for kind in (Packed, Paged, Selected, Slots)}
+_WITH_RECORDS = ("sequences", "selected")
 
 
 def call_operator(name: str, arguments: Mapping[str, Any], written: Collection[str] = ()) -> Any:
@@ -21,10 +22,10 @@ def call_operator(name: str, arguments: Mapping[str, Any], written: Collection[s
 
     `written` names those, a member of a mapping as `argument.key`.
     """
-    sequences = arguments.get("sequences")
-    if isinstance(sequences, (Packed, Paged, Slots)):
-        fields = {name: getattr(sequences, name) for name in sequences.__dataclass_fields__}
-        arguments = {**arguments, "sequences": (type(sequences).__name__, fields)}
+    for argument in _WITH_RECORDS:
+        if isinstance(record := arguments.get(argument), (Packed, Paged, Selected, Slots)):
+            fields = {name: getattr(record, name) for name in record.__dataclass_fields__}
+            arguments = {**arguments, argument: (type(record).__name__, fields)}
     return call_encoded(name, arguments, written)
 
 
@@ -72,6 +73,7 @@ def decoded(text: str, read: Sequence[Tensor], written: Sequence[Tensor] = (), f
         return value
 
     arguments = decode({"named": json.loads(text)})
-    if isinstance(sequences := arguments.get("sequences"), list):
-        arguments["sequences"] = _SEQUENCES[sequences[0]](**sequences[1])
+    for argument in _WITH_RECORDS:
+        if isinstance(record := arguments.get(argument), list):
+            arguments[argument] = _RECORDS[record[0]](**record[1])
     return arguments

@@ -6,11 +6,13 @@ They are pure but for `out`: the dropout seed, and what hooks compute from captu
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 from torch.types import Number
 
 from attnkit._errors import Unavailable
+from attnkit.ops.call.arrangement import Arrangement
 from attnkit.ops.call.describe import result_dtype
 from attnkit.ops.call.flops import count_flops
 from attnkit.ops.call.views import View, like_queries
@@ -18,6 +20,7 @@ from attnkit.ops.compiled.graph_calls import CALLS, GraphCall
 from attnkit.ops.plan.autograd import final
 from attnkit.ops.plan.backward import run_backward
 from attnkit.ops.watchers import counts_flops, keep_alive, show
+from attnkit.traits import Selection
 
 _Numbers = Sequence[Number] | None
 """None if there are none, because torch cannot save an empty list of them. Nor can it infer such a schema."""
@@ -148,7 +151,12 @@ attention.register_autograd(_differentiate, setup_context=_save)
 @counts_flops(torch.ops.attnkit.attention_into)
 def _flops(name: str, operands: list[Tensor], *rest: Any, backward: bool = False) -> int:
     call = CALLS[name]
-    return count_flops(call.spec.request.signature, backward, dict(zip(call.names, operands, strict=False)))
+    selection = Selection(block=max(Arrangement(*call.arrangement).block, 1))
+    return count_flops(
+        attrs.evolve(call.spec.request.signature, selection=selection),
+        backward,
+        dict(zip(call.names, operands, strict=False)),
+    )
 
 
 @counts_flops(torch.ops.attnkit.attention_backward)

@@ -139,7 +139,7 @@ def record(
         spec=spec,
         names=tuple(named),
         numbers=(*numbers, *floats),
-        arrangement=tuple(map(_fixed, arrangement[:5])),
+        arrangement=tuple(map(_fixed, arrangement[:6])),
         check=arrangement.check,
         wanted=tuple(key in wanted for key in (*named, *floats)),
         options=CallOptions(lse, bool(wanted), setting.signature.dropout),

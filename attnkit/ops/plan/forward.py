@@ -26,6 +26,7 @@ from attnkit.ops.captures.hooks import Snapshot
 from attnkit.ops.modes import choose_executor, override
 from attnkit.ops.plan.alignment import warn_of_unequal_lengths
 from attnkit.ops.plan.launches import Plan
+from attnkit.ops.plan.selections import sorted_lists
 from attnkit.ops.plan.specialised import Specialised, Traced, specialise
 from attnkit.ops.recent import Recent
 from attnkit.runtime.torch_private import allocator
@@ -92,8 +93,8 @@ class ForwardPlan:
         self.operands = self.saved_order[: self.saved_order.index("output")]
         """The names of `Arguments.operands`."""
         self._to_sort: int | None = None
-        """The place among them of a selection whose order matters to the state."""
-        if call.signature.selected and specialised.ordered:
+        """The place among them of a selection whose order matters to the state, or whose repeats must go."""
+        if call.signature.selected and (specialised.ordered or call.signature.selection.as_sets):
             self._to_sort = self.operands.index("selected")
             self.views["selected"] = View.contiguous(*self.views["selected"].shape)
         self.backward_passes: Recent[Any] = Recent(16)
@@ -125,8 +126,8 @@ class ForwardPlan:
         (operands, numbers), options, empty = arguments, self.call.options, allocator(self.device)
         if output is not None or workspace is not None:
             self._check_destinations(operands, output, workspace)
-        if (place := self._to_sort) is not None:
-            operands = [*operands[:place], operands[place].sort().values.contiguous(), *operands[place + 1 :]]
+        if self._to_sort is not None:
+            operands = self.with_sorted_lists(operands)
         if output is None:
             output = empty(*self._output)
         kept = [*itertools.starmap(empty, self._kept)]
@@ -136,6 +137,14 @@ class ForwardPlan:
         if self._output[0][1]:  # kernels take each head of k to have at least one of q
             self._plan.run([*operands, output, *self._absent, *kept, lse], numbers, workspace)
         return output, lse, kept
+
+    def with_sorted_lists(self, operands: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """The same operands, with any selection as the kernels expect it."""
+        if (place := self._to_sort) is None:
+            return operands
+        given, call = operands[place], self.call
+        given = given if given.ndim == 4 else given.as_strided(*call.views["selected"])  # a warm call takes no views
+        return [*operands[:place], sorted_lists(given, call.signature.selection.as_sets), *operands[place + 1 :]]
 
     def _check_destinations(self, operands: Sequence[torch.Tensor], out: Any, workspace: Any) -> None:
         in_use = [*zip(self.operands, operands, strict=True)]

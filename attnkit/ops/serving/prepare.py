@@ -22,7 +22,7 @@ from attnkit.ops.call.describe import LONGEST_SEQUENCE, describe_call, with_cont
 from attnkit.ops.modes import choose_executor
 from attnkit.ops.plan.hook_trace import identify_in_call
 from attnkit.ops.plan.specialised import specialise
-from attnkit.ops.sequences import Packed, Paged
+from attnkit.ops.sequences import Packed, Paged, Selected
 from attnkit.ops.serving.append import compile_append
 from attnkit.runtime.cpu_compiler import in_child_processes
 from attnkit.traits import Signature
@@ -44,7 +44,7 @@ def prepare_serving(
     inputs: Mapping[str, Any] | None = None,
     scale: float | None = None,
     sequences: Packed | Paged | None = None,
-    selected: Tensor | None = None,
+    selected: Selected | Tensor | None = None,
     num_splits: int | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
@@ -114,7 +114,7 @@ def _other_batches(
         sizes: dict[str, tuple[int, ...]] = {
             **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), (batch + 1,)),
             "block_table": (batch, -(-keys // max(page_size, 1))),
-            "selected": (outer, tokens),
+            "selected": (outer, arrangement.indices.get("selected", q).shape[1], tokens),
         }
         indices = {
             name: x.new_empty((*(first := sizes.get(name, (batch,))), *x.shape[len(first) :]), device="meta")

@@ -18,7 +18,7 @@ from attnkit.components.kernels.backward.splits import Split
 from attnkit.components.kernels.backward.sums import GradientSums
 from attnkit.components.kernels.backward.trace import PassTrace
 from attnkit.components.kernels.common.totals import Total, scatter
-from attnkit.components.kernels.masks.walk import Walk, by_length
+from attnkit.components.kernels.masks.listers import begin_walk, walks_listers
 from attnkit.components.readers.sequences import side_of
 from attnkit.components.stage.gradient import PARTNERS
 from attnkit.components.stage.layouts import pick, store_coalesced
@@ -71,11 +71,9 @@ class BackwardJob:
 
     def __init__(self, trace: PassTrace, work: Work, split: Split | None) -> None:
         self._trace, self._variant, self._config, self._head = trace, trace.variant, trace.config, work.h
-        self._work, sequences = trace.config.work, trace.variant.sequences
-        heads = sequences.group if self._work.keys_held else 1
-        self._site, tile = trace.blocks.place(self._variant, by_length(self._variant, trace.blocks, work))
-        self._walk = Walk(self._variant, self._site, trace.blocks, tile)
-        self._split, self.steps = split, split.steps if split else self._walk.steps * heads
+        self._work, self._gathers = trace.config.work, walks_listers(trace.variant, trace.blocks)
+        self._site, self._walk = begin_walk(self._variant, trace.blocks, work)
+        self._split, self.steps = split, split.steps if split else self._walk.steps * self._walk.heads
         order = -1 if self._work.keys_held else 1
         self._held, self._streamed = (("query", "gradient"), ("key", "value"))[::order]
         self._queries, self._keys = (trace.config.held, trace.config.streamed)[::order]
@@ -87,14 +85,14 @@ class BackwardJob:
 
     def _locate(self, step: Tile) -> tuple[Site, Tile]:
         """A step's query head, and its step of the walk."""
-        if not self._work.keys_held:
+        if dsl.known(self._walk.heads) == 1:
             return self._site, step
         step = step + self._split.first if self._split else step
         return self._site.at(h=self._site.h + step // self._walk.steps), step % self._walk.steps
 
     def _advance(self, step: Step) -> tuple[Site, Tile]:
         """The same, by counting: a division would lie between the products and the work that waits for them."""
-        if not self._work.keys_held:
+        if dsl.known(self._walk.heads) == 1:
             return self._site, step.index
         member, index = (dsl.nonnegative(counter.get()) for counter in self._counters)
         last = index + 1 == self._walk.steps
@@ -103,26 +101,26 @@ class BackwardJob:
         return self._site.at(h=self._site.h + member), index
 
     def read(self, stream: str, step: Tile | None) -> Read:
-        tensor, site, first = stream.removesuffix("_across"), self._site, self._walk.top
+        tensor, place = stream.removesuffix("_across"), self._walk.held
         if self._fused_rows and tensor == "rows":
             with dsl.when(step == 0):
                 self._fused_rows.wait_for_rows()
         if step is not None and tensor not in self._held:
-            site, step = self._locate(step)
-            first = self._walk.first(step)
-        if tensor == "rows":
-            rows = row_fields(self._variant, len(self._trace.fields))
-            outer, start = field_place(self._variant, site.b, first)
+            place = functools.partial(self._walk.streamed, *self._locate(step))
 
-            def load_fields(field: Axis, query: Axis) -> Tile:
-                own = not self._masks_fields or self._variant.sequences.holds("query", site.b, first + dsl.iota(query))
-                return rows.load(outer, site.h, dsl.iota(field), start + dsl.iota(query), where=own, bounded=(3,))
+        def load_fields(field: Axis, query: Axis) -> Tile:
+            (site, token), rows = place(query), row_fields(self._variant, len(self._trace.fields))
+            own = not self._masks_fields or self._variant.sequences.holds("query", site.b, token)
+            outer, row = field_place(self._variant, site.b, token)
+            return rows.load(outer, site.h, dsl.iota(field), row, where=own, bounded=(3,))
 
-            return load_fields
-        if tensor == "gradient":
-            load = functools.partial(self._variant.sequences.load, self._trace.gradient, site.b, site.h)
-            return lambda tokens, columns: load(first + dsl.iota(tokens), dsl.iota(columns))
-        return functools.partial(self._variant.read, tensor, site, first)
+        def load(tokens: Axis, columns: Axis) -> Tile:
+            (site, token), column = place(tokens), dsl.iota(columns)
+            if tensor == "gradient":
+                return self._variant.sequences.load(self._trace.gradient, site.b, site.h, token, column)
+            return self._variant.read_at(tensor, site, token, column).broadcast(tokens, columns)
+
+        return load_fields if tensor == "rows" else load
 
     def begin(self) -> Sequence[Phase]:
         config, work, trace, site = self._config, self._work, self._trace, self._site
@@ -148,7 +146,7 @@ class BackwardJob:
                 across.set(self.read(PARTNERS[name], None)(layout.summed, layout.width))
                 self._registers[f"{PARTNERS[name]}_across"] = across
         self._sums = GradientSums(config, trace.state)
-        self._tokens = self._walk.top + dsl.iota(config.held)
+        self._rows, self._tokens = self._walk.held(config.held)
         first, each = self._split.first if self._split else dsl.as_tile(0), dsl.maximum(self._walk.steps, 1)
         starts = {"member": first // each, "index": first % each} if self._split else {"member": first, "index": first}
         self._counters = [Variable.of(name, start) for name, start in starts.items()]
@@ -158,7 +156,7 @@ class BackwardJob:
             for index, name in enumerate(trace.fields):
                 rows = row_fields(self._variant, len(trace.fields))
                 self._fields[name] = Variable.of(
-                    name, rows.load(outer, site.h, index, row, where=self._tokens < site.q_len)
+                    name, rows.load(outer, self._rows.h, index, row, where=self._tokens < site.q_len)
                 )
         if work.delta_pass:
             self._delta = Variable.of(
@@ -206,7 +204,8 @@ class BackwardJob:
 
     def _weigh(self, step: Step) -> _Weighed:
         site, index = step.results["locate"]
-        site = self._trace.blocks.at(site, self._tokens, self._walk.first(index) + dsl.iota(self._config.streamed))
+        site, streamed = self._walk.streamed(site, index, self._config.streamed)
+        site = self._trace.blocks.at(site if self._work.keys_held else self._rows, self._tokens, streamed)
         products = step.results["project"]
         scores = self._walk.scores(site, index, products, self._keys, whole_rows=False)
         fields: Mapping[str, Tile] = {name: field.get() for name, field in self._fields.items()}
@@ -260,7 +259,7 @@ class BackwardJob:
 
     def _add(self, name: str, step: Step) -> None:
         (site, index), layout = step.results["locate"], self._config.streamed_gradients[name]
-        token = self._walk.first(index) + dsl.iota(layout.tokens)
+        site, token = self._walk.streamed(site, index, layout.tokens)
         # Rows past a packed sequence's end are the next one's, and get zeros.
         own = self._variant.sequences.holds(side_of(name), site.b, token)
         value = dsl.where(own, self._sums.unscaled(name, step.results[f"combine_{name}"]), 0)
@@ -311,14 +310,14 @@ class BackwardJob:
         delta = dsl.reduce_sum(self._delta.get(), self._keys) if self._work.delta_pass else None
         if suspend := StateMembers.of(self._trace.state).suspend:
             fields = {name: field.get() for name, field in self._fields.items()}
-            suspend(self._variant, self._site.at(q_idx=self._tokens), fields, delta)
+            suspend(self._variant, self._rows.at(q_idx=self._tokens), fields, delta)
         elif self._work.delta_pass and self._trace.foreseen:
             self._foretell()
         elif delta is not None:
-            at = self._site.b, self._head, self._tokens
+            at = self._site.b, self._rows.h, self._tokens
             self._variant.sequences.write(measured_delta(self._variant), "query", delta, *at)
         for name in self._sums.accumulators:
-            tile = self._sums.total(name) * (1 if name == "value" else self._deferred)
+            tile = self._sums.total(name) * (1 if name == "value" or self._gathers else self._deferred)
             if split := self._split:
                 with dsl.when(split.count > 1):
                     outer, row = self._variant.sequences.place("key", self._site.b, self._tokens)
@@ -338,13 +337,20 @@ class BackwardJob:
         rows, (outer, row) = row_fields(variant, len(names)), field_place(variant, b, self._tokens)
         own = variant.sequences.holds("query", b, self._tokens) & (self._tokens < self._walk.bottom)
         for name, carried in self._trace.foreseen.items():
-            rows.store(self._fields[carried].get(), outer, self._head, names.index(name), row, where=own, bounded=(3,))
+            rows.store(
+                self._fields[carried].get(), outer, self._rows.h, names.index(name), row, where=own, bounded=(3,)
+            )
 
     def _store(self, name: str, tile: Tile, tokens: Axis, columns: Axis) -> None:
-        variant, token = self._variant, self._walk.top + dsl.iota(tokens)
-        at, own = (self._site.b, self._head, token, dsl.iota(columns)), token < self._walk.bottom
-        variant.sequences.declare(f"{name}_gradient", variant.columns(name), writable=True)
-        variant.sequences.store(f"{name}_gradient", tile, *at, where=own)
+        variant, (site, token) = self._variant, self._walk.held(tokens)
+        head = site.h if name == "query" else site.h // variant.sequences.group if self._gathers else self._head
+        at, own = (site.b, head, token, dsl.iota(columns)), token < self._walk.bottom
+        if self._gathers:  # other jobs have the block's other listers
+            outer, row = variant.sequences.place("key", site.b, token)
+            Total(summed(variant, name)).add(tile, (outer, head, row, at[3]), (2, 3), where=own)
+        else:
+            variant.sequences.declare(f"{name}_gradient", variant.columns(name), writable=True)
+            variant.sequences.store(f"{name}_gradient", tile, *at, where=own)
 
 
 def _through_scores(scores: Scores, products: Tile, gradient: Tile, modified: bool, lift: dsl.Value) -> Tile:

@@ -16,6 +16,7 @@ from attnkit.components.kernels.backward.trace import PassTrace
 from attnkit.components.kernels.common.blocks import Blocks
 from attnkit.components.kernels.common.passes import KernelPass, Product, Role
 from attnkit.components.kernels.common.variant import Variant
+from attnkit.components.kernels.masks.listers import walk_extent
 from attnkit.components.kernels.masks.table import table_kernels
 from attnkit.components.kernels.prepare.readers import reader_gradient_kernel, reader_kernels
 from attnkit.traits import BatchMembers, GradientConfig, Job
@@ -41,7 +42,8 @@ def backward_passes(
     delivered, tables = [], set[Blocks]()
     for index, each in enumerate(expand(len(fields))):
         stage = each.stage_config
-        blocks = Blocks(stage.held.size, stage.streamed.size, stage.work.keys_held)
+        packed = request.signature.selected and not stage.work.keys_held
+        blocks = Blocks(stage.held.size, stage.streamed.size, stage.work.keys_held, heads_packed=packed)
         if blocks not in tables:
             tables.add(blocks)
             passes += [KernelPass(Role.PLAN, kernel) for kernel in table_kernels(config.blueprint, request, blocks)]
@@ -62,6 +64,8 @@ def backward_passes(
                 delivered.append(fused_rows.last_kernel())
             elif added:
                 delivered.append(deliver_kernel(config, request, role, stage.streamed_gradients[role].padding))
+            elif request.signature.selected and stage.work.keys_held:
+                delivered.append(deliver_kernel(config, request, role, (0, 0)))
             if role in request.signature.read_ahead:
                 delivered.append(reader_gradient_kernel(config.blueprint, request, role, wanted))
     return [KernelPass(Role.PREPARE, prepare), *passes, *(KernelPass(Role.FINISH, each) for each in delivered)]
@@ -111,7 +115,7 @@ def _pass_kernel(
             alone=owns_heads and work.keys_held and not request.deterministic,  # an exact total is kept in bins
         )
         splits = KeySplits(variant, blocks, stage) if KeySplits.suits(stage) else None
-        extent = splits.extent if splits else blocks.extent(variant)
+        extent = splits.extent if splits else walk_extent(variant, blocks)
         dsl.launch(each.batch.cubes(extent, launch.resident_cubes))
 
         def jobs() -> Iterator[Job]:

@@ -74,11 +74,12 @@ class Blocks:
         """Rows for each token. Queries that select their own keys cannot share a tile."""
         if not self.heads_packed:
             return 1
-        group = variant.sequences.group
-        return dsl.ceil_div(group, self.rows) * self.rows if variant.request.signature.selected else group
+        return dsl.ceil_div(variant.together, self.rows) * self.rows if variant.selected else variant.together
 
     def heads(self, variant: Variant) -> Tile:
         """Those that have tiles of their own."""
+        if variant.selected:
+            return variant.sequences.heads // variant.together
         return variant.sequences.kv_heads if self.grouped else variant.sequences.heads
 
     def tiles(self, variant: Variant, site: Site) -> Tile:
@@ -104,18 +105,18 @@ class Blocks:
         sequences = variant.sequences
         # A copy engine cannot test for rows before the first, and a batch order's arithmetic may not show that none is.
         b, tile = sequences.locate(self.side, work.b, dsl.nonnegative(work.tile), *self._cut(variant))
-        return variant.site(b, work.h * sequences.group if self.grouped else work.h), tile
+        return variant.site(b, work.h * variant.together if self.grouped else work.h), tile
 
     def work(self, variant: Variant, site: Site, tile: Tile) -> Work:
         """The reverse."""
         sequences = variant.sequences
         outer = dsl.as_tile(sequences.place(self.side, site.b, tile)[0])
         first = sequences.first_tile(self.side, site.b, *self._cut(variant))
-        return Work(outer, site.h // sequences.group if self.grouped else site.h, tile + first)
+        return Work(outer, site.h // variant.together if self.grouped else site.h, tile + first)
 
     def rows_of(self, variant: Variant, site: Site, tile: Tile, rows: Axis, ahead: dsl.Value = 0) -> Site:
         """The head and the index of each held query, or of one run `ahead`. Padding lies past the sequence's end."""
-        row, per_token, group = dsl.iota(rows), self._per_token(variant), variant.sequences.group
+        row, per_token, group = dsl.iota(rows), self._per_token(variant), variant.together
         if not self.heads_packed:
             return site.at(q_idx=tile * self.rows + row)
         if (
@@ -157,7 +158,7 @@ class Blocks:
     def band(self, variant: Variant, site: Site, tile: Tile) -> dsl.Intervals:
         """The streamed tokens that a held tile may see, and those that all of it sees."""
         top, bottom, seen = self.span(variant, site, tile)
-        if variant.request.signature.selected:
+        if variant.selected:
             zero = dsl.full(0, DType.int32)
             return dsl.Intervals((zero, dsl.where(top < bottom, variant.longest_walk, 0)), (zero, zero), True)
         held, streamed = dsl.symbol("held"), dsl.symbol("streamed")

@@ -45,9 +45,15 @@ class Variant:
     def __init__(self, blueprint: Blueprint, request: Request, held: Side = "query") -> None:
         self.blueprint, self.request, self.dtype = blueprint, request, request.dtype("scores")
         self.sequences = Sequences(request.signature, held, [*filter(request.coded, ("query", "key", "value"))])
-        self.selected = dsl.Tensor("selected", DType.int32, [None] * 3) if request.signature.selected else None
-        self.longest_walk = self.selected.size(2) if self.selected else self.sequences.longest_key
+        self.selected = dsl.Tensor("selected", DType.int32, [None] * 4) if request.signature.selected else None
+        """[outer, groups, queries, places]."""
+        self.longest_walk = self.sequences.longest_key
         """The most keys that a query may meet."""
+        self.together: dsl.Value = self.sequences.group
+        """How many neighbouring query heads meet the same keys."""
+        if self.selected:
+            selection = request.signature.selection
+            self.longest_walk, self.together = dsl.nonnegative(self.selected.size(3) * selection.block), selection.heads
         bounds = {"low": 2.0**-20, "high": 2.0**20} if request.signature.positive_scale else {}
         self.scale = dsl.scalar("scale", self.dtype, **bounds)
         self._inputs = _Inputs(request)
@@ -86,6 +92,8 @@ class Variant:
     def unit(self, site: Site) -> Tile:
         """The positive scalar that every score ends by being multiplied by, which a state can fold into its own."""
         somewhere = site.at(q_idx=dsl.symbol("query"), kv_idx=dsl.symbol("key"))
+        if self.selected:  # tiles mix heads, and every pass must find the same unit
+            somewhere = somewhere.at(h=dsl.symbol("head"))
         products = dsl.Variable("products", self.dtype, *somewhere.q_idx.axes, *somewhere.kv_idx.axes).get()
         return dsl.factor(self.score(somewhere, products, checked=False))[1]
 

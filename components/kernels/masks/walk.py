@@ -6,13 +6,15 @@ A mask that is a band is solved in closed form. Any other is first classified bl
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
 from attnkit import dsl
-from attnkit.components.kernels.common.blocks import Blocks, keys_before_windows
+from attnkit.components.kernels.common.blocks import Blocks
 from attnkit.components.kernels.common.variant import Variant
+from attnkit.components.kernels.masks.selection import SelectedList
 from attnkit.components.kernels.masks.table_format import FIRST_PATTERN, WHOLE, WORD, TableFormat
 from attnkit.components.readers.offsets import spread_over_plane
 from attnkit.dsl import Tile
@@ -49,6 +51,11 @@ class Walk:
         self._variant, self._blocks, self._solved = variant, blocks, blocks.solve(variant, site, tile)
         self.top, self.bottom, _ = blocks.span(variant, site, tile)
         self._begin = blocks.band(variant, site, tile).may[0] if blocks.page_run > 1 else dsl.as_tile(0)
+        self._list = SelectedList(variant, site, self.top) if variant.selected else None
+        if self._list:
+            self._solved = self._solved._replace(may=(self._list.start(blocks.columns), self._solved.may[1]))
+        self._tile, self.heads = tile, variant.together if blocks.keys_held else 1
+        """How many times a job takes the steps, with another query head each time."""
         self.columns, (start, stop) = blocks.columns, self._solved.may
         self._table, self._site, self.has_patterns = None, site, False
         self.steps = dsl.ceil_div(dsl.maximum(stop - start, 0), blocks.columns)
@@ -77,7 +84,21 @@ class Walk:
 
     def tokens(self, step: Tile, axis: Axis, ahead: dsl.Value = 0) -> Tile:
         """The tokens of a step's tile, or of a piece `ahead` into it."""
-        return self.keys_at(self._piece(step, axis.size, ahead) + dsl.iota(axis))
+        first = self._piece(step, axis.size, ahead)
+        if self._list and self._list.block % self.columns == 0:
+            return self._list.keys_from(first, dsl.iota(axis))
+        return self.keys_at(first + dsl.iota(axis))
+
+    def held(self, axis: Axis) -> tuple[Site, Tile]:
+        """The held tokens, and a site with their heads."""
+        if not self._blocks.heads_packed:
+            return self._site, self.top + dsl.iota(axis)
+        rows = self._blocks.rows_of(self._variant, self._site, self._tile, axis)
+        return self._site.at(h=rows.h), rows.q_idx
+
+    def streamed(self, site: Site, step: Tile, axis: Axis) -> tuple[Site, Tile]:
+        """The same for a step's tokens. The site has the step's own head."""
+        return site, self.tokens(step, axis)
 
     @property
     def has_edge(self) -> bool:
@@ -90,29 +111,14 @@ class Walk:
         return sequences.load_box(role, site.b, site.h // sequences.group, first, dsl.iota(tokens), column, self._begin)
 
     def keys_at(self, places: Tile, *, checked: bool = False) -> Tile:
-        """The places themselves, or the keys that the query has selected there.
-
-        An unused place in a selection gives one past the end, and so does a key before every window.
-        """
-        selected, site = self._variant.selected, self._site
-        if selected is None:
-            return places
-        outer, row = self._variant.sequences.place("query", site.b, self.top)
-        chosen = selected.load(outer, row, places, bounded=(1, 2))
-        if checked:
-            dsl.check(
-                ((chosen >= -1) & (chosen < site.kv_len)) | ~dsl.as_tile(self._variant.sequences.exists(site.b)),
-                "selected: an index is neither -1 nor a key of its query's sequence.",
-            )
-        used = (
-            (places < selected.size(2)) & (chosen >= keys_before_windows(self._variant, site)) & (chosen < site.kv_len)
-        )
-        return dsl.nonnegative(dsl.where(used, chosen, site.kv_len))
+        """The places themselves, or the keys that the query has selected there."""
+        return self._list.keys_at(places, checked=checked) if self._list else places
 
     def samples(self, first: dsl.Value, steps: Tile) -> Iterator[Tile]:
-        """Loop over tiles of the keys that some steps read: every selected one, checked, or else one of each page."""
-        axis, selected = spread_over_plane("sample"), self._variant.selected
-        stride = 1 if selected else self._variant.request.signature.page_size
+        """Loop over tiles of the keys that some steps read: one of each page, and of each selected block, checked."""
+        axis, stride = spread_over_plane("sample"), self._variant.request.signature.page_size
+        if self._list:
+            stride = 1 if stride else math.gcd(self._list.block, self.columns)
         # Steps that a table lists lie apart. Others form one run, which starts with the last of them.
         runs, length = (steps, self.columns) if self._table else (dsl.minimum(steps, 1), steps * self.columns)
         each = dsl.ceil_div(dsl.maximum(length - 1, 0), stride) + 1

@@ -1,0 +1,188 @@
+"""Attention over the blocks that each query lists, against dense attention under the mask that they amount to."""
+
+import math
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import attnkit as ak
+from attnkit import components as c
+from attnkit.testing import assert_accurate, assert_accurate_gradients
+from tests.serving.batches import Batch, on, pack
+
+CHIPS = on("cpu", "interpret-sm_90", "simulate-gfx942", "simulate-gfx950", "gpu")
+
+
+def draw(q, k, groups, block, places):
+    """Unsorted, and with repeats and unused places."""
+    return torch.randint(-1, -(-k.shape[2] // block), (len(q), groups, q.shape[2], places)).int().to(q.device)
+
+
+def verify(out, q, k, v, lists, block, *, lse=None, inputs=None, mask=None, **fields):
+    listed = (lists[..., None] == torch.arange(k.shape[2], device=k.device) // block).any(-2)
+    inputs = {**(inputs or {}), "mask": listed.repeat_interleave(q.shape[1] // lists.shape[1], 1)}
+    dense = ak.Blueprint(mask=c.TensorMask() if mask is None else c.TensorMask() & mask, **fields)
+    assert_accurate(out, dense, q, k, v, inputs=inputs, lse=lse)
+    if out.requires_grad:
+        assert_accurate_gradients(out, dense, q, k, v, inputs=inputs, lse=lse)
+
+
+def train(tensors, groups, block, places, inputs=None, **fields):
+    q, k, v = (each.requires_grad_() for each in tensors)
+    lists, has_lse = draw(q, k, groups, block, places), "state" not in fields or fields["state"].has_lse
+    result = ak.Attention(**fields)(
+        q, k, v, selected=ak.Selected(lists, block=block), inputs=inputs, return_lse=has_lse
+    )
+    out, lse = result if has_lse else (result, None)
+    verify(out, q, k, v, lists, block, lse=lse, inputs=inputs, **fields)
+
+
+@pytest.mark.slow
+@CHIPS
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "groups", "block", "head", "dtype"),
+    [
+        (32, 2, 2, 64, 128, torch.bfloat16),
+        (4, 2, 4, 160, 64, torch.float16),
+        (6, 2, 1, 24, 40, torch.bfloat16),
+        (20, 1, 1, 1, 64, torch.bfloat16),
+        (6, 2, 3, 7, 32, torch.float32),
+    ],
+)
+def test_lists_train_whoever_shares_them(family, heads, kv_heads, groups, block, head, dtype):
+    tensors = family.tensors(7, 200, batch=2, heads=heads, kv_heads=kv_heads, head=head, dtype=dtype)
+    train(tensors, groups, block, 3 if block > 7 else 40, mask=c.Causal())
+
+
+@pytest.mark.slow
+@on("cpu", "gpu")
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_block_that_many_list_is_shared_among_jobs(family, deterministic):
+    train(family.tensors(700, 100, heads=16, kv_heads=1, head=32), 1, 64, 4, deterministic=deterministic)
+
+
+def by_head(score, b, h, q_idx, kv_idx, *, rate, gate):
+    return score * rate[h] + gate[kv_idx] - 0.01 * q_idx
+
+
+@pytest.mark.slow
+@on("cpu", "interpret-sm_90", "gpu")
+@pytest.mark.parametrize("name", ["learned", "sinks", "ordered", "readers"])
+def test_any_variant_trains(family, name):
+    fields, shapes = {
+        "learned": ({"score": by_head}, {"rate": 8, "gate": 90}),
+        "sinks": ({"state": c.Softmax(sinks=True), "score": c.Softcap(5.0)}, {"sinks": 8}),
+        "ordered": ({"state": c.StickBreaking(), "mask": c.Causal()}, {}),
+        "readers": ({"key_reader": lambda load, b, h, token, column: load(token, column).tanh() * (h + 1)}, {}),
+    }[name]
+    inputs = {key: family.randn(size).requires_grad_() for key, size in shapes.items()}
+    train(family.tensors(6, 90, heads=8, kv_heads=2, head=32), 2, 16, 4, inputs, **fields)
+
+
+@pytest.mark.slow
+@CHIPS
+@pytest.mark.parametrize("block", [2, 32])
+def test_packed_sequences_count_their_own_blocks(family, block):
+    batch = Batch(family, [5, 0, 3, 2], [70, 9, 33, 0], heads=24, kv_heads=2, head=32)
+    for each in (*batch.q, *batch.k, *batch.v):
+        each.requires_grad_()
+    lists = [draw(q, k, 2, block, 3) for q, k in zip(batch.q, batch.k, strict=True)]
+    out = ak.Attention(mask=c.Causal())(**batch.packed(), selected=ak.Selected(pack(lists).long(), block=block))
+    for b in (0, 2):
+        verify(batch.split(out, True)[b], batch.q[b], batch.k[b], batch.v[b], lists[b], block, mask=c.Causal())
+
+
+@pytest.mark.slow
+@CHIPS
+def test_blocks_are_read_from_pages(family):
+    batch = Batch(family, [2, 1], [300, 70], heads=16, kv_heads=2)
+    lists = [draw(q, k, 2, 64, 3) for q, k in zip(batch.q, batch.k, strict=True)]
+    attend, call = ak.Attention(), batch.paged()
+    for _ in range(2):  # the second is a warm call
+        outs = batch.split(attend(**call, selected=ak.Selected(pack(lists), block=64)), True)
+        for each in zip(outs, batch.q, batch.k, batch.v, lists, strict=True):
+            verify(*each, 64)
+
+
+@pytest.mark.slow
+@on("cpu", "interpret-sm_90", "gpu")
+def test_unlisted_keys_and_those_before_every_window_may_hold_nan(family):
+    clean = family.tensors(3, 100, heads=4, kv_heads=1, head=32)
+    lists = torch.tensor([0, 1, 3], device=family.device).expand(1, 1, 3, 3)
+    results = []
+    for spoilt in (False, True):
+        q, k, v = tensors = [each.clone() for each in clean]
+        for each in (k, v) * spoilt:
+            each[:, :, :28] = each[:, :, 48:72] = each[:, :, 96:] = math.nan
+        for each in tensors:
+            each.requires_grad_()
+        out = ak.Attention(mask=c.SlidingWindow(70))(q, k, v, selected=ak.Selected(lists, block=24))
+        results.append((out, *torch.autograd.grad(out.sum(), tensors)))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.slow
+def test_a_key_that_a_plain_list_repeats_counts_twice_in_its_gradient_too(quick):
+    q, k, v = tensors = [each.requires_grad_() for each in quick.tensors(1, 9, head=32)]
+    keys = torch.tensor([4, 1, 4], dtype=torch.int32, device=quick.device)
+    outs = ak.Attention()(q, k, v, selected=keys[None, None]), ak.attention(q, k[:, :, keys], v[:, :, keys])
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), tensors) for out in outs), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("exported", [False, True])
+def test_a_graph_holds_a_selection(exported):
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attend = ak.Attention(mask=c.Causal())
+
+        def forward(self, q, k, v, lists):
+            return self.attend(q, k, v, selected=ak.Selected(lists, block=16))
+
+    q, k, v = (torch.randn(1, heads, 40, 16, requires_grad=True) for heads in (4, 2, 2))
+    given = q, k, v, draw(q, k, 2, 16, 2)
+    layer = (
+        torch.export.export(Layer(), given).module()
+        if exported
+        else torch.compile(Layer(), fullgraph=True, backend="aot_eager")
+    )
+    verify(layer(*given), *given, 16, mask=c.Causal())
+
+
+def test_flops_follow_the_number_selected():
+    q, k, v = torch.empty(3, 1, 2, 4096, 16, device="meta")
+    with FlopCounterMode(display=False) as counter:
+        ak.Attention()(q, k, v, selected=ak.Selected(torch.empty(1, 2, 4096, 3, device="meta").int(), block=8))
+    assert counter.get_total_flops() == 2 * 4096 * 3 * 8 * 16 * 4
+
+
+@pytest.mark.parametrize(
+    ("lists", "block", "message"),
+    [
+        (torch.zeros(1, 3, 5, 1).int(), 4, "3 groups do not divide q's 4 heads"),
+        (torch.zeros(1, 2, 6, 1).int(), 4, "a row for each query"),
+        (torch.zeros(1, 5, 1).int(), 4, "of 4 dimensions"),
+        (torch.zeros(1, 2, 5, 1), 4, "int32 or int64"),
+        (torch.zeros(1, 2, 5, 1).int(), 0, "1 or more"),
+        (torch.full((1, 2, 5, 1), 3), 4, r"selected\[0, 0, 0, 0\] is 3, .* 3 blocks of 4, .* \[1, 2, 5, 1\]"),
+    ],
+)
+def test_bad_lists_are_refused(lists, block, message):
+    q, k = torch.ones(1, 4, 5, 8), torch.ones(1, 2, 9, 8)
+    with ak.interpret(), pytest.raises(ak.InvalidInput, match=message):
+        ak.Attention()(q, k, k, selected=ak.Selected(lists, block=block))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("index", [-2, 3, 2**31 - 1, 2**32])
+def test_on_a_gpu_a_bad_index_spoils_its_own_rows(quick, unchecked, index):
+    q, k, v = (each.requires_grad_() for each in quick.tensors(3, 70, heads=4, kv_heads=2, head=32))
+    lists = torch.zeros(1, 2, 3, 2, dtype=torch.int64, device=quick.device)
+    lists[0, 1, 2, 0] = index
+    out = ak.Attention()(q, k, v, selected=ak.Selected(lists, block=32))
+    assert out.isnan().any(-1).nonzero().tolist() == [[0, 2, 2], [0, 3, 2]]
+    assert unchecked.named() == {"selected"}
+    out.sum().backward()
+    assert k.grad[:, 0].isfinite().all()
