@@ -164,6 +164,12 @@ def keywords(hook: Callable[..., Any]) -> dict[str, Input]:
     }
 
 
+def signature_taking(inputs: Iterable[str]) -> inspect.Signature:
+    """The `__signature__` of a hook that wraps another. A hook is given the inputs that its signature names."""
+    named = (inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in inputs)
+    return inspect.Signature([inspect.Parameter("wrapped_arguments", inspect.Parameter.VAR_POSITIONAL), *named])
+
+
 def _check_arguments(function: Any, arguments: tuple[Any, ...], extra: Mapping[str, Any]) -> None:
     try:
         inspect.signature(function).bind(*arguments, **extra)

@@ -13,8 +13,9 @@ from attnkit import dsl
 from attnkit.blueprint import Blueprint
 from attnkit.blueprint.blueprint import READERS, inputs_of
 from attnkit.components import Softmax
+from attnkit.components.state.wrapped import Wrapped
 from attnkit.traits import CallSizes, HookMembers, Input, Rows, Shapes, StateMembers
-from attnkit.traits.hooks import All, AnyOf, Not, keywords, stacked
+from attnkit.traits.hooks import All, AnyOf, Not, keywords, signature_taking, stacked
 
 _FIRSTS = {name: Input(f"first_of_{name}") for name in ("batch", "heads", "kv_heads")}
 _DECLARED = {each.name: each for each in _FIRSTS.values()}
@@ -122,10 +123,7 @@ class _Hook:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """A hook is given the inputs that its signature names."""
-        parameter = inspect.Parameter
-        named = [parameter(name, parameter.KEYWORD_ONLY) for name in self.members.inputs]
-        return inspect.Signature([parameter("shard_arguments", parameter.VAR_POSITIONAL), *named])
+        return signature_taking(self.members.inputs)
 
     def __call__(self, *arguments: Any, **given: Any) -> Any:
         *before, b, h, row, column = arguments
@@ -134,25 +132,9 @@ class _Hook:
         return self.hook(*before, *self.whole.indices(b, h, given), row, column, **named)
 
 
-def _forwarded(method: str) -> Callable[..., Any]:
-    def call(self: _State, rows: Rows, *arguments: Any) -> Any:
-        site, whole = rows.site, self.whole
-        b, h = whole.indices(site.b, site.h, site.inputs)
-        own = [each.name for each in StateMembers.of(self.state).inputs.values() if each.name in site.inputs]
-        inputs = {name: whole.input(name, site.inputs[name], site.inputs) for name in own}
-        return getattr(self.state, method)(attrs.evolve(rows, site=site.at(b=b, h=h, inputs=inputs)), *arguments)
-
-    return call
-
-
 @attrs.frozen
-class _State:
-    state: Any
+class _State(Wrapped):
     whole: _Whole
-
-    @property
-    def has_lse(self) -> bool:
-        return self.state.has_lse
 
     @property
     def ordered(self) -> bool:
@@ -163,5 +145,9 @@ class _State:
         own = StateMembers.of(self.state)
         return attrs.evolve(own, inputs={**own.inputs, **_DECLARED}, input_shapes=self.whole.shapes(own.input_shapes))
 
-    init, observe, weights, merge, finish = map(_forwarded, ("init", "observe", "weights", "merge", "finish"))
-    prepare_gradient, recompute = map(_forwarded, ("prepare_gradient", "recompute"))
+    def seen(self, rows: Rows) -> Rows:
+        site, whole = rows.site, self.whole
+        b, h = whole.indices(site.b, site.h, site.inputs)
+        own = [each.name for each in StateMembers.of(self.state).inputs.values() if each.name in site.inputs]
+        inputs = {name: whole.input(name, site.inputs[name], site.inputs) for name in own}
+        return attrs.evolve(rows, site=site.at(b=b, h=h, inputs=inputs))

@@ -15,6 +15,7 @@ import torch
 from torch import fx
 
 from attnkit.runtime.torch_private import without_autocast
+from attnkit.traits.hooks import signature_taking
 
 
 class _Split(NamedTuple):
@@ -84,9 +85,7 @@ class SubgraphHook:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        parameter = inspect.Parameter
-        named = [parameter(name, parameter.KEYWORD_ONLY) for name in named_inputs(self.role, _SPLITS[self.name].shapes)]
-        return inspect.Signature([parameter("arguments", parameter.VAR_POSITIONAL), *named])
+        return signature_taking(named_inputs(self.role, _SPLITS[self.name].shapes))
 
     def __call__(self, *arguments: Any, **inputs: Any) -> Any:
         _, inside, shapes = _SPLITS[self.name]

@@ -15,23 +15,21 @@ from attnkit.blueprint import Blueprint
 from attnkit.blueprint.blueprint import READERS
 from attnkit.components import Softmax
 from attnkit.components.kernels.common.variant import Variant
+from attnkit.components.state.wrapped import Wrapped
 from attnkit.dsl import Tile
 from attnkit.ops.ring.magnitudes import MAGNITUDE, Measured, fitting_unit
 from attnkit.traits import (
     Fields,
-    Gradient,
     HookMembers,
     Input,
-    Observation,
     Pullback,
     Rows,
-    Scores,
     Site,
     StateMembers,
     Summary,
     inputs_taken_by,
 )
-from attnkit.traits.hooks import leaves, stacked
+from attnkit.traits.hooks import leaves, signature_taking, stacked
 
 PLACE = ("ring_q_start", "ring_kv_start", "ring_q_len", "ring_kv_len")
 """The inputs that say where the two chunks lie, and how long the whole sequences are."""
@@ -132,10 +130,7 @@ class _Placed:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """A hook is given the inputs that its signature names."""
-        parameter = inspect.Parameter
-        named = [parameter(name, parameter.KEYWORD_ONLY) for name in self.members.inputs]
-        return inspect.Signature([parameter("ring_arguments", parameter.VAR_POSITIONAL), *named])
+        return signature_taking(self.members.inputs)
 
 
 @attrs.frozen
@@ -184,7 +179,7 @@ class _PlacedReader(_Placed):
 
 
 @attrs.frozen
-class _Carried:
+class _Carried(Wrapped):
     """A state that ends by merging with what the earlier chunks of keys left, and leaves the same for the next.
 
     Beside the state's own, which after the last chunk are those of the whole row, it saves:
@@ -195,14 +190,9 @@ class _Carried:
     - `ring_factor`, which finishes the sum.
     """
 
-    state: Any
     spans: Spans
 
     ordered: ClassVar[bool] = False
-
-    @property
-    def has_lse(self) -> bool:
-        return self.state.has_lse
 
     @property
     def members(self) -> StateMembers:
@@ -210,21 +200,9 @@ class _Carried:
         inputs = _declared(own.inputs.values(), "ring_first", "ring_fields")
         return attrs.evolve(own, inputs=inputs, input_shapes=None, suspend=None)
 
-    def _whole(self, rows: Rows) -> Rows:
+    def seen(self, rows: Rows) -> Rows:
         site = rows.site
         return attrs.evolve(rows, site=_site(site.inputs, self.spans, site.b, site.h, site.q_idx, site.kv_idx))
-
-    def init(self, rows: Rows) -> Fields:
-        return self.state.init(self._whole(rows))
-
-    def observe(self, rows: Rows, state: Fields, scores: Scores) -> Observation:
-        return self.state.observe(self._whole(rows), state, scores)
-
-    def weights(self, rows: Rows, state: Fields, scores: Scores) -> tuple[Fields, Tile]:
-        return self.state.weights(self._whole(rows), state, scores)
-
-    def merge(self, rows: Rows, near: Fields, far: Fields) -> tuple[Fields, dsl.Value, dsl.Value]:
-        return self.state.merge(self._whole(rows), near, far)
 
     def finish(self, rows: Rows, state: Fields) -> Summary:
         site, first = rows.site, rows.site.inputs["ring_first"] != 0
@@ -245,7 +223,7 @@ class _Carried:
             else:
                 alone = (dsl.where(dsl.iota(axis) == unit, merged[name], 0) for unit in range(axis.size))
                 planes += [dsl.reduce_sum(each, rows.keys) for each in alone]
-        summary = self.state.finish(self._whole(rows), merged)
+        summary = self.state.finish(self.seen(rows), merged)
         factor = rows.full(1) * (1 if summary.factor is None else summary.factor)
         unit = fitting_unit(factor, summary.saved.get(MAGNITUDE))
         saved = {f"ring_field_{index}": plane.to(rows.dtype) for index, plane in enumerate(planes)}
@@ -254,13 +232,10 @@ class _Carried:
 
     def prepare_gradient(self, rows: Rows, saved: Fields, delta: Tile, d_lse: Tile) -> tuple[Fields, Pullback]:
         own = {name: field for name, field in saved.items() if not name.startswith("ring_")}
-        fields, pullback = self.state.prepare_gradient(self._whole(rows), own, delta, d_lse)
+        fields, pullback = self.state.prepare_gradient(self.seen(rows), own, delta, d_lse)
         # What belongs to a row, such as its sink, gets a gradient once and not for every chunk of keys.
         once = [dsl.where(rows.site.inputs["ring_first"] != 0, each, 0) for each in pullback.cotangents]
         return fields, attrs.evolve(pullback, cotangents=once)
-
-    def recompute(self, rows: Rows, fields: Fields, scores: Scores) -> tuple[Tile, Callable[[Tile], Gradient]]:
-        return self.state.recompute(self._whole(rows), fields, scores)
 
 
 @attrs.frozen

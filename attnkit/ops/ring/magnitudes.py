@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import attrs
 
 from attnkit import dsl
+from attnkit.components.state.wrapped import Wrapped
 from attnkit.dsl import Tile
-from attnkit.traits import Fields, Gradient, Observation, Pullback, Rows, Scores, StateMembers, Summary
+from attnkit.traits import Fields, Observation, Rows, Scores, Summary
 
 MAGNITUDE = "ring_magnitude"
 _MOST_GAIN = 64
@@ -24,18 +22,8 @@ def fitting_unit(factor: Tile, magnitude: Tile | None) -> Tile:
 
 
 @attrs.frozen
-class Measured:
+class Measured(Wrapped):
     """A state that also sums the magnitudes of its weights, and saves that as `MAGNITUDE`."""
-
-    state: Any
-
-    @property
-    def has_lse(self) -> bool:
-        return self.state.has_lse
-
-    @property
-    def members(self) -> StateMembers:
-        return StateMembers.of(self.state)
 
     def init(self, rows: Rows) -> Fields:
         return {**self.state.init(rows), MAGNITUDE: rows.full(0, partial=True)}
@@ -58,12 +46,6 @@ class Measured:
     def finish(self, rows: Rows, state: Fields) -> Summary:
         summary = self.state.finish(rows, _own(state))
         return attrs.evolve(summary, saved={**summary.saved, MAGNITUDE: dsl.reduce_sum(state[MAGNITUDE], rows.keys)})
-
-    def prepare_gradient(self, rows: Rows, saved: Fields, delta: Tile, d_lse: Tile) -> tuple[Fields, Pullback]:
-        return self.state.prepare_gradient(rows, saved, delta, d_lse)
-
-    def recompute(self, rows: Rows, fields: Fields, scores: Scores) -> tuple[Tile, Callable[[Tile], Gradient]]:
-        return self.state.recompute(rows, fields, scores)
 
 
 def _own(state: Fields) -> Fields:
