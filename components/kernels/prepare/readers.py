@@ -72,8 +72,7 @@ class _Patch:
         return self.variant.site(b, h if self.role == "query" else h * self.variant.sequences.group)
 
     def read(self, b: Tile, h: Tile, token: Tile, column: Tile) -> Tile:
-        variant, site = self.variant, self.site(b, h)
-        return (variant.read_at(self.role, site, token, column) * variant.gain(self.role, site)).broadcast(*self.axes)
+        return self.variant.read_at(self.role, self.site(b, h), token, column).broadcast(*self.axes)
 
     def loads(self, b: Tile, tile: Tile, token: Tile) -> list[tuple[int | None, Tile, Tile]]:
         """What a result has loaded of the tensor itself: how many tokens away if that is known, where, and what."""
@@ -105,7 +104,8 @@ def _reader_kernel(blueprint: Blueprint, request: Request, role: str) -> dsl.Ker
             with dsl.valid_where(lambda: (token >= start) & (token < stop)):
                 tiles = [patch.read(b, h, token, patch.column) for h, _ in patch.heads]
             for tile, (h, there) in zip(tiles, patch.heads, strict=True):
-                patch.workspaces.store(role, tile, b, h, token, patch.column, where=there)
+                gain = patch.variant.gain(role, patch.site(b, h))
+                patch.workspaces.store(role, tile * gain, b, h, token, patch.column, where=there)
     return kernel
 
 
