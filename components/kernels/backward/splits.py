@@ -6,7 +6,6 @@ Each split leaves its own dK and dV, and a further kernel adds them in order, so
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 import attrs
 
@@ -27,7 +26,8 @@ _FEWEST_STEPS, _CHEAP_STEPS = 8, 64
 _PLANES, _ROWS = 4, 16
 
 
-class Split(NamedTuple):
+@attrs.frozen(eq=False)
+class Split:
     """One job's part of its tile's steps."""
 
     index: Tile
