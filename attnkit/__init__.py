@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from attnkit.ops.serving.append import append_kv
     from attnkit.ops.serving.merge import merge
     from attnkit.ops.serving.prepare import prepare_serving
+    from attnkit.ops.top_k import TopK, top_k
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "Ring",
     "Selected",
     "Slots",
+    "TopK",
     "TraceError",
     "Unavailable",
     "append_kv",
@@ -49,6 +51,7 @@ __all__ = [
     "prepare_serving",
     "reuse_block_tables",
     "simulate",
+    "top_k",
 ]
 
 # Importing torch takes seconds, so these names are resolved when they are first used.
@@ -61,6 +64,7 @@ _HOMES = {
     "Ring": "ops.ring.group",
     "Selected": "ops.sequences",
     "Slots": "ops.sequences",
+    "TopK": "ops.top_k",
     "append_kv": "ops.serving.append",
     "attention": "ops.attention",
     "interpret": "ops.modes",
@@ -68,6 +72,7 @@ _HOMES = {
     "prepare_serving": "ops.serving.prepare",
     "reuse_block_tables": "ops.plan.mask_tables",
     "simulate": "ops.modes",
+    "top_k": "ops.top_k",
 }
 
 __getattr__, __dir__ = lazy_names(globals(), _HOMES, ["ops"])

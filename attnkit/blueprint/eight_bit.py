@@ -35,6 +35,8 @@ def check_eight_bit(blueprint: Blueprint, request: Request) -> None:
 def _objection(blueprint: Blueprint, target: Target, signature: Signature, streamed: str, dtype: DType) -> str | None:
     if not target.multiplies(dtype):
         return f"{target} has no matrix instruction for {dtype}"
+    if signature.ranked_heads:
+        return "top_k has no 8-bit products"
     if signature.few_queries:
         return "memory sets the pace of decoding, which has no 8-bit products"
     for role in ("query", "key") if streamed == "key" else ("value",):

@@ -84,7 +84,7 @@ def _check_readers(blueprint: Blueprint, signature: Signature) -> None:
 
 def _expand_request(blueprint: Blueprint, request: Request, forced: Implementation) -> Config:
     check_eight_bit(blueprint, request)
-    routine = select(request, forced, blueprint)
+    routine = select(request, forced, blueprint, operator="top_k" if request.signature.ranked_heads else "attention")
     proposals = list(routine.propose(request, forced, blueprint))
     build = functools.partial(_expand, blueprint, request, routine, forced)
     config, blocks = first_valid(proposals, build), mask_blocks(blueprint)

@@ -112,10 +112,13 @@ def since_last(op: str, **attrs: object) -> list[ir.Node] | None:
     return None
 
 
-def barrier(*, plane_only: bool = False) -> None:
-    """Order shared-memory accesses among all units of the role, or of each plane. A redundant one is dropped."""
+def barrier(*, plane_only: bool = False, of_global: bool = False) -> None:
+    """Order shared-memory accesses among all units of the role, or of each plane. A redundant one is dropped.
+
+    A plane's barrier also orders its accesses to global memory, and is always kept if it is there for those.
+    """
     scope = "plane" if plane_only else "role"
-    recent = since_last("barrier", scope=scope)
+    recent = None if of_global else since_last("barrier", scope=scope)
     if recent is None or any("buffer" in n.attrs or n.op in ("product", "product_wait", "copy_wait") for n in recent):
         current().emit("barrier", scope=scope)
 

@@ -66,7 +66,7 @@ def arrival(
             (given if is_tensor else numbers).append(value)
             kinds += (name, is_tensor or number_kind(value))
         if options is not None:
-            sequences, selected, num_splits, batch_invariant, out, out_scale, workspace = options
+            sequences, selected, num_splits, batch_invariant, out, out_scale, workspace, *ranking = options
             indices = indices_of(sequences, selected)
             given += indices.values()
             numbers += [out_scale] * (out_scale is not None)
@@ -74,6 +74,7 @@ def arrival(
             kinds += (
                 *indices,
                 isinstance(selected, Selected) and selected.block,
+                *ranking,
                 type(num_splits),
                 num_splits,
                 batch_invariant,

@@ -87,6 +87,8 @@ class Signature:
     selected: bool = False
     """Whether each query has a list of the keys that it sees."""
     selection: Selection = Selection()
+    ranked_heads: int = 0
+    """For `top_k`, how many heads' scores are summed. The output is then lists of keys."""
     shared_values: bool = False
     """Whether the values are the first columns of the keys."""
     query: Stored | None = None

@@ -26,6 +26,8 @@ class Arrangement(NamedTuple):
     out_scale: float | None = None
     block: int = 0
     """That of a `Selected`, if there is one."""
+    ranking: tuple[int, int] | None = None
+    """For `top_k`, the places of a list, and the groups or else zero."""
     indices: Mapping[str, torch.Tensor] = {}
     """Offsets, lengths, the block table and the selection, by their names in kernels."""
     out: torch.Tensor | None = None
@@ -37,7 +39,7 @@ class Arrangement(NamedTuple):
         """What a plan depends on."""
         out = self.out
         layouts = [(name, x.shape, x.stride(), x.dtype, x.device) for name, x in self.indices.items()]
-        return *self[:4], self.out_scale is None, self.block, *layouts, out is None or layout(out)
+        return *self[:4], self.out_scale is None, self.block, self.ranking, *layouts, out is None or layout(out)
 
 
 DENSE = Arrangement()
@@ -91,6 +93,7 @@ def arrange(
     out: torch.Tensor | None,
     out_scale: float | None,
     workspace: torch.Tensor | None,
+    ranking: tuple[int, int] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, Arrangement]:
     """Views of q, k and v with four dimensions, and the rest of what kernels must know."""
     (q, k, v), indices = tensors, indices_of(sequences, selected)
@@ -116,7 +119,7 @@ def arrange(
     if out_scale is not None and (type(out_scale) not in (int, float) or not 0 < out_scale < math.inf):
         raise InvalidInput(f"out_scale: expected a positive Python number; got {out_scale!r}.")
     check = sequences is not None and sequences.check
-    options = num_splits, bool(batch_invariant), out_scale, block, indices, out, workspace, check
+    options = num_splits, bool(batch_invariant), out_scale, block, ranking, indices, out, workspace, check
     return q, k, v, Arrangement("packed" if packed else "dense", keys, *options)
 
 

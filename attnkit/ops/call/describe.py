@@ -127,7 +127,7 @@ def describe_call(
     """Check a call whose tensors have contiguous rows, and fit it to a target. Every way into attention starts here."""
     call = describe_unchecked(blueprint, q, k, v, inputs, scale, options, arrangement)
     check_input_shapes(blueprint, call, unknown=unknown)
-    if target is None:
+    if target is None or arrangement.ranking:
         return call
     if options.gradients and target.vendor != "cpu":
         return filling_backward(processors, call, even=blueprint.mask is None)
@@ -167,6 +167,8 @@ def describe_unchecked(
     rows = zip(views.values(), (q, k, v, out), strict=True)
     facts = [row_facts([view], [x.data_ptr()], DType.int8 if x.itemsize == 1 else dtype) for view, x in rows]
     aligned, narrow = (all(each) for each in zip(*facts, strict=True))
+    if arrangement.ranking:
+        views["output"] = lists_view(q, k, *arrangement.ranking)
     scalars: dict[str, float] = {"scale": float(scale), "group": max(q.shape[1] // max(k.shape[1], 1), 1)}
 
     sizes = _sizes(q, k, arrangement)
@@ -195,6 +197,7 @@ def describe_unchecked(
         wide_indices=wide_indices(arrangement.indices),
         selected="selected" in arrangement.indices,
         selection=_selection(q, k, arrangement),
+        ranked_heads=q.shape[1] // views["output"].shape[1] if arrangement.ranking else 0,
         shared_values=shared and tiles.few_queries,
         query=query,
         key=key,
@@ -204,6 +207,14 @@ def describe_unchecked(
     )
     ahead = roles_read_ahead(blueprint, signature, sizes, int(scalars["group"]), options.gradients)
     return Call(attrs.evolve(signature, read_ahead=ahead) if ahead else signature, views, scalars, options)
+
+
+def lists_view(q: torch.Tensor, k: torch.Tensor, places: int, groups: int) -> View:
+    """The result of `top_k`."""
+    (outer, heads, tokens, _), groups = q.shape, groups or k.shape[1]
+    if not heads or heads % groups:
+        raise InvalidInput(f"groups: {groups} groups do not divide q's {heads} heads among them.")
+    return like_queries(View((outer, groups, tokens, places), q.stride()), places)
 
 
 def _selection(q: torch.Tensor, k: torch.Tensor, arrangement: Arrangement) -> Selection:

@@ -35,7 +35,9 @@ def choose_tiles(arrangement: Arrangement, sizes: Mapping[str, int], gradients: 
     """`sizes` has the batch, and the queries and the keys: in all if they are packed, or else one sequence's."""
     if "selected" in arrangement.indices:
         return Tiles(few_queries=True, splits=True)
-    if gradients:  # the backward pass must round Q·Kᵀ as this one did, or huge scores would give it other weights
+    if (
+        gradients or arrangement.ranking
+    ):  # the backward pass must round Q·Kᵀ as this one did, or huge scores would give it other weights
         return Tiles()
     batch, queries, keys = sizes["batch"], abs(sizes["queries"]), abs(sizes["keys"])
     has_prefixes = arrangement.keys != "dense" and not (arrangement.keys == "packed" and keys <= queries)
@@ -56,7 +58,7 @@ def roles_read_ahead(
     hooked = [role for role in roles if not HookMembers.of(blueprint.reader(role, signature)).verbatim]
     if gradients:
         return tuple(role for role in hooked if not signature.stored(role))
-    if signature.few_queries or signature.query:  # 8-bit queries ask for products of codes
+    if signature.few_queries or signature.ranked_heads or signature.query:  # 8-bit queries ask for products of codes
         return ()
     converted = tuple(role for role in roles if role in hooked or signature.stored(role))
     if signature.keys in ("paged", "cached"):  # the host cannot tell how much of a cache is in use

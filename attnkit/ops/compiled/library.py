@@ -13,7 +13,7 @@ from torch.types import Number
 
 from attnkit._errors import Unavailable
 from attnkit.ops.call.arrangement import Arrangement
-from attnkit.ops.call.describe import result_dtype
+from attnkit.ops.call.describe import lists_view, result_dtype
 from attnkit.ops.call.flops import count_flops
 from attnkit.ops.call.views import View, like_queries
 from attnkit.ops.compiled.graph_calls import CALLS, GraphCall
@@ -41,6 +41,8 @@ def attention(name: str, operands: list[Tensor], numbers: _Numbers, seed: Tensor
 
 def _attention_shapes(name: str, operands: list[Tensor], *rest: Any) -> list[Tensor]:
     call, q = CALLS[name], operands[0]
+    if ranking := Arrangement(*call.arrangement).ranking:
+        return [q.new_empty_strided(*lists_view(q, operands[1], *ranking), dtype=torch.int32)]
     rows = like_queries(View.of(q), call.spec.request.signature.value_dim)
     return [
         q.new_empty_strided(*rows, dtype=result_dtype(*operands[:3]))

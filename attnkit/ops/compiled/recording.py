@@ -139,7 +139,7 @@ def record(
         spec=spec,
         names=tuple(named),
         numbers=(*numbers, *floats),
-        arrangement=tuple(map(_fixed, arrangement[:6])),
+        arrangement=tuple(map(_fixed, arrangement[:7])),
         check=arrangement.check,
         wanted=tuple(key in wanted for key in (*named, *floats)),
         options=CallOptions(lse, bool(wanted), setting.signature.dropout),
@@ -157,6 +157,8 @@ def record(
 
 
 def _fixed(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_fixed, value))
     return int(value) if isinstance(value, torch.SymInt) else float(value) if type(value) is torch.SymFloat else value
 
 

@@ -106,6 +106,7 @@ class ForwardPlan:
         self._dtype, self._wide = (
             getattr(torch, x.name) for x in (call.signature.dtype, specialised.request.dtype("scores"))
         )
+        self._dtype = torch.int32 if call.signature.ranked_heads else self._dtype
         saved = [*specialised.saved] if call.options.gradients else []
         made = ((self.views[name], name in _WITH_ROWS) for name in ("output", "lse", *saved))
         self._output, self._lse, *self._kept = (

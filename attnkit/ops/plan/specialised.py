@@ -17,6 +17,7 @@ from attnkit.components import Softmax
 from attnkit.components.kernels.backward.kernel import backward_passes
 from attnkit.components.kernels.common.passes import KernelPass, Kind, kernels_of, outputs_of
 from attnkit.components.kernels.forward.kernel import forward_passes
+from attnkit.components.kernels.ranking.kernel import ranking_passes
 from attnkit.ops.call.call import Call
 from attnkit.ops.captures.hooks import Snapshot
 from attnkit.ops.captures.tensors import Captures
@@ -49,6 +50,8 @@ class Traced:
         return attrs.evolve(self._config, blueprint=blueprint, state=blueprint.state or self._config.state)
 
     def _trace_forward(self, config: Config) -> list[KernelPass]:
+        if config.request.signature.ranked_heads:
+            return ranking_passes(config)
         return forward_passes(config, expand_beside(config))
 
     def backward_passes(

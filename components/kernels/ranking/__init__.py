@@ -1,0 +1,1 @@
+"""Lists the keys with the highest scores, without storing the scores."""

@@ -1,0 +1,117 @@
+"""A cube holds a tile of queries. Each step scores one tile of keys for one head, and adds to the group's total."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from attnkit import dsl
+from attnkit.blueprint import Config
+from attnkit.components.kernels.common.blocks import Blocks
+from attnkit.components.kernels.common.passes import KernelPass, Product, Role
+from attnkit.components.kernels.common.variant import Variant
+from attnkit.components.kernels.masks.table import table_kernels
+from attnkit.components.kernels.masks.walk import Walk
+from attnkit.components.kernels.ranking.shortlist import Shortlist
+from attnkit.dsl import Pending, Tile, Variable
+from attnkit.layout import Axis
+from attnkit.targets import DType
+from attnkit.traits import Job, Phase, Read, Site, StageConfig, Step, Work
+
+_SPOILT = -2
+"""What a GPU lists for rows whose input is bad. No index may be that, so attention over the list gives NaN."""
+
+
+def ranking_passes(config: Config) -> list[KernelPass]:
+    """The kernels of `top_k`, in launch order. The config's values play no part."""
+    request, stage, launch = config.request, config.stage_config, config.schedule_config
+    blocks = Blocks(stage.queries.size, stage.keys.size)
+    streams = [attrs.evolve(each, held=False) for each in (stage.query_memory, stage.key_memory) if each]
+    with dsl.kernel("top_k", request.target, launch.planes, resident_cubes=launch.resident_cubes) as kernel:
+        variant = Variant(config.blueprint, request)
+        extent = attrs.evolve(blocks.extent(variant), heads=_lists().size(1))
+        dsl.launch(cubes := config.batch.cubes(extent, launch.resident_cubes))
+
+        def jobs() -> Iterator[Job]:
+            for work in config.batch.work(extent):
+                yield _RankingJob(stage, variant, blocks, work, cubes)
+
+        config.schedule.run(request, config.memory, streams, stage.planes, jobs)
+    names, products = tuple(each.name for each in streams), (Product("scores", "query", "key"),)
+    tables = [KernelPass(Role.PLAN, each) for each in table_kernels(config.blueprint, request, blocks)]
+    return [*tables, KernelPass(Role.ATTEND, kernel, "query", names, products)]
+
+
+def _lists() -> dsl.Tensor:
+    return dsl.Tensor("output", DType.int32, [None] * 4, writable=True)
+
+
+class _RankingJob:
+    """One tile of queries, for one group of heads. The mask is asked about the group's first."""
+
+    def __init__(self, config: StageConfig, variant: Variant, blocks: Blocks, work: Work, cubes: Tile) -> None:
+        self._config, self._variant, self._group, self._cubes = config, variant, work.h, cubes
+        self._heads = variant.request.signature.ranked_heads
+        self._site, tile = blocks.place(variant, attrs.evolve(work, h=work.h * self._heads))
+        self._walk = Walk(variant, self._site, blocks, tile)
+        self.steps = self._walk.steps * self._heads
+
+    def _locate(self, step: Tile) -> tuple[Site, Tile]:
+        return self._site.at(h=self._site.h + step % self._heads), step // self._heads
+
+    def read(self, stream: str, step: Tile) -> Read:
+        def read(tokens: Axis, columns: Axis) -> Tile:
+            site, index = self._locate(step)
+            token = self._walk.held(tokens)[1] if stream == "query" else self._walk.tokens(index, tokens)
+            return self._variant.read_at(stream, site, token, dsl.iota(columns)).broadcast(tokens, columns)
+
+        return read
+
+    def begin(self) -> Sequence[Phase]:
+        config, variant = self._config, self._variant
+        self._queries = self._walk.held(config.queries)[1]
+        self._total = Variable.of("total", dsl.full(0, variant.dtype, config.queries, config.keys))
+        sizes = _lists().size(3), variant.sequences.longest_key, self._cubes
+        self._shortlist = Shortlist(config.queries, config.keys, variant.dtype, *sizes)
+        reads = ("key", "query") if config.query_memory else ("key",)
+        return [Phase("project", self._project, reads=reads), Phase("rank", self._rank, needs=("project",))]
+
+    def _project(self, step: Step) -> Pending:
+        config, query = self._config, step.tiles.get("query")
+        if query is None:
+            read = self.read("query", step.index)(config.queries, config.head)
+            held = Variable.of("query", read.to(config.request.dtype("query"))).get()
+        into = Variable("scores", self._variant.dtype, config.queries, config.keys)
+        return config.tile.project(into, query or held, step.tiles["key"], config.head)
+
+    def _rank(self, step: Step) -> None:
+        variant, (site, index) = self._variant, self._locate(step.index)
+        site = site.at(q_idx=self._queries, kv_idx=self._walk.tokens(index, self._config.keys))
+        with dsl.postponed() as required:
+            scores = variant.score(site, step.results["project"] * variant.gain("key", site))
+        _enforce(required)
+        self._total.set(self._total.get() + scores)
+        with dsl.when(step.index % self._heads == self._heads - 1):
+            with dsl.postponed() as required:
+                visible = variant.mask(site.at(h=self._site.h)) & variant.inside(site)
+            _enforce(required)
+            self._shortlist.offer(self._total.get(), visible, site.kv_idx)
+            self._total.set(0)
+
+    def finish(self) -> None:
+        sequences, b = self._variant.sequences, self._site.b
+        sound = dsl.as_tile(sequences.check(b))
+        if self._variant.request.signature.keys == "paged":
+            for tokens in self._walk.samples(0, self._walk.steps):
+                sequences.check_pages(b, tokens)
+        spoilt = dsl.failed() | self._walk.mask_failed() | ~sound
+        for place, keys in self._shortlist.finish():
+            sequences.write(_lists(), "query", dsl.where(spoilt, _SPOILT, keys), b, self._group, self._queries, place)
+
+
+def _enforce(required: Sequence[dsl.Requirement]) -> None:
+    """Look at which scores are visible only if some index is in doubt."""
+    for each in required:
+        with dsl.when(dsl.any_in_plane(~each.surely), rare=True):
+            dsl.enforce([each])
