@@ -21,10 +21,10 @@ _CHECKED_ROWS = 64
 class _Case(NamedTuple):
     shape: Shape
     block: int
-    count: int
+    places: int
 
     def __str__(self) -> str:
-        return f"{self.shape}, {self.count} of {self.block}"
+        return f"{self.shape}, {self.places} of {self.block}"
 
 
 _GPU = (_Case(Shape(1, 16, 1, 65536, 128), 64, 16), _Case(Shape(1, 32, 8, 32768, 128), 64, 16))
@@ -54,7 +54,7 @@ def _attend(case: _Case, backward: bool, settings: Settings) -> Row:
             torch.arange(length // case.block, device=device),
         )
         draws = torch.rand(batch, kv_heads, length, len(index), generator=settings.generator(str(case)), device=device)
-        best, lists = (draws + (index == 0) + (index == own)).masked_fill(index > own, -1).topk(case.count)
+        best, lists = (draws + (index == 0) + (index == own)).masked_fill(index > own, -1).topk(case.places)
         lists = lists.masked_fill(best < 0, -1).int()
 
         def visible(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ def _rank(case: _Case, settings: Settings) -> Row:
     with row.attempt(OURS):
         q, k, *_ = settings.tensors(case.shape, f"selection {case}", False)
         k, q_idx = k[:, :, ::block], torch.arange(q.shape[2], device=q.device)[:, None]
-        choose = ak.TopK(case.count, score=lambda s, *at: s.exp(), mask=lambda b, h, i, j: j * block <= i)
+        choose = ak.TopK(case.places, score=lambda s, *at: s.exp(), mask=lambda b, h, i, j: j * block <= i)
         hidden, groups = q_idx[: k.shape[2], 0] * block > q_idx, q.unflatten(1, (k.shape[1], -1))
 
         def totals(group: int, rows: slice = slice(None), dtype: torch.dtype = q.dtype) -> Tensor:
@@ -85,8 +85,8 @@ def _rank(case: _Case, settings: Settings) -> Row:
         last = slice(-_CHECKED_ROWS // 2, None)
         exact = totals(-1, last, torch.float64)
         found = exact.gather(-1, choose(q, k)[:, -1, last].long()).sort(descending=True).values
-        if not torch.allclose(found, exact.topk(case.count).values, rtol=1e-3):
+        if not torch.allclose(found, exact.topk(case.places).values, rtol=1e-3):
             raise WrongResult("a list lacks one of the best blocks")
-        dense = {"PyTorch": lambda: [totals(group).topk(case.count) for group in range(k.shape[1])]}
+        dense = {"PyTorch": lambda: [totals(group).topk(case.places) for group in range(k.shape[1])]}
         _timed(row, {OURS: lambda: choose(q, k), **dense}, settings)
     return row
