@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from attnkit._errors import InvalidInput
 from attnkit.blueprint import Blueprint
+from attnkit.compat._nested import attend_nested
 from attnkit.compat._options import attention_for, check_dense, number, probability
 from attnkit.components import Bias, Causal, TensorMask
 from attnkit.ops.attention import Attention
@@ -52,9 +54,9 @@ def attend_with(
     enable_gqa: bool = False,
 ) -> Tensor:
     """The same through a variant with these inputs. `find` takes the first three arguments of `build`."""
-    check_dense("query", query)
-    check_dense("key", key)
-    check_dense("value", value)
+    for name, tensor in ("query", query), ("key", key), ("value", value):
+        if not isinstance(tensor, Tensor):
+            check_dense(name, tensor)
     alignment: _Alignment | None = "start" if is_causal else None
     if attn_mask is not None:
         check_dense("attn_mask", attn_mask)
@@ -63,6 +65,12 @@ def attend_with(
     if type(dropout_p) is not float or scale is not None:
         dropout_p, scale = number("dropout_p", dropout_p), number("scale", scale)
     attend = find(None if attn_mask is None else attn_mask.dtype is torch.bool, alignment, dropout_p)
+    if query.is_nested or key.is_nested or value.is_nested:
+        if attn_mask is not None:
+            raise InvalidInput("attn_mask: nested tensors take none. Use is_causal, or a mask function and ak.Packed.")
+        return attend_nested(
+            functools.partial(attend.forward, inputs=inputs, scale=scale), query, key, value, enable_gqa
+        )
     q, k, v, leading = query.shape, key.shape, value.shape, None
     if not _aligned(q, k, v, enable_gqa):
         (widenings, leading), tensors = _known_broadcast(q, k, v, enable_gqa), [query, key, value]

@@ -1,5 +1,6 @@
 """The drop-in against PyTorch's own function."""
 
+import itertools
 import math
 
 import pytest
@@ -130,10 +131,33 @@ def test_a_bad_argument_is_named(interpreted, name, changes):
         scaled_dot_product_attention(**arguments | changes)
 
 
-def test_nested_tensors_are_refused():
-    nested = torch.nested.nested_tensor([torch.ones(2, 2, 8), torch.ones(3, 2, 8)], layout=torch.jagged)
-    with pytest.raises(ak.InvalidInput, match="query: nested"):
-        scaled_dot_product_attention(nested, nested, nested)
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_each_sequence_of_a_nested_tensor_attends_alone(layout):
+    torch.manual_seed(0)
+    sizes = (((3, 9), 2), ((5, 4), 1), ((5, 4), 2))
+    parts = [[torch.randn(n, heads, 8, requires_grad=True) for n in lengths] for lengths, heads in sizes]
+    nested = [torch.nested.as_nested_tensor(each, layout=layout).transpose(1, 2) for each in parts]
+    with ak.interpret():
+        ours = scaled_dot_product_attention(*nested, is_causal=True)
+        with pytest.raises(ak.InvalidInput, match="same lengths"):
+            scaled_dot_product_attention(nested[0], nested[1], nested[0])
+    alone = [[x.transpose(0, 1) for x in each] for each in zip(*parts, strict=True)]
+    theirs = [torch.nn.functional.scaled_dot_product_attention(*each, is_causal=True) for each in alone]
+    results = [
+        [*each, *torch.autograd.grad(sum(x.square().sum() for x in each), [x for row in parts for x in row])]
+        for each in (ours.unbind(), theirs)
+    ]
+    torch.testing.assert_close(*results)
+    assert ours.layout is layout and (layout is torch.strided or ours.shape == nested[0].shape)
+
+
+def test_the_output_s_dimensions_lie_in_the_order_of_the_query_s():
+    for order in itertools.permutations(range(3)):
+        q = torch.randn(2, 3, 5, 8).permute(*order, 3)
+        with ak.interpret():
+            out = scaled_dot_product_attention(q, q, q)
+        torch.testing.assert_close(out, torch.nn.functional.scaled_dot_product_attention(q, q, q))
+        assert out.stride() == q.stride()
 
 
 @pytest.mark.gpu

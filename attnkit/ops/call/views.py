@@ -33,12 +33,15 @@ def layout(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def like_queries(q: View, columns: int) -> View:
-    """A dense tensor whose heads and tokens are ordered as q's are, so that the caller's reshape is free."""
-    batch, heads, tokens, _ = q.shape
-    if heads > 1 and tokens > 1 and q.strides[1] < q.strides[2]:
-        strides = View.contiguous(batch, tokens, heads, columns).strides
-        return View((batch, heads, tokens, columns), (strides[0], strides[2], strides[1], 1))
-    return View.contiguous(batch, heads, tokens, columns)
+    """A dense tensor whose batch, heads and tokens are ordered as q's are, so that the caller's reshape is free."""
+    shape, steps = (*q.shape[:3], columns), q.strides
+    order = [2, 1] if shape[1] > 1 and shape[2] > 1 and steps[1] < steps[2] else [1, 2]
+    inside = [
+        place + 1 for place, dim in enumerate(order) if shape[0] > 1 and shape[dim] > 1 and 0 < steps[0] < steps[dim]
+    ]
+    order.insert(max(inside, default=0), 0)
+    strides = View.contiguous(*(shape[dim] for dim in order), columns).strides
+    return View(shape, (*(strides[order.index(dim)] for dim in range(3)), 1))
 
 
 def row_facts(views: Collection[View], addresses: Iterable[int], dtype: DType) -> tuple[bool, bool]:
