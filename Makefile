@@ -15,7 +15,7 @@ SETUP := "$(PYTHON)" scripts/environment.py $(VENV) --torch "$(TORCH)"
 # The first import writes a module's bytecode. Without it, each process of the tests would compile PyTorch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest test-vision test-vllm lint docs
+.PHONY: demo test test-all test-oldest test-transformers test-vision test-vllm lint docs
 .NOTPARALLEL:
 
 demo: $(VENV)/.ready
@@ -31,6 +31,9 @@ test-all: $(VENV)/.ready-test
 
 test-oldest: $(OLDEST)/.pinned
 	PYTHONPATH="$(CURDIR)" OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest $(PYTEST_FLAGS) --quick
+
+test-transformers: $(VENV)/.ready-test
+	$(PYTEST) tests/compat/sweep_transformers.py
 
 test-vision: $(VENV)/.ready-test $(VISION)/.ready
 	PYTHONPATH="$(VISION)" $(PYTEST) tests/compat/test_patch.py

@@ -1,19 +1,20 @@
-"""Refuses a Transformers model that accepts a registered name, but whose layers would never call it."""
+"""Sees that a Transformers model which is given a registered name calls it, and tells the user if it would not."""
 
 from __future__ import annotations
 
 import functools
 import inspect
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.generation import continuous_batching
 
 from attnkit._errors import Unavailable
-
-_changes_results: dict[str, bool] = {}
-"""Whether each registered name computes anything but the model's own attention."""
+from attnkit.blueprint import Blueprint
+from attnkit.compat._model_layers import REGISTERED, Registered, adapt, calls_sdpa, dispatches, offer_classes
 
 
 class _Part(NamedTuple):
@@ -27,7 +28,7 @@ class _Part(NamedTuple):
     @property
     def obeys(self) -> bool:
         layers: set[type] = set(map(type, self.modules))
-        return self.config._attn_implementation == self.name and any(map(_dispatches, layers))
+        return self.config._attn_implementation == self.name and any(dispatches(x) or calls_sdpa(x) for x in layers)
 
     @property
     def attends(self) -> bool:
@@ -35,15 +36,22 @@ class _Part(NamedTuple):
         return any("Attention" in name or "Attn" in name for name in names)
 
 
-def guard(name: str, changes_results: bool) -> None:
+def guard(name: str, blueprint: Blueprint) -> None:
     """Check each model that is given this name from now on. Transformers has no hook for it, so methods are wrapped."""
-    if not _changes_results:
+    if not REGISTERED:
         _wrap_models()
-    _changes_results[name] = changes_results
+        _admit_to_continuous_batching()
+    REGISTERED[name] = Registered.of(blueprint)
 
 
 def _wrap_models() -> None:
-    finish, switch = PreTrainedModel.post_init, PreTrainedModel.set_attn_implementation
+    start, finish, switch = PreTrainedModel.__init__, PreTrainedModel.post_init, PreTrainedModel.set_attn_implementation
+
+    @functools.wraps(start)
+    def init(self: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
+        start(self, *args, **kwargs)
+        for name in REGISTERED:
+            offer_classes(type(self), name)
 
     @functools.wraps(finish)
     def post_init(self: PreTrainedModel) -> None:
@@ -63,8 +71,28 @@ def _wrap_models() -> None:
                 config._attn_implementation_internal = name
             raise
 
+    PreTrainedModel.__init__ = init  # type: ignore[method-assign]
     PreTrainedModel.post_init = post_init  # type: ignore[method-assign]
     PreTrainedModel.set_attn_implementation = set_attn_implementation  # type: ignore[method-assign]
+
+
+def _admit_to_continuous_batching() -> None:
+    """The manager knows only Transformers' own names. It gives any other packed sequences and no mask, as flash's."""
+    manager: Any = continuous_batching.ContinuousBatchingManager
+    if (switch := getattr(manager, "switch_to_cb_friendly_attn", None)) is None:  # older versions rename the model's
+        return
+
+    @functools.wraps(switch)
+    def admit(self: Any, model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
+        if (name := model.config._attn_implementation) not in REGISTERED:
+            switch(self, model, *args, **kwargs)
+        elif not model._supports_flash_attn:
+            raise Unavailable(
+                f"attn_implementation: continuous batching gives {name!r} no mask, and {type(model).__name__} does not "
+                "declare that it runs without one. Use generate."
+            )
+
+    manager.switch_to_cb_friendly_attn = admit
 
 
 def _is_submodel(model: PreTrainedModel) -> bool:
@@ -102,43 +130,22 @@ def _parts(model: PreTrainedModel, requests: Mapping[int, str | None] | None) ->
 
 
 def _check(model: PreTrainedModel, parts: list[_Part]) -> None:
-    for name, changes_results in _changes_results.items():
-        asked = [part for part in parts if part.name == name]
+    for name, known in REGISTERED.items():
+        asked, varies = [part for part in parts if part.name == name], known.variant is not None
         if asked and not any(part.obeys for part in asked):
-            raise Unavailable(
+            message = (
                 f"attn_implementation: {type(model).__name__} would never call {name!r}, because no layer that was "
                 'given the name takes it from the AttentionInterface. Use "eager", or another model.'
             )
+            if varies:
+                raise Unavailable(message)
+            warnings.warn(f"{message} It keeps its own attention.", stacklevel=3)
         for part in asked:
-            if changes_results and part.attends and not part.obeys:
+            for layer in part.modules:
+                adapt(layer, part.config)
+            if varies and part.attends and not part.obeys:
                 raise Unavailable(
                     f"attn_implementation: the {type(part.modules[0]).__name__} in {type(model).__name__} has "
                     f"attention of its own, and would ignore the blueprint of {name!r}. Give the name to the other "
                     f"parts alone, in a dict by sub-config: {', '.join(model.config.sub_configs)}."
                 )
-
-
-@functools.cache
-def _dispatches(layer: type) -> bool:
-    """Whether a class's methods, or the functions that they name, look attention up in an `AttentionInterface`."""
-    bases = (base for base in layer.__mro__ if base not in PreTrainedModel.__mro__)
-    pending, seen = [member for base in bases for member in vars(base).values()], set()
-    while pending:
-        member = pending.pop()
-        if isinstance(member, AttentionInterface):
-            return True
-        if isinstance(member, staticmethod | classmethod):
-            pending.append(member.__func__)
-        elif inspect.isfunction(member) and member not in seen:
-            seen.add(member)
-            names = set(_names(member.__code__))
-            if names & {"ALL_ATTENTION_FUNCTIONS", "get_interface"}:
-                return True
-            pending += [getattr(member, "__wrapped__", None), *map(member.__globals__.get, names)]
-    return False
-
-
-def _names(code: Any) -> Iterator[str]:
-    yield from (*code.co_names, *code.co_freevars)
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _names(inner)

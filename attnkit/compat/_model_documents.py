@@ -64,6 +64,9 @@ def _mask_with_positions(**arguments: Any) -> ModelMask:
     (positions, cache), _thread.arguments = getattr(_thread, "arguments", (None, None)), (None, None)
     if positions is None or positions.shape[1:] != mask.shape[2:3]:
         return mask
+    if cache is None and mask.function is None:  # Transformers has looked, and waiting for the answer again is slow
+        mask.may_be_packed = False
+        return mask
     earlier = getattr(cache, _POSITIONS, None)
     if earlier is not None and (seen := int(arguments["q_offset"])):
         if earlier.shape[0] != mask.shape[0] or earlier.shape[1] < seen:

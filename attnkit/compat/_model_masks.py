@@ -1,11 +1,12 @@
-"""The masks of Transformers' models, kept as descriptions and never as length-by-length tensors."""
+"""The masks of Transformers' models, kept as descriptions unless a model computes with them."""
 
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import transformers
@@ -13,6 +14,7 @@ from torch import Tensor
 from transformers import masking_utils
 
 from attnkit._errors import Unavailable
+from attnkit.compat._lazy_tensor import LazyTensor
 from attnkit.ops.plan.mask_tables import KeptTables
 
 if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 4):  # Earlier ones have another mask interface.
@@ -27,14 +29,13 @@ _DOCUMENTS = masking_utils.packed_sequence_mask_function(torch.empty(0)).__code_
 _WITHIN_DOCUMENTS = "remap_positions_for_packed_sequence.<locals>.inner_mask"
 
 
-class ModelMask:
-    """Which keys the layers of one type see, in one forward pass."""
+class ModelMask(LazyTensor):
+    """Which keys the layers of one type see, in one forward pass. As a tensor it is eager attention's additive mask."""
 
-    ndim = 4
-    """`generate` and the models leave a mask of four dimensions alone."""
-
-    def __init__(self, shape: tuple[int, int, int, int]) -> None:
-        self.shape = shape
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: Any, build: Any = None) -> None:
+        super().__init__(shape, dtype, device, build)
+        self.optional = False
+        """Whether the model takes None for a mask that hides nothing."""
         self.left: int | None = None
         self.right: int | None = None
         """How many keys a query sees before and after its own. None is no limit."""
@@ -53,21 +54,47 @@ class ModelMask:
         """Those that were built around `function`."""
         self.tables: KeptTables | None = None
 
-    def to(self, device: torch.device | str, non_blocking: bool = False) -> ModelMask:
-        """For a model whose layers are spread over devices."""
-        moved = copy.copy(self)
-        for name, value in vars(self).items():
-            if isinstance(value, Tensor):
-                setattr(moved, name, value.to(device, non_blocking=non_blocking))
+    @property
+    def hides_nothing(self) -> bool:
+        return self.left is self.right is self.padding is self.documents is self.function is self.tensor is None
+
+    def dense(self) -> Tensor:
+        if self.tensor is None and self.documents is not None:  # Transformers may not have looked for them
+            queries, end = self.shape[2], self.shape[3] if self.written is None else self.written[:, None]
+            places = torch.arange(-queries, 0, device=self.device) + end
+            own = self.documents.gather(1, places.expand(len(self.documents), queries))
+            apart = own[:, None, :, None] != self.documents[:, None, None]
+            self.tensor = self.build().masked_fill(apart, torch.finfo(self.dtype).min)
+        return super().dense()
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """Moving it, for a model whose layers are spread over devices, builds nothing."""
+        like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        if self.tensor is not None or like.dtype != self.dtype:
+            return self.dense().to(*args, **kwargs)
+        moved = self._derived(self.shape, lambda: self.dense().to(like.device))
+        vars(moved).update({name: x.to(like.device) for name, x in vars(self).items() if isinstance(x, Tensor)})
+        moved.device = like.device
         return moved
 
-    def _refuse(self, other: object) -> NoReturn:
-        raise Unavailable(
-            "attention_mask: this model computes with its mask outside the attention function, and attnkit's is not "
-            'a tensor. Pass a mask of four dimensions, or load the model with attn_implementation="eager".'
-        )
+    def __getitem__(self, index: Any) -> Any:
+        """Nor does keeping its last queries, as models do that need only the last logits."""
+        if self.tensor is self.function is None and type(index) is tuple and len(index) == 4:
+            kept = [range(n)[x] if type(x) is slice else None for n, x in zip(self.shape, index, strict=True)]
+            batch, _, queries, keys = self.shape
+            count = len(kept[2] or ())
+            if count and kept == [range(batch), range(1), range(queries - count, queries), range(keys)]:
+                return self._derived((batch, 1, count, keys), lambda: self.dense()[index])
+        return self.dense()[index]
 
-    __getitem__ = __add__ = __radd__ = __and__ = __rand__ = _refuse
+    def __radd__(self, bias: Any) -> Any:
+        """Nor does adding it to a bias where eager attention has none, which would copy the bias for each sequence."""
+        return bias if self.optional and self.hides_nothing else bias + self.dense()
+
+    def _derived(self, shape: tuple[int, ...], build: Callable[[], Tensor]) -> ModelMask:
+        other = copy.copy(self)
+        other.shape, other.build = shape, build
+        return other
 
 
 def describe_mask(
@@ -75,17 +102,34 @@ def describe_mask(
     batch_size: int,
     q_length: int,
     kv_length: int,
-    q_offset: int | Tensor = 0,
+    q_offset: Any = 0,
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
     attention_mask: Tensor | ModelMask | None = None,
+    dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
+    use_vmap: bool = False,
+    allow_is_bidirectional_skip: bool = False,
     **hints: Any,
 ) -> ModelMask:
-    """Transformers' mask interface. The hints say how to build or to skip a dense mask, so none applies."""
+    """Transformers' mask interface. The other hints say when SDPA needs no mask."""
     if isinstance(attention_mask, ModelMask):  # with a static cache, `generate` has been here already
         return attention_mask
-    mask = ModelMask((batch_size, 1, q_length, kv_length))
+    q_offset = q_offset + 0  # a static cache advances its own in place, before the first layer attends
+    build = functools.partial(
+        masking_utils.eager_mask,
+        batch_size=batch_size,
+        q_length=q_length,
+        kv_length=kv_length,
+        q_offset=q_offset,
+        kv_offset=kv_offset,
+        mask_function=mask_function,
+        attention_mask=attention_mask,
+        dtype=dtype,
+        device=device,
+        use_vmap=use_vmap,
+    )
+    mask = ModelMask((batch_size, 1, q_length, kv_length), dtype, device, build)
     end = q_offset + q_length - kv_offset
     if mask_function is masking_utils.causal_mask_function:
         mask.right, known = 0, True
@@ -97,11 +141,10 @@ def describe_mask(
         elif mask.left is not None or mask.right is not None:
             known = False
     if not known:
-        mask = ModelMask(mask.shape)
-        # A static cache advances its offset in place, before the first layer attends.
-        mask.offsets = {"q_offset": q_offset + 0, "kv_offset": kv_offset + 0}
+        mask = ModelMask(mask.shape, dtype, device, build)
+        mask.offsets = {"q_offset": q_offset, "kv_offset": kv_offset + 0}
         mask.function = mask_function
-    mask.dropped = kv_offset
+    mask.dropped, mask.optional = kv_offset, allow_is_bidirectional_skip
     if attention_mask is not None:
         mask.padding = _padding(attention_mask[:, kv_offset : kv_offset + kv_length], mask)
     elif mask.documents is None:

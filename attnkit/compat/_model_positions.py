@@ -15,7 +15,7 @@ DROPPED = "model_dropped_keys"
 
 
 def after_dropped_keys(blueprint: Blueprint) -> Blueprint:
-    """The same blueprint, with the input `DROPPED` added to `kv_idx`, `kv_len` and `q_pos`."""
+    """The same blueprint, with each sequence's `DROPPED` added to `kv_idx`, `kv_len` and `q_pos`."""
     return attrs.evolve(
         blueprint,
         score=[_shift(each, _Scored) for each in blueprint.score],
@@ -25,6 +25,11 @@ def after_dropped_keys(blueprint: Blueprint) -> Blueprint:
         value_reader=[_shift(each, _OfKeys) for each in stacked(blueprint.value_reader)],
         writer=_shift(blueprint.writer, _OfQueries),
     )
+
+
+def dropped_by_pages(positions: Any, cu_seqlens_q: Any, cu_seqlens_k: Any) -> Any:
+    """For each sequence of a continuous batch: how far its last position is beyond the keys that were read."""
+    return positions[0, (cu_seqlens_q[1:] - 1).clamp(min=0)] + 1 - cu_seqlens_k.diff()
 
 
 def _shift(hook: Any, wrapper: type[_Shifted]) -> Any:
@@ -54,8 +59,8 @@ class _Shifted:
 
 
 def _site(given: dict[str, Any], b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Site:
-    kv_idx = None if kv_idx is None else kv_idx + given[DROPPED]
-    kv_len = given["kv_len"] + given[DROPPED]
+    kv_idx = None if kv_idx is None else kv_idx + given[DROPPED][b]
+    kv_len = given["kv_len"] + given[DROPPED][b]
     return Site(b=b, h=h, q_len=given["q_len"], kv_len=kv_len, inputs=given, q_idx=q_idx, kv_idx=kv_idx)
 
 
@@ -80,6 +85,6 @@ class _OfKeys(_Shifted):
         site = _site(given, b, h, None, token)
 
         def load_kept(row: Any, place: Any) -> Any:
-            return load(token if row is site.kv_idx else row - given[DROPPED], place)
+            return load(token if row is site.kv_idx else row - given[DROPPED][b], place)
 
         return site.call(self.hook, load_kept, b, h, site.kv_idx, column)

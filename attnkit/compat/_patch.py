@@ -29,11 +29,7 @@ def patch(blueprint: Blueprint | None = None, *, inputs: Mapping[str, Any] | Non
     Each call keeps its own mask, scale and dropout. `inputs` are the blueprint's run-time inputs.
     It raises at the end if the block made no such call.
     """
-    if blueprint is not None and (not isinstance(blueprint, Blueprint) or blueprint.dropout):
-        raise InvalidConfig(
-            "patch: expected a Blueprint with no dropout, since each call has its own. For a file, use Blueprint.load."
-        )
-    router = _Router(blueprint, dict(inputs or {}), _name_of(blueprint))
+    router = Router(blueprint, dict(inputs or {}))
     with router:
         yield
     if not router.used:
@@ -43,11 +39,18 @@ def patch(blueprint: Blueprint | None = None, *, inputs: Mapping[str, Any] | Non
         )
 
 
-class _Router(TorchFunctionMode):
-    def __init__(self, blueprint: Blueprint | None, inputs: dict[str, Any], name: str) -> None:
+class Router(TorchFunctionMode):
+    """The mode behind `patch`. It is `used` once it has routed a call."""
+
+    def __init__(self, blueprint: Blueprint | None, inputs: dict[str, Any], name: str | None = None) -> None:
         super().__init__()
+        if blueprint is not None and (not isinstance(blueprint, Blueprint) or blueprint.dropout):
+            raise InvalidConfig(
+                "patch: expected a Blueprint with no dropout, since each call has its own. "
+                "For a file, use Blueprint.load."
+            )
         self.blueprint, self.inputs, self.used = blueprint, inputs, False
-        self._name = name
+        self._name = name or _name_of(blueprint)
         self._built: dict[Any, Attention] = {}
         self._may_train = torch.compiler.is_dynamo_compiling() or (torch.is_grad_enabled() and not in_custom_function())
 
@@ -73,7 +76,7 @@ class _Router(TorchFunctionMode):
 
         def routed(body: Any) -> Callable[..., Any]:
             return lambda *args, **kwargs: under_mode(
-                _Router(self.blueprint, self.inputs, self._name), body, args, kwargs
+                Router(self.blueprint, self.inputs, self._name), body, args, kwargs
             )
 
         before = at_compile_time(_traced_calls, self.blueprint)

@@ -8,15 +8,16 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from transformers import AttentionInterface, masking_utils
 
 from attnkit._errors import InvalidConfig, InvalidInput, Unavailable
 from attnkit.blueprint import Blueprint
 from attnkit.blueprint.blueprint import hooks_of, inputs_of
 from attnkit.compat._model_checks import guard
 from attnkit.compat._model_documents import documents_of, watch_positions
+from attnkit.compat._model_layers import is_for_attention, knows_its_causality
 from attnkit.compat._model_masks import ModelMask, at_offsets, same_document, unpadded
-from attnkit.compat._model_positions import DROPPED, after_dropped_keys
+from attnkit.compat._model_positions import DROPPED, after_dropped_keys, dropped_by_pages
 from attnkit.components import Bias, Causal, SlidingWindow, Softcap, Softmax, TensorMask, Window
 from attnkit.ops.attention import Attention
 from attnkit.ops.plan.mask_tables import keeping
@@ -35,6 +36,7 @@ _NOT_FOR_ATTENTION = frozenset(
         *("output_router_logits", "return_dict", "shift_labels", "token_type_ids", "use_cache"),
     }
 )
+_HONOURED = ("block_indices", "deterministic", "indices", "sinks")
 _MODEL_INPUTS = ("model_padding", "model_documents", "model_position_bias", "model_sinks")
 _SCORES = {"model_position_bias": Bias("model_position_bias"), "model_additive_mask": Bias("model_additive_mask")}
 _MASKS = {"model_padding": unpadded, "model_documents": same_document, "model_mask": TensorMask("model_mask")}
@@ -61,8 +63,7 @@ def register(name: str = "attnkit", blueprint: Blueprint | None = None) -> None:
     blueprint = blueprint or Blueprint()
     AttentionInterface.register(name, _Implementation(blueprint))
     watch_positions(name)
-    settings = (blueprint.state, blueprint.scale, blueprint.dropout or None, *hooks_of(blueprint))
-    guard(name, changes_results=any(each is not None for each in settings))
+    guard(name, blueprint)
 
 
 class _Implementation:
@@ -96,57 +97,91 @@ class _Implementation:
         cu_seq_lens_k: Tensor | None = None,
         **others: Any,
     ) -> tuple[Tensor, None]:
-        inputs = self._own_inputs(module, others)
-        mask = attention_mask
-        if not isinstance(mask, ModelMask):
-            mask = ModelMask((query.shape[0], 1, query.shape[2], key.shape[2]))
+        asked, inputs = self._asked(module, others, attention_mask), self._own_inputs(module, others)
+        (batch, _, queries, _), (key_batch, _, keys, _) = query.shape, key.shape
+        if batch != key_batch:  # as with learned queries
+            batch = key_batch if batch == 1 else batch
+            query, key, value = (each.expand(batch, -1, -1, -1) for each in (query, key, value))
+        options: dict[str, Any] = {}
+        mask, shape, indices = attention_mask, (batch, 1, queries, keys), asked.get("indices")
+        if not isinstance(mask, ModelMask) or mask.tensor is not None or mask.shape != shape:
+            mask = ModelMask(shape, query.dtype, query.device)
             if attention_mask is not None:
-                inputs.update(_dense(attention_mask, key.shape[2]))
-            else:
-                causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+                inputs.update(_dense(attention_mask, keys))
+            elif indices is None:
+                if is_causal is None:
+                    is_causal = getattr(module, "is_causal", True) and knows_its_causality(type(module))
                 mask.left = None if sliding_window is None else sliding_window - 1
-                mask.right = 0 if causal else mask.left
-                mask.may_be_packed = causal and query.shape[2] == key.shape[2] > 1
-        elif mask.shape[3] != key.shape[2]:
-            raise InvalidInput(f"attention_mask: it is for {mask.shape[3]} keys, but the layer has {key.shape[2]}.")
-        packed = cu_seq_lens_q is not None or cu_seq_lens_k is not None
+                mask.right = 0 if is_causal else mask.left
+                mask.may_be_packed = is_causal and queries == keys > 1
+        packed = (cu_seq_lens_q is not None or cu_seq_lens_k is not None) and indices is None
         documents = None if packed else documents_of(mask, position_ids) if seq_idx is None else seq_idx
-        if seq_idx is not None and not packed and not query.shape[2] == key.shape[2] == seq_idx.shape[-1]:
-            raise InvalidInput(f"seq_idx: it has {seq_idx.shape[-1]} tokens, but the layer has {key.shape[2]} keys.")
+        if seq_idx is not None and not packed and not queries == keys == seq_idx.shape[-1]:
+            raise InvalidInput(f"seq_idx: it has {seq_idx.shape[-1]} tokens, but the layer has {keys} keys.")
         for name, tensor in zip(_MODEL_INPUTS, (mask.padding, documents, position_bias, s_aux), strict=True):
             if tensor is not None:
                 inputs[name] = tensor
+        if indices is not None:
+            if indices.ndim == 3 and not _needs_gradients(query, key, value, *inputs.values()):
+                options["selected"] = _selection(indices, keys)
+            elif attention_mask is None:
+                visible = masking_utils.build_selection_mask(indices, keys)
+                inputs["model_mask"] = visible if visible.ndim == 4 else visible[:, None]
         if self._counts_keys and mask.dropped > 0:
-            inputs[DROPPED] = torch.full((), mask.dropped, dtype=torch.int32, device=key.device)
+            inputs[DROPPED] = torch.full((), mask.dropped, dtype=torch.int32, device=key.device).expand(
+                batch if cu_seq_lens_q is None else len(cu_seq_lens_q)
+            )
+        elif self._counts_keys and sliding_window is not None and "read_index" in others:
+            inputs[DROPPED] = dropped_by_pages(position_ids, cu_seq_lens_q, cu_seq_lens_k)
         dropout = self._dropout if self._dropout and module.training else dropout
-        recipe = self._number, mask.left, mask.right, softcap, float(dropout), tuple(inputs)
-        attend = getattr(_built, _build(*recipe))
-        scale = scaling if self._scale is None else self._scale
-        if packed:
-            return _attend_packed(attend, (query, key, value), inputs, scale, mask, cu_seq_lens_q, cu_seq_lens_k), None
+        recipe = self._number, mask.left, mask.right, softcap, float(dropout), "deterministic" in asked, tuple(inputs)
+        name = _build(*recipe)
+        attend = getattr(_built, name)
         if mask.function is not None:
-            attend, inputs = self._with_function(attend, _build(*recipe), mask), {**inputs, **mask.offsets}
-        sequences = None
-        if mask.written is not None:
+            attend, inputs = self._with_function(attend, name, mask), {**inputs, **mask.offsets}
+        if packed:
+            options["sequences"] = _sequences(mask, inputs, cu_seq_lens_q, cu_seq_lens_k, query.device)
+            query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
+        elif mask.written is not None:
             if torch.is_grad_enabled():  # caches have no backward pass
                 key, value = (each[:, :, : int(mask.written[0])] for each in (key, value))
                 if position_bias is not None:
                     inputs["model_position_bias"] = position_bias[..., : key.shape[2]]
             else:
-                sequences = Paged(None, mask.written, layout="HND")
+                options["sequences"] = Paged(None, mask.written, layout="HND")
+        scale, sinks = scaling if self._scale is None else self._scale, asked.get("sinks")
         if not inputs or torch.compiler.is_compiling() or mask.tables is None:
-            output = attend.forward(query, key, value, inputs=inputs, scale=scale, sequences=sequences)
+            output = attend.forward(
+                query, key, value, inputs=inputs, scale=scale, return_lse=sinks is not None, **options
+            )
         else:
             mask.tables.vouch_for(mask.padding, mask.documents)  # these were made for this mask alone
             with keeping(mask.tables):
-                output = attend.forward(query, key, value, inputs=inputs, scale=scale, sequences=sequences)
-        return output.transpose(1, 2).contiguous(), None
+                output = attend.forward(
+                    query, key, value, inputs=inputs, scale=scale, return_lse=sinks is not None, **options
+                )
+        if sinks is not None:  # each query has a logit of its own, which takes a share of its weight
+            output, lse = output
+            share = torch.sigmoid(lse[..., None] - (sinks.transpose(1, 2).flatten(0, 1) if packed else sinks))
+            output = (output * share).to(output.dtype)
+        return output.unflatten(0, (batch, queries)) if packed else output.transpose(1, 2).contiguous(), None
+
+    def _asked(self, module: torch.nn.Module, others: dict[str, Any], mask: Any) -> dict[str, Any]:
+        """The further keywords that are meant for a layer's attention. One that cannot be honoured is refused."""
+        asked = {}
+        for name, value in others.items():
+            if value is None or value is False or name in _NOT_FOR_ATTENTION or name in self._inputs:
+                continue
+            if name == "output_attentions" or is_for_attention(type(module), name):
+                if name not in _HONOURED or (name == "block_indices" and mask is None):  # a mask says the same
+                    raise Unavailable(
+                        f'{name}: attnkit cannot honour it. Leave it out, or use the "eager" implementation.'
+                    )
+                asked[name] = value
+        return asked
 
     def _own_inputs(self, module: torch.nn.Module, others: dict[str, Any]) -> dict[str, Any]:
-        """The blueprint's run-time inputs. Any other keyword that asks for something is refused."""
-        for name, value in others.items():
-            if name not in _NOT_FOR_ATTENTION and name not in self._inputs and value is not None and value is not False:
-                raise Unavailable(f'{name}: attnkit cannot honour it. Leave it out, or use the "eager" implementation.')
+        """The blueprint's run-time inputs."""
         inputs = {}
         for name, required in self._inputs.items():
             value = others[name] if name in others else getattr(module, name, None)
@@ -189,7 +224,13 @@ def _build(*recipe: Any) -> str:
 
 
 def _compose(
-    number: int, left: int | None, right: int | None, softcap: float | None, dropout: float, inputs: tuple[str, ...]
+    number: int,
+    left: int | None,
+    right: int | None,
+    softcap: float | None,
+    dropout: float,
+    deterministic: bool,
+    inputs: tuple[str, ...],
 ) -> Blueprint:
     blueprint = after_dropped_keys(_blueprints[number]) if DROPPED in inputs else _blueprints[number]
     scores: list[Any] = [] if softcap is None else [Softcap(softcap)]
@@ -211,30 +252,41 @@ def _compose(
             raise Unavailable(
                 f"s_aux: the model's sinks need a softmax without its own; the blueprint has {blueprint.state!r}."
             )
-    return attrs.evolve(blueprint, score=scores, mask=masks, state=state, dropout=dropout)
+    deterministic = deterministic or blueprint.deterministic
+    return attrs.evolve(blueprint, score=scores, mask=masks, state=state, dropout=dropout, deterministic=deterministic)
 
 
 def _dense(mask: Any, keys: int) -> dict[str, Tensor]:
-    """A caller's own mask, as an input."""
+    """A mask that a caller or a model has computed, as an input."""
+    if isinstance(mask, ModelMask):
+        if mask.hides_nothing:
+            return {}
+        mask = mask.dense()
     if not isinstance(mask, Tensor) or mask.ndim != 4 or not (mask.dtype is torch.bool or mask.is_floating_point()):
         got = f"{mask.dtype} of shape {list(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
         raise InvalidInput(f"attention_mask: expected a boolean or additive tensor of four dimensions; got {got}.")
     return {"model_mask" if mask.dtype is torch.bool else "model_additive_mask": mask[..., :keys]}
 
 
-def _attend_packed(
-    attend: Attention, tensors: tuple[Tensor, ...], inputs: dict[str, Any], scale: Any, mask: ModelMask, *offsets: Any
-) -> Tensor:
-    """Attend within sequences that lie end to end, row after row of the batch."""
-    if offsets[0] is None or offsets[1] is None:
+def _selection(indices: Tensor, keys: int) -> Tensor:
+    """As Transformers' masks take them: an index that is out of range selects nothing, and a repeat nothing more."""
+    ordered = indices.sort().values
+    repeats = torch.nn.functional.pad(ordered.diff() == 0, (1, 0))
+    return ordered.masked_fill(repeats | (ordered < 0) | (ordered >= keys), -1).int()
+
+
+def _needs_gradients(*values: Any) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in values)
+
+
+def _sequences(mask: ModelMask, inputs: dict[str, Any], of_queries: Any, of_keys: Any, device: torch.device) -> Packed:
+    """Sequences that lie end to end, row after row of the batch."""
+    if of_queries is None or of_keys is None:
         raise InvalidInput("cu_seq_lens_q, cu_seq_lens_k: pass both, or neither.")
-    placed = any(name.startswith("model_") and name != "model_sinks" for name in inputs)
+    placed = any(name.startswith("model_") and name not in ("model_sinks", DROPPED) for name in inputs)
     if placed or mask.function is not None or mask.written is not None:
         raise Unavailable(
             "cu_seq_lens_q: it cannot be combined with padding, a model's own mask or bias, or a static cache. "
             "Mark the sequences with position_ids instead."
         )
-    q, k, v = (each.transpose(1, 2).flatten(0, 1) for each in tensors)
-    sequences = Packed(offsets[0].to(q.device, torch.int32), offsets[1].to(q.device, torch.int32))
-    output = attend.forward(q, k, v, inputs=inputs, scale=scale, sequences=sequences)
-    return output.unflatten(0, (tensors[0].shape[0], tensors[0].shape[2]))
+    return Packed(of_queries.to(device, torch.int32), of_keys.to(device, torch.int32))

@@ -79,7 +79,8 @@ def assert_train_alike(models, batch, kept):
     for result in results:
         result.backward(upstream)
     for ours, theirs in zip(*(model.parameters() for model in models), strict=True):
-        assert_same(ours.grad, theirs.grad)
+        if ours.grad is not None or theirs.grad is not None:
+            assert_same(ours.grad, theirs.grad)
 
 
 def assert_generate_alike(ours, eager, batch, **options):
@@ -217,8 +218,6 @@ def test_decoding_from_a_static_cache_compiles_into_one_graph(interpreted):
 @pytest.mark.parametrize(
     "options",
     [
-        {"output_attentions": True},
-        {"indices": torch.zeros(1)},
         {"cu_seq_lens_q": torch.tensor([0, 22])},
         {"cu_seq_lens_q": torch.tensor([0, 22]), "cu_seq_lens_k": torch.tensor([0, 22])},
     ],

@@ -115,7 +115,7 @@ def test_documents_under_a_chunked_mask_need_no_cache():
 
 
 @pytest.mark.parametrize("name", ["attnkit", "narrow"])
-def test_a_model_with_attention_of_its_own_is_refused(name, tmp_path):
+def test_a_model_with_attention_of_its_own_warns_or_refuses_a_blueprint(name, tmp_path):
     model = transformers.AutoModel.from_config(config("mpnet"))
     model.save_pretrained(tmp_path)
     for attempt in (
@@ -124,7 +124,8 @@ def test_a_model_with_attention_of_its_own_is_refused(name, tmp_path):
         lambda: transformers.MPNetModel(config("mpnet", attn_implementation=name)),
         lambda: model.set_attn_implementation(name),
     ):
-        with pytest.raises(ak.Unavailable, match=f"would never call '{name}'"):
+        expect, kind = (pytest.warns, UserWarning) if name == "attnkit" else (pytest.raises, ak.Unavailable)
+        with expect(kind, match=f"would never call '{name}'"):
             attempt()
     assert model.config._attn_implementation == "eager"
 

@@ -1,0 +1,122 @@
+"""Layers that compute with their masks, select keys, or go around the attention interface, and continuous batching."""
+
+import pytest
+import torch
+
+import attnkit as ak
+from attnkit.components import SlidingWindow
+
+transformers = pytest.importorskip("transformers", minversion="5.27")
+
+from attnkit.compat._model_masks import describe_mask  # noqa: E402
+from attnkit.compat.transformers import register  # noqa: E402
+from tests.compat.test_transformers import assert_same, assert_train_alike, padded, twins  # noqa: E402
+from tests.compat.tiny_models import build, tiny  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def registered(set_threads):
+    register()
+    torch.manual_seed(0)
+    set_threads(1)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The keywords of each call of attention."""
+    found, forward = [], ak.Attention.forward
+    monkeypatch.setattr(ak.Attention, "forward", lambda *args, **named: found.append(named) or forward(*args, **named))
+    with ak.interpret():
+        yield found
+
+
+SIZES = {
+    "batch_size": 2,
+    "q_length": 3,
+    "kv_length": 5,
+    "q_offset": 2,
+    "attention_mask": padded(5)["attention_mask"] > 0,
+}
+USES = {
+    "reflected": lambda mask: torch.ones(5) + mask,
+    "compared": lambda mask: mask < -1,
+    "method": lambda mask: mask.bool().sum(-1),
+    "listed": lambda mask: torch.cat([mask, mask], -1),
+    "keyword": lambda mask: torch.add(torch.ones(()), other=mask),
+    "converted": lambda mask: mask.to(torch.float64),
+    "indexed": lambda mask: mask[:, 0, 1],
+    "sliced": lambda mask: mask.to("cpu")[:, :, -2:, :] * 1,
+    "written": lambda mask: (mask.__setitem__((..., 0), 7), mask[:, :, 1:, :] * 1)[1],
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_mask_that_is_computed_with_is_eager_attention_s(use):
+    assert torch.equal(USES[use](describe_mask(**SIZES)), USES[use](transformers.masking_utils.eager_mask(**SIZES)))
+
+
+def test_a_mask_that_is_only_measured_moved_or_cut_to_its_last_queries_is_not_built():
+    mask = describe_mask(**SIZES)
+    last = mask.to("cpu", torch.float32)[:, :, -1:, :]
+    assert (last.size(), last.dim(), last.dtype) == ((2, 1, 1, 5), 4, torch.float32)
+    assert mask.tensor is last.tensor is None
+
+
+def test_attention_sees_what_a_model_writes_to_its_mask(calls):
+    def hide_the_second_key(module, args, kwargs):
+        kwargs["attention_mask"][..., 1] = -1e30
+
+    models, tokens = twins("llama"), torch.randint(50, (1, 6))
+    for model in models:
+        model.model.layers[0].register_forward_pre_hook(hide_the_second_key, with_kwargs=True)
+    with torch.no_grad():
+        assert_same(*(model(tokens).logits for model in models))
+
+
+def test_stray_keys_of_a_batch_are_ignored_and_a_layer_s_own_are_not(calls):
+    (ours, eager), tokens = twins("llama"), torch.randint(50, (1, 6))
+    with torch.no_grad():
+        assert_same(ours(tokens, indices=torch.zeros(1), sinks=3, source="web").logits, eager(tokens).logits)
+    with pytest.raises(ak.Unavailable, match="temperature"):
+        transformers.AttentionInterface()["attnkit"](torch.nn.Module(), *torch.ones(3, 1, 1, 2, 8), temperature=2.0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["falcon", "bridgetower", "minimax_m3_vl_text", "inkling2_text", "data2vec-vision"])
+def test_unusual_layers_agree_with_eager_attention(calls, kind):
+    eager, config, batch = tiny(kind)
+    with torch.no_grad():
+        assert_same(*(model(**batch)[0][:, :9] for model in (build(type(eager), config, "attnkit"), eager)))
+    assert calls
+
+
+@pytest.mark.slow
+def test_sparse_indices_are_gathered_in_inference_and_train(calls):
+    eager, config, batch = tiny("deepseek_v32")
+    ours, kept = build(type(eager), config, "attnkit"), batch["attention_mask"].bool()
+    with torch.no_grad():
+        assert_same(ours(**batch).logits[kept], eager(**batch).logits[kept])
+    assert {each["selected"].shape for each in calls} == {(2, 12, 8)}
+    assert_train_alike((ours, eager), batch, kept)
+
+
+@pytest.mark.slow
+def test_a_blueprint_reaches_a_layer_that_calls_sdpa_itself(calls):
+    register("narrow", ak.Blueprint(mask=SlidingWindow(2)))
+    eager, config, batch = tiny("data2vec-vision")
+    with torch.no_grad():
+        ours = build(type(eager), config, "narrow")(**batch)[0]
+        with ak.compat.patch(ak.Blueprint(mask=SlidingWindow(2))):
+            assert_same(ours, build(type(eager), config, "sdpa")(**batch)[0])
+
+
+@pytest.mark.slow
+def test_continuous_batching_gives_the_tokens_of_generate():
+    register("placed", ak.Blueprint(score=lambda score, b, h, q_idx, kv_idx: score + 3 * (kv_idx % 3)))
+    prompts = [torch.randint(3, 50, (length,)).tolist() for length in (21, 3, 9)]
+    config = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    for model in twins("gpt_oss")[0], twins("mistral", "placed")[0]:
+        batching = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=16)
+        results = model.generate_batch(prompts, config, continuous_batching_config=batching, progress_bar=False)
+        alone = [model.generate(torch.tensor([x]), max_new_tokens=6)[0, len(x) :].tolist() for x in prompts]
+        assert [each.generated_tokens for each in results.values()] == alone
