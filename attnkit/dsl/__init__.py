@@ -4,22 +4,26 @@
 # ruff: noqa: F401
 
 from attnkit.dsl import torch_dispatch  # it gives tiles torch's functions
+from attnkit.dsl.bins import Bins, number_among
 from attnkit.dsl.checks import Requirement, check, enforce, failed, postponed, valid_where
 from attnkit.dsl.composite import watch
 from attnkit.dsl.control import (
+    Prologue,
     Turns,
     Variable,
     barrier,
     interleave,
     keep_order,
     loop,
+    opaque,
     plane_count,
     read_ahead,
     role,
     when,
 )
 from attnkit.dsl.counters import Counters, Queue
-from attnkit.dsl.derivatives import loads_behind, vjp
+from attnkit.dsl.credits import Credits, Share, extremes, vanishes_with
+from attnkit.dsl.derivatives import Load, loads_behind, vjp
 from attnkit.dsl.functions import (
     Value,
     aligned_parts,
@@ -38,6 +42,7 @@ from attnkit.dsl.functions import (
     log2,
     maximum,
     minimum,
+    nearest,
     nonnegative,
     rsqrt,
     sin,
@@ -46,17 +51,19 @@ from attnkit.dsl.functions import (
     where,
     widen_float8,
 )
+from attnkit.dsl.hoisting import hoisting
 from attnkit.dsl.in_flight import InFlight
 from attnkit.dsl.indexed import Indexed
 from attnkit.dsl.ir import Kernel
 from attnkit.dsl.products import Pending, product
 from attnkit.dsl.ranges import verdict
-from attnkit.dsl.reductions import any_in_plane, reduce_max, reduce_min, reduce_sum, running_sum
-from attnkit.dsl.shared import Shared, SharedBuffer, Signal, commit_copies, wait_copies
+from attnkit.dsl.reductions import any_in_plane, fold_plane, reduce_max, reduce_min, reduce_sum, running_sum
+from attnkit.dsl.shared import Shared, SharedBuffer, Signal, commit_copies, shared_bytes_left, wait_copies
 from attnkit.dsl.shifts import column_shifts, shift_between
 from attnkit.dsl.solving import Intervals, depends_on, intervals, loaded_types, symbol
 from attnkit.dsl.special import log1p, sigmoid, softplus
 from attnkit.dsl.tensor import Tensor, prefetch
+from attnkit.dsl.terms import Varies, is_on_lines
 from attnkit.dsl.tile import Tile, as_tile
 from attnkit.dsl.tracing import cube_count, cube_index, kernel, launch, processors, scalar, target, wait_for_leader
 

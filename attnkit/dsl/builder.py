@@ -54,8 +54,13 @@ class Builder:
         """The `composite.Rule` of each marked node that has one."""
         self.narrowing: Any = None
         """The `narrowing.Narrowing` that builds integer nodes, while a hook is being traced."""
+        self.hoistable: dict[Node, tuple[Axis, Axis]] = {}
+        """The nodes of scores, each with its tile's rows and columns."""
+        self.positions: dict[Node, Node] = {}
+        """For each index of a hook's tensor, what the hook wrote, before it was wrapped round and kept in range."""
         self._known: list[dict[Any, Node]] = [{}]
         self._visible: set[Node] = set()
+        self._aside = False
 
     def emit(
         self,
@@ -68,7 +73,7 @@ class Builder:
         """Append a node, or find the equal one that is already in scope."""
         args = tuple(args)
         for arg in args:
-            if arg not in self._visible:
+            if arg not in self._visible and not self._aside:
                 raise fail(
                     f"this uses a value traced at line {arg.origin.line} of {arg.origin.function}, inside a loop, "
                     "branch or kernel that has ended. Carry it out in a dsl.Variable."
@@ -95,9 +100,22 @@ class Builder:
             self._known[depth][key] = node
         return node
 
+    @property
+    def in_scope(self) -> frozenset[Node]:
+        """The nodes that can be used here."""
+        return frozenset(self._visible)
+
     def sees(self, node: Node) -> bool:
         """Whether a node is still in scope."""
         return node in self._visible
+
+    @contextlib.contextmanager
+    def aside(self, block: list[Node], known: dict[Any, Node]) -> Iterator[None]:
+        """Trace into some other list, sharing only the `known` nodes. The caller answers for what is in scope there."""
+        before = self.blocks, self._known, self._aside
+        self.blocks, self._known, self._aside = [self.kernel.body, block], [known, known], True
+        yield
+        self.blocks, self._known, self._aside = before
 
     @contextlib.contextmanager
     def inside(self, node: Node) -> Iterator[None]:

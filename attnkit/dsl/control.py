@@ -56,6 +56,23 @@ class Variable:
             raise fail("a matrix product is still writing this variable. Wait for it first.")
 
 
+class Prologue:
+    """A place before a loop, to which its body can add what it turns out to need: variables, and their first values."""
+
+    def __init__(self) -> None:
+        self._body = current().emit("when", [node_of(True)], rare=False).body
+
+    def tracing(self) -> contextlib.AbstractContextManager[None]:
+        """Trace the block there. It must use no value from elsewhere."""
+        return current().aside(self._body, {})
+
+
+def opaque(value: Value) -> Tile:
+    """The same int32 scalar. What follows from it is computed here, and not kept in registers from earlier."""
+    node = _scalar(value, DType.int32, "an opaque value")
+    return Tile(node if current().kernel.target.vendor == "cpu" else current().emit("opaque", [node], node.dtype))
+
+
 def _scalar(value: Value, dtype: DType, what: str) -> ir.Node:
     node = node_of(value, dtype)
     if node.axes:

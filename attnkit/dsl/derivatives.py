@@ -48,7 +48,7 @@ _RULES: dict[str, tuple[Callable[..., Tile], ...]] = {
 }
 
 
-def _operands(node: Node) -> list[Node]:
+def differentiable_operands(node: Node) -> list[Node]:
     """What a gradient flows on to."""
     rule = current().rules.get(node)
     if rule is None and node.op not in _RULES and node.op not in ("reduce", "scan"):
@@ -59,7 +59,7 @@ def _operands(node: Node) -> list[Node]:
 def _behind(outputs: Sequence[Tile], stops: Collection[Node]) -> list[Node]:
     """The nodes on which the outputs differentiably depend, each after its operands."""
     roots = (output._node for output in outputs if output.dtype.is_float)
-    return ir.ancestors(roots, lambda node: [] if node in stops else _operands(node))
+    return ir.ancestors(roots, lambda node: [] if node in stops else differentiable_operands(node))
 
 
 class _Cotangent(NamedTuple):
@@ -117,7 +117,7 @@ def vjp(outputs: Sequence[Tile], cotangents: Sequence[Value], wrt: Sequence[Tile
     stops = {tile._node for tile in wrt}
     order, active = _behind(outputs, stops), set[Node]()
     for node in order:
-        if node in stops or any(each in active for each in _operands(node)):
+        if node in stops or any(each in active for each in differentiable_operands(node)):
             active.add(node)
     totals: dict[Node, _Cotangent] = {}
 

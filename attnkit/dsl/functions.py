@@ -144,6 +144,11 @@ def floor(x: Value) -> Tile:
     return apply("floor", x)
 
 
+def nearest(x: Value) -> Tile:
+    """The nearest whole number, as a float. Ties go to the even one."""
+    return apply("round", x)
+
+
 @replaceable
 def bitcast(x: Tile, dtype: DType) -> Tile:
     """The same bits as another type of 32 or 64 bits."""

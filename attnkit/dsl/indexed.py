@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from attnkit.dsl.builder import current, fail, origin
 from attnkit.dsl.checks import require
-from attnkit.dsl.functions import full, known, maximum, minimum, where
+from attnkit.dsl.functions import full, known, maximum, minimum, nonnegative, where
 from attnkit.dsl.ir import Origin
 from attnkit.dsl.solving import loaded_types
 from attnkit.dsl.tensor import Tensor
@@ -130,11 +130,15 @@ class Indexed(TorchLike):
         index = index.to(DType.int64 if index.dtype in (DType.uint32, DType.int64) else DType.int32)
         if index._node.op == "cast" and index._node.args[0].dtype is DType.int32:
             index = Tile(index._node.args[0])
-        low_word = index.to(DType.int32)  # which is all of an index that passes the check
-        wrapped = where(index < 0, low_word + size, low_word)
+        wrapped, last = index.to(DType.int32), size - 1  # the low word is all of an index that passes the check
+        if wrapped._node.low < 0 and known(index < 0) is not False:  # unsigned, it takes half the operations
+            wrapped, last = wrapped.to(DType.uint32), last.to(DType.uint32)
+            wrapped = minimum(wrapped, wrapped + size.to(DType.uint32))
         holds, message = (index >= -size) & (index < size), f"an index is out of range for {self._name!r}."
         require(holds, message, surely=_surely_inside(index, wrapped, size))
-        return minimum(maximum(wrapped, 0), size - 1)
+        position = nonnegative(minimum(maximum(wrapped, 0), last).to(DType.int32))
+        current().positions[position._node] = index._node
+        return position
 
     def _as_tile(self) -> Tile:
         if self.ndim:

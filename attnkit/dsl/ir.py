@@ -15,6 +15,9 @@ which is bool, int32, uint32, int64, float32 or float64: narrower types are only
 | `ELEMENTWISE` | operands | | see below |
 | reduce | x | kind, axis | sum, max or min; the result's axis of that name keeps the digits not reduced, if any |
 | scan | x | axis, reverse | exclusive running sum, in coordinate order |
+| expand | x | lines | each element takes the value of its column or diagonal; see `Lines` |
+| line_sums | x | lines | the reverse: the sum of each, within each plane |
+| opaque | x | | the same scalar, of which the vendor's compiler must assume nothing |
 | any | x | | scalar: whether x holds anywhere in the plane (the interpreter looks at the whole cube) |
 | load | `Access` | tensor | zero where a mask is false, and nothing is read there |
 | store, atomic_add | `Access`, value | tensor; via, dims | where all masks hold; copies of an element count once |
@@ -29,6 +32,8 @@ which is bool, int32, uint32, int64, float32 or float64: narrower types are only
 | shared_load | slot | buffer | axes match the buffer's in name and size |
 | shared_gather | slot, coordinates | buffer | a static coordinate along each axis; axes match the buffer's in name |
 | shared_store | slot, value | buffer | |
+| bins_add | index, value | buffer | atomically, at offsets in the buffer |
+| bins_take | index, condition | buffer | reads there and leaves zeros, where the condition holds; zero elsewhere |
 | copy_async | `Access`, slot | tensor, buffer | load and shared_store in one, landing by a `copy_wait` |
 | copy_commit | | | closes a group of asynchronous copies |
 | copy_wait | | pending | until at most `pending` of this unit's groups are unfinished |
@@ -76,6 +81,7 @@ ELEMENTWISE = (
 )
 LEAVES = frozenset({"const", "scalar", "size", "processors", "cube_index", "cube_count", "iota"})
 VALUES = ELEMENTWISE | LEAVES | {"reduce", "scan", "any", "load", "read", "shared_load", "shared_gather"}
+VALUES |= {"expand", "line_sums", "opaque"}
 """The operations that have no effect but their result."""
 
 

@@ -1,4 +1,4 @@
-"""Dead-code removal, the one pass that runs after tracing."""
+"""Dead-code removal."""
 
 from collections import defaultdict
 

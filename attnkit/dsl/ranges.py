@@ -61,11 +61,11 @@ class _Analysis:
             tile = _over_all_lanes(node)
             low, high = (fold(tile, tile.axes[0]) if tile.axes else tile for fold in (reduce_min, reduce_max))
             return low.to(DType.int64), high.to(DType.int64)
-        ranges = list(map(self.range, node.args)) if node.op in _RULES else [None]
+        ranges = list(map(self.range, node.args)) if node.op in RULES else [None]
         if ranges[0] is None or ranges[-1] is None:
             return None
         (a, b), (c, d), limit = ranges[0], ranges[-1], _LIMITS[node.dtype]
-        low, high = _RULES[node.op](a, b, c, d)
+        low, high = RULES[node.op](a, b, c, d)
         safe = (minimum(minimum(a, c), low) >= -limit) & (maximum(maximum(b, d), high) < limit)
         return where(safe, low, full(-(2**63), DType.int64)), where(safe, high, full(2**63 - 1, DType.int64))
 
@@ -130,7 +130,7 @@ def _only_quotient(root: Node, axis: Axis) -> Node | None:
     return quotients.pop() if len(quotients) == 1 else None
 
 
-_RULES = {
+RULES = {
     "identity": lambda a, b, c, d: (a, b),
     "cast": lambda a, b, c, d: (a, b),
     "neg": lambda a, b, c, d: (-b, -a),

@@ -1,5 +1,7 @@
 """Reductions and scans. The layout decides the work: registers fold, lanes exchange, planes meet in shared memory."""
 
+from typing import Literal
+
 from attnkit.dsl.builder import current, fail
 from attnkit.dsl.control import barrier
 from attnkit.dsl.eager import replaceable
@@ -65,6 +67,15 @@ def reduce_max(x: Tile, axis: Axis | str, *, partial: bool = False) -> Tile:
 def reduce_min(x: Tile, axis: Axis | str, *, partial: bool = False) -> Tile:
     """The smallest along an axis; see `reduce_sum`."""
     return _reduce("min", x, axis, partial)
+
+
+def fold_plane(kind: Literal["sum", "max", "min"], x: Tile) -> Tile:
+    """A scalar, of all that this plane holds. The interpreter folds the whole cube."""
+    for axis in sorted(x.axes, key=lambda axis: -axis.registers):
+        x = _within_plane(kind, x, axis, axis.without(Owner.REGISTER))
+    for axis in x.axes:
+        x = _within_plane(kind, x, _axis(x, axis), None)
+    return x
 
 
 @replaceable

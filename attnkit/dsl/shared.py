@@ -133,6 +133,13 @@ class Shared:
             raise fail(f"the buffer {self._buffer.name!r} holds {self.layout.shape}, not {shape}.")
 
 
+def shared_bytes_left() -> int:
+    """What the buffers and signals that have been declared leave of a GPU's shared memory."""
+    kernel = current().kernel
+    taken = sum(each.slots * each.slot_bytes for each in kernel.buffers) + 8 * sum(x.slots for x in kernel.signals)
+    return kernel.target.shared_bytes - taken
+
+
 def box_dims(offsets: Sequence[ir.Node]) -> tuple[str | None, ...] | None:
     """The axis along each dimension of an access, if it is a box."""
     if any(offset.op != "iota" and offset.axes for offset in offsets):

@@ -10,6 +10,7 @@ from typing import Literal
 from attnkit.dsl import ir
 from attnkit.dsl.builder import building, current, fail
 from attnkit.dsl.functions import Value
+from attnkit.dsl.hoisting import hoist_terms
 from attnkit.dsl.passes import remove_dead_code
 from attnkit.dsl.tile import Tile, node_of
 from attnkit.targets import DType, Feature, Target
@@ -50,6 +51,9 @@ def kernel(
             raise fail("a dsl.loop was left by break or return. Guard its body with dsl.when instead.")
         if traced.cubes is None:
             launch(1)
+        if builder.hoistable:
+            remove_dead_code(traced)
+            hoist_terms(traced)
     remove_dead_code(traced)
 
 

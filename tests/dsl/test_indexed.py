@@ -96,7 +96,7 @@ def test_a_misuse_is_explained(mistake, message):
 def test_a_wide_index_is_clamped_in_32_bits():
     def function(i, r):
         element = dsl.Indexed(r)[i]
-        assert {node.dtype.name for node in ancestors([element._node]) if node.op in ("min", "max")} == {"int32"}
+        assert {node.dtype.bytes for node in ancestors([element._node]) if node.op in ("min", "max")} == {4}
         return element
 
     assert torch.equal(traced(function, INDEX, r=RATES), RATES[INDEX])

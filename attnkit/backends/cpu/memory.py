@@ -92,7 +92,7 @@ class Location:
 
     def _add_each_lane(self, value: Value) -> None:
         """In turn, since several may point at one element."""
-        with self.frame.code.loop(0, self.width) as lane:
+        for lane in range(self.width):  # a lane that is chosen at run time would pass through memory
             masks = tuple(mask.lane(lane) for mask in self.masks)
             Location(self.frame, self.dtype, self.pointer.lane(lane), 1, masks).add(value.lane(lane))
 

@@ -64,7 +64,7 @@ def write_node(point: Point, node: Node) -> None:
 @contextlib.contextmanager
 def locked(frame: Frame, nodes: Sequence[Node]) -> Iterator[None]:
     """Hold the launch's lock if the nodes add atomically. A lock a tile costs far less than an atomic an element."""
-    if not any(node.op == "atomic_add" for node in nodes):
+    if not any(node.op == "atomic_add" and isinstance(node.attrs["place"].memory, ir.TensorSpec) for node in nodes):
         yield
         return
     code, lock = frame.code, frame.field(job.LOCK)

@@ -43,7 +43,7 @@ def lane_steps(node: Node, lanes: int, across: Axis | None) -> np.ndarray | None
     if node.op == "iota":
         return np.arange(lanes) if node.axes[0] == across else node.axes[0].coordinate(lane=np.arange(lanes))
     if not is_affine(node):
-        return None
+        return None if across else node.attrs.get("steps")
     a = lane_steps(node.args[0], lanes, across)
     if a is None or len(node.args) == 1:
         return a

@@ -15,6 +15,7 @@ import attrs
 from attnkit._errors import Unavailable
 from attnkit.backends.cpu.checks import guarded
 from attnkit.backends.cpu.copies import handovers, needless_buffers
+from attnkit.backends.cpu.lines import through_memory
 from attnkit.backends.cpu.place import Place
 from attnkit.backends.signature import Argument, stride_of
 from attnkit.dsl import ir
@@ -25,6 +26,7 @@ from attnkit.targets import DType
 
 _DROPPED = frozenset({"barrier", "hint", "product_wait"})
 _KEPT = ir.VALUES | {"variable", "assign", "loop", "when", "check", "store", "atomic_add", "shared_store", "product"}
+_KEPT |= {"bins_add", "bins_take"}
 
 
 def rewrite(kernel: ir.Kernel) -> list[Node]:
@@ -59,6 +61,9 @@ class _Rewriter:
                 self._contents[buffer] = args[1]
             elif buffer in self._needless:
                 self._copies[node] = self._contents[buffer]
+            elif node.op in ("expand", "line_sums"):
+                block += through_memory(attrs.evolve(node, args=args), self._lanes)
+                self._copies[node] = block[-1]
             else:
                 self._copies[node] = copy = self._simplified(attrs.evolve(node, args=args), block)
                 copy.body = self.block(node.body)
@@ -88,6 +93,13 @@ class _Rewriter:
         if node.op in ("shared_load", "shared_store"):
             place = _shared_place(node, node.attrs["buffer"], node.args[0], block)
             return _access(node, node.op.removeprefix("shared_"), place, node.args[1:])
+        if node.op == "bins_add":
+            return _access(node, "atomic_add", Place(node.attrs["buffer"], ((node.args[0], 1),)), node.args[1:])
+        if node.op == "bins_take":
+            place = Place(node.attrs["buffer"], ((node.args[0], 1),), node.args[1:])
+            block.append(taken := _access(node, "load", place, ()))
+            block.append(_access(node, "store", place, (_append(block, node, "const", (), node.dtype, (), value=0),)))
+            return attrs.evolve(node, op="identity", args=(taken,), attrs={})
         if node.op == "shared_gather":
             place = _shared_place(node, node.attrs["buffer"], node.args[0], block, node.args[1:])
             return _access(node, "load", place, ())

@@ -19,6 +19,7 @@ _PRELUDE = (
   const u32 ak_shared_address = (u32)__cvta_generic_to_shared(ak_shared)
 #define AK_SHARED_LOAD(T, offset) (*(const T*)(ak_shared + (offset)))
 #define AK_SHARED_STORE(T, offset, value) (*(T*)(ak_shared + (offset)) = (value))
+#define AK_SHARED_ADD(offset, value) atomicAdd((int*)(ak_shared + (offset)), value)
 #define AK_LOAD(T, pointer) (*(const T*)(pointer))
 #define AK_STORE(T, pointer, value) (*(T*)(pointer) = (value))
 #define AK_ATOMIC_ADD(pointer, value) ak_atomic_add(pointer, value)
@@ -104,6 +105,12 @@ class Cuda:
 
     def exchange(self, bits: str, lanes: int) -> str:
         return f"__shfl_xor_sync(~0u, {bits}, {lanes})"
+
+    def fetch(self, bits: str, lane: str) -> str:
+        return f"__shfl_sync(~0u, {bits}, {lane})"
+
+    def pin(self, name: str) -> str:
+        return f'asm volatile("" : "+r"({name}));'
 
     def any(self, condition: str) -> str:
         return f"__any_sync(~0u, {condition})"

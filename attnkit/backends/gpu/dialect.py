@@ -73,6 +73,12 @@ class Dialect(Protocol):
     def exchange(self, bits: str, lanes: int) -> str:
         """The u32 of the lane whose index differs by XOR with `lanes`."""
 
+    def fetch(self, bits: str, lane: str) -> str:
+        """The u32 of a lane, counted modulo their number."""
+
+    def pin(self, name: str) -> str:
+        """A statement after which the compiler knows nothing of an int variable."""
+
     def any(self, condition: str) -> str:
         """Whether a condition holds in any lane."""
 

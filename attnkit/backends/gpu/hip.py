@@ -21,6 +21,10 @@ _PRELUDE = (
 template <class T> AK_DEVICE T ak_read(const T* __restrict from) { return *from; }
 #define AK_SHARED_LOAD(T, offset) ak_read((const T*)(ak_shared + (offset)))
 #define AK_SHARED_STORE(T, offset, value) (*(T*)(ak_shared + (offset)) = (value))
+AK_DEVICE void ak_add(int* __restrict to, int value) {
+  __scoped_atomic_fetch_add(to, value, __ATOMIC_RELAXED, __MEMORY_SCOPE_WVFRNT);
+}
+#define AK_SHARED_ADD(offset, value) ak_add((int*)(ak_shared + (offset)), value)
 #define AK_SHARED_POINTER(T, offset) ((__attribute__((address_space(3))) T*)(ak_shared + (offset)))
 #define AK_SHARED_PARAMETER(T) __attribute__((address_space(3))) T* __restrict
 #define AK_DECLARE_ZEROS static __attribute__((device, aligned(16))) const char ak_zeros[16] = {}
@@ -224,6 +228,12 @@ class Hip:
             )
             return f"{name}({bits}, lane)"
         return f"(u32)__builtin_amdgcn_ds_bpermute((lane ^ {lanes}) * 4, {bits})"
+
+    def fetch(self, bits: str, lane: str) -> str:
+        return f"(u32)__builtin_amdgcn_ds_bpermute(({lane}) * 4, {bits})"
+
+    def pin(self, name: str) -> str:
+        return f"AK_PIN({name});"
 
     def any(self, condition: str) -> str:
         return f"__builtin_amdgcn_ballot_w{self._target.plane_size}({condition}) != 0"

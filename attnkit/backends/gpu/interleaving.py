@@ -23,9 +23,10 @@ _FENCED = 2
 _ADDRESS, _DIVISION = 14, 6
 """The scalar instructions that find a tile's base, and a quotient."""
 _PURE = ir.ELEMENTWISE | ir.LEAVES | {"variable", "read", "assign", "reduce", "scan", "any", "when"}
+_PURE |= {"expand", "line_sums", "opaque", "loop"}
 _GLOBAL = frozenset({"load", "store", "atomic_add", "copy_async"})
-_WRITING_SHARED = frozenset({"shared_store", "copy_async"})
-_DIVISIBLE = ir.ELEMENTWISE | _GLOBAL | _WRITING_SHARED
+_WRITING_SHARED = frozenset({"shared_store", "copy_async", "bins_add", "bins_take"})
+_DIVISIBLE = ir.ELEMENTWISE | _GLOBAL | _WRITING_SHARED | {"expand", "line_sums"}
 _UNROLLED = re.compile(r" *AK_UNROLL for \(int (\w) = 0; \1 < (\d+); \1\+\+\)")
 
 Effects = tuple[set[Hashable], set[Hashable]]
@@ -149,7 +150,7 @@ class Interleaving:
         for node in ir.walk([whole]):
             reads.update(*map(self._sources, node.args))
             writes.add(node.args[0] if node.op in ("assign", "product") else node)
-            if node.op in _GLOBAL or node.op in ("shared_load", "shared_store"):
+            if node.op in _GLOBAL or node.op in _WRITING_SHARED or node.op == "shared_load":
                 reads.add("barrier")
                 writes.update(["memory"] if node.op != "shared_load" else [])
                 if "buffer" in node.attrs:

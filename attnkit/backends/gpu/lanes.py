@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable
 
 from attnkit.backends.gpu.dialect import C_TYPES
 from attnkit.backends.gpu.indices import Counter, each_register, shifted
 from attnkit.backends.gpu.storage import Storage
 from attnkit.backends.gpu.values import Values
 from attnkit.dsl.ir import Node
-from attnkit.layout import Axis, Digit, Owner, register
+from attnkit.dsl.lines import lane_bits
+from attnkit.layout import Axis, Owner, register
 from attnkit.targets import DType
 
 _CHAINS = 4
 
 
-def _bits(digit: Digit) -> Iterator[int]:
-    """The bits of the lane index that make up a digit."""
-    return (digit.step << bit for bit in range(digit.size.bit_length() - 1))
-
-
-def _other_lane(values: Values, dtype: DType, value: str, bit: int) -> str:
-    exchange = values.dialect.exchange
+def _by_words(dtype: DType, value: str, move: Callable[[str], str]) -> str:
     if dtype.is_float:
-        return f"ak_float({exchange(f'ak_bits({value})', bit)})"
+        return f"ak_float({move(f'ak_bits({value})')})"
     if dtype.bytes == 8:
-        return f"((i64){exchange(f'(u32)({value} >> 32)', bit)} << 32 | {exchange(f'(u32){value}', bit)})"
-    return f"({C_TYPES[dtype]}){exchange(f'(u32){value}', bit)}"
+        return f"((i64){move(f'(u32)({value} >> 32)')} << 32 | {move(f'(u32){value}')})"
+    return f"({C_TYPES[dtype]}){move(f'(u32){value}')}"
+
+
+def other_lane(values: Values, dtype: DType, value: str, bit: int) -> str:
+    """The value in the lane whose index differs in this bit."""
+    return _by_words(dtype, value, lambda word: values.dialect.exchange(word, bit))
+
+
+def from_lane(values: Values, dtype: DType, value: str, lane: str) -> str:
+    """The value in some lane, counted modulo their number."""
+    return _by_words(dtype, value, lambda word: values.dialect.fetch(word, lane))
 
 
 def _combine(values: Values, kind: str, dtype: DType, a: str, b: str) -> str:
@@ -51,10 +56,10 @@ def across_lanes(values: Values, kind: str, storage: Storage, axis: Axis) -> Non
             entry = storage.entry(index)
             values.code.line(f"{entry} = __reduce_{'add' if kind == 'sum' else kind}_sync(~0u, {entry});")
         return
-    for bit in (bit for digit in axis.owned_by(Owner.LANE) for bit in _bits(digit)):
+    for bit in lane_bits(axis.digits):
         with each_register(values.code, storage.axes) as index:
             entry = storage.entry(index)
-            other = _other_lane(values, storage.dtype, entry, bit)
+            other = other_lane(values, storage.dtype, entry, bit)
             values.code.line(f"{entry} = {_combine(values, kind, storage.dtype, entry, other)};")
 
 
@@ -117,9 +122,9 @@ def scan(values: Values, node: Node) -> None:
                     adds = " ".join(f"{at(result, start + each)} += {before};" for each in range(run))
                     code.line(f"{adds} {before} += {at(totals, start)};")
                 code.line(f"{at(totals, 0)} = {before};")
-            for bit in _bits(digit) if digit.owner is Owner.LANE else ():
+            for bit in lane_bits((digit,)):
                 other = code.fresh("other")
-                code.line(f"const {kind} {other} = {_other_lane(values, node.dtype, at(totals, 0), bit)};")
+                code.line(f"const {kind} {other} = {other_lane(values, node.dtype, at(totals, 0), bit)};")
                 adds = " ".join(f"{at(result, each)} += {other};" for each in range(run))
                 code.line(f"if ((lane & {bit}) {'==' if reverse else '!='} 0) {{ {adds} }}")
                 code.line(f"{at(totals, 0)} += {other};")

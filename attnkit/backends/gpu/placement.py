@@ -9,7 +9,7 @@ from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
 
 _TAKES_EXPRESSIONS = ir.ELEMENTWISE | {"assign", "reduce", "any", "check", "load", "store", "shared_store"}
-_TAKES_EXPRESSIONS |= {"atomic_add", "prefetch", "copy_async", "shared_gather"}
+_TAKES_EXPRESSIONS |= {"atomic_add", "prefetch", "copy_async", "shared_gather", "line_sums", "bins_add", "bins_take"}
 _ORDERING = frozenset({"product", "product_wait", "barrier", "hint", "signal_wait", "loop", "when", "role"})
 
 
@@ -58,7 +58,7 @@ class Placement:
         if len(self.users[node]) != 1:
             return False
         user = self.users[node][0]
-        over = user.args[0] if user.op in ("reduce", "any") else user
+        over = user.args[0] if user.op in ("reduce", "any", "line_sums") else user
         if self.parent.get(user) is not self.parent.get(node) or registers(over) != registers(node):
             return False
         between = self.order[self.position[node] + 1 : self.position[user]]

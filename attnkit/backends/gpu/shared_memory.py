@@ -5,7 +5,7 @@ from __future__ import annotations
 from attnkit._errors import Unavailable
 from attnkit.backends.gpu import direct
 from attnkit.backends.gpu.global_memory import GlobalAccess
-from attnkit.backends.gpu.indices import Counter, Index, first_copy
+from attnkit.backends.gpu.indices import Counter, Index, each_register, first_copy
 from attnkit.backends.gpu.matrices import matrix_access
 from attnkit.backends.gpu.shared_access import SharedAccess, SharedMemory
 from attnkit.backends.gpu.spelling import memory_type
@@ -119,6 +119,25 @@ def write(
                 for index in run:
                     unread.require(index)
             values.code.line(access.store(first, memory_type(buffer.dtype, len(run)), values.for_memory(source, run)))
+
+
+def add_to_bins(memory: SharedMemory, node: Node) -> None:
+    values, start = memory.values, memory.start[node.attrs["buffer"]]
+    owner = " && ".join(first_copy(node.axes, values.kernel.target.plane_size, values.planes))
+    with values.code.block(f"if ({owner})" if owner else ""), each_register(values.code, node.axes) as index:
+        place, value = (values.element(arg, index) for arg in node.args)
+        values.code.line(f"AK_SHARED_ADD({start} + {place} * 4, {value});")
+
+
+def take_from_bins(memory: SharedMemory, node: Node) -> None:
+    values, start, storage = memory.values, memory.start[node.attrs["buffer"]], memory.values.allocate(node)
+    owner = first_copy(node.axes, values.kernel.target.plane_size, values.planes)
+    values.code.line(storage.declaration(zeroed=True))
+    with each_register(values.code, node.axes) as index:
+        place, wanted = (values.element(arg, index) for arg in node.args)
+        with values.code.block(f"if ({' && '.join([*owner, wanted])})"):
+            values.code.line(f"{storage.entry(index)} = AK_SHARED_LOAD(int, {start} + {place} * 4);")
+            values.code.line(f"AK_SHARED_STORE(int, {start} + {place} * 4, 0);")
 
 
 def copy_async(memory: SharedMemory, node: Node) -> None:

@@ -12,6 +12,7 @@ from attnkit.backends.gpu import (
     global_memory,
     interleaving,
     lanes,
+    lines,
     pressure,
     products,
     shared_memory,
@@ -39,10 +40,14 @@ _ON_VALUES: dict[str, Callable[[Values, Node], None]] = {
     "reduce": lanes.reduce,
     "scan": lanes.scan,
     "any": lanes.vote,
+    "expand": lines.expand,
+    "line_sums": lines.line_sums,
 }
 _ON_MEMORY: dict[str, Callable[[SharedMemory, Node], None]] = {
     "shared_load": shared_memory.load,
     "shared_store": shared_memory.store,
+    "bins_add": shared_memory.add_to_bins,
+    "bins_take": shared_memory.take_from_bins,
     "copy_async": shared_memory.copy_async,
     "bulk_load": copy_engine.bulk_load,
     "arrive": signals.arrive,
@@ -122,6 +127,10 @@ class Statements:
         storage = values.allocate(node)
         self.code.line(storage.declaration())
         values.fill(storage, node.args[0] if reading else node, computing=not reading)
+
+    def _opaque(self, node: Node) -> None:
+        value, name = self.values.element(node.args[0], {}), self.values.allocate(node).name
+        self.code.line(f"int {name} = {value}; {self.values.dialect.pin(name)}")
 
     def _variable(self, node: Node) -> None:
         self.code.line(self.values.allocate(node).declaration())

@@ -16,6 +16,7 @@ from attnkit.backends.interpreter.shared import SharedSlot
 from attnkit.backends.interpreter.values import Values, aligned, positions, shape_of
 from attnkit.dsl import evaluate, ir
 from attnkit.dsl.ir import Node
+from attnkit.layout import Owner
 from attnkit.targets import DType
 
 _COARSE_BITS = -1 << 10
@@ -97,6 +98,29 @@ def _shared_store(node: Node, frame: Frame) -> None:
     slot = frame.slot(node, node.attrs["buffer"], node.args[0])
     slot.start_write(node, frame.role, node.axes)
     slot.land(frame.role.event(node, node.axes), frame.values[node.args[1]], [axis.name for axis in node.axes])
+
+
+def _bins(node: Node) -> Step:
+    """A plane reaches only its own bins. An addition counts as a write that may follow another at once."""
+    buffer, shape, operands = node.attrs["buffer"], shape_of(node), [aligned(arg, node.axes) for arg in node.args]
+    owners = tuple(axis.without(Owner.REGISTER, Owner.LANE) for axis in node.axes if axis.owned_by(Owner.PLANE))
+
+    def run(frame: Frame) -> np.ndarray:
+        slot, taken = frame.cube.buffers[buffer][0], np.zeros(shape, evaluate.numpy_dtype(node.dtype))
+        index, operand = (np.broadcast_to(each(frame.values), shape) for each in operands)
+        index, words = index[operand] if node.op == "bins_take" else index, slot.contents.T.flatten()
+        if ((index < 0) | (index >= words.size)).any():
+            raise fault(node, f"{buffer.name!r} has {words.size} bins, and not {index.min()} to {index.max()}.")
+        if slot.written and slot.written.node.op != node.op and not frame.role.follows(slot.written, owners):
+            raise fault(node, f"no barrier lies between this and the last write of {buffer.name!r}.")
+        if node.op == "bins_take":
+            taken[operand], words[index] = words[index], 0
+        else:
+            np.add.at(words, index, operand)
+        slot.land(frame.role.event(node, owners), words.reshape(slot.contents.T.shape).T, list(slot.names))
+        return taken
+
+    return run
 
 
 def _copy_async(node: Node) -> Step:
@@ -250,6 +274,8 @@ EFFECTS: dict[str, Callable[[Node], Step]] = {
     "shared_load": _shared_load,
     "shared_gather": _unprepared(_shared_gather),
     "shared_store": _unprepared(_shared_store),
+    "bins_add": _bins,
+    "bins_take": _bins,
     "copy_async": _copy_async,
     "copy_commit": lambda node: lambda frame: frame.copies.append([]),
     "copy_wait": _unprepared(_copy_wait),

@@ -54,7 +54,7 @@ def computation(node: Node) -> Getter | None:
         return lambda values: constant
     if node.op == "iota":
         return lambda values: np.arange(node.axes[0].size, dtype=np.int32)
-    if node.op == "read":
+    if node.op in ("read", "opaque"):
         return lambda values: values[node.args[0]]
     if node.op == "any":
         return lambda values: np.asarray(values[node.args[0]].any())
@@ -62,6 +62,8 @@ def computation(node: Node) -> Getter | None:
         return _reduction(node)
     if node.op == "scan":
         return _scan(node)
+    if node.op in ("expand", "line_sums"):
+        return _across_lines(node)
     if node.op not in ir.ELEMENTWISE:
         return None
     op, dtype, shape, operands = node.op, node.dtype, shape_of(node), [aligned(arg, node.axes) for arg in node.args]
@@ -79,6 +81,25 @@ def _reduction(node: Node) -> Getter:
     folded = tuple(dim + place for place, digit in enumerate(digits) if digit.owner not in kept)
     dtype, result = evaluate.numpy_dtype(node.dtype), shape_of(node)
     return lambda values: np.reshape(fold.reduce(values[source].reshape(split), folded, dtype), result)
+
+
+def _across_lines(node: Node) -> Getter:
+    lines, (tile, line) = node.attrs["lines"], (node, node.args[0])[:: 1 if node.op == "expand" else -1]
+    grids = dict(zip(tile.axes, np.indices(shape_of(tile), sparse=True), strict=True))
+    row, plane, below = grids.get(lines.rows, 0), 0, 1
+    for digit, stride in lines.rows.strides():
+        if digit.owner is Owner.PLANE:
+            count = row // stride % digit.size
+            row, plane, below = row - count * stride, plane + count * below, below * digit.size
+    number = lines.number(row, grids[lines.columns])
+    places = tuple(np.broadcast_to(plane if axis in lines.planes else number, shape_of(tile)) for axis in line.axes)
+
+    def sums(values: Values) -> np.ndarray:
+        result = np.zeros(shape_of(line), evaluate.numpy_dtype(node.dtype))
+        np.add.at(result, places, values[tile])
+        return result
+
+    return (lambda values: values[line][places]) if node.op == "expand" else sums
 
 
 def _scan(node: Node) -> Getter:

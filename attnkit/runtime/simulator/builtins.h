@@ -8,6 +8,7 @@
 #define AK_SHARED_MEMORY(bytes) attnkit_simulator::declare_shared(bytes, __LINE__)
 #define AK_SHARED_LOAD(T, offset) (T(*(const T*)attnkit_simulator::shared_load(offset, sizeof(T), alignof(T), __LINE__)))
 #define AK_SHARED_STORE(T, offset, ...) attnkit_simulator::put_shared<T>(offset, (__VA_ARGS__), alignof(T), __LINE__)
+#define AK_SHARED_ADD(offset, ...) attnkit_simulator::shared_add(offset, (__VA_ARGS__), __LINE__)
 #define AK_LOAD(T, pointer) (T(*(const T*)attnkit_simulator::global_load(pointer, sizeof(T), alignof(T), __LINE__)))
 #define AK_LOAD_IF(T, present, pointer) ((present) ? AK_LOAD(T, pointer) : T{})
 #define AK_DECLARE_ZEROS static const char ak_zeros[16] = {}

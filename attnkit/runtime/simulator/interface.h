@@ -13,6 +13,7 @@ void barrier(int line);
 void declare_shared(Wide bytes, int line);
 const void* shared_load(long long offset, Word bytes, Word alignment, int line);
 void shared_store(long long offset, const void* value, Word bytes, Word alignment, int line);
+void shared_add(long long offset, int value, int line);
 const void* global_load(const void* address, Word bytes, Word alignment, int line);
 void* global_store(const void* address, Word bytes, Word alignment, int line);
 

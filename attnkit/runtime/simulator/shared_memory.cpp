@@ -10,7 +10,7 @@ namespace attnkit_simulator {
 namespace {
 
 constexpr Word CAPACITY = 160 * 1024, COARSEST_SHIFT = 4;
-constexpr unsigned short SEVERAL_UNITS = 0xffff;
+constexpr unsigned short SEVERAL_UNITS = 0xffff, ADDING_UNITS = 0xfffe;
 
 // The reads, or the writes, of one cell since the last barrier.
 struct Accesses {
@@ -184,6 +184,20 @@ void shared_store(long long offset, const void* value, Word bytes, Word alignmen
     record(cell.writes, repeats && cell.writes.unit != running_unit, line);
   }
   memcpy(memory + offset, value, bytes);
+}
+
+// A wave's additions need no order among themselves.
+void shared_add(long long offset, int value, int line) {
+  admit("adds to", offset, 4, 4, line);
+  for (Word at = offset; at < offset + 4; at += 1 << cell_shift) {
+    Cell& cell = cell_at(at);
+    if (cell.writes.unit != ADDING_UNITS || cell.writes.waves != own_wave())
+      require_all_ordered(cell.writes, "adds to what was written", at, line);
+    require_all_ordered(cell.reads, "adds to what was read", at, line);
+    record(cell.writes, false, line);
+    cell.writes.unit = ADDING_UNITS;
+  }
+  *(Word*)(memory + offset) += value;
 }
 
 }  // namespace attnkit_simulator

@@ -13,11 +13,12 @@ import attrs
 
 from attnkit import dsl
 from attnkit.components.kernels.backward.fused_rows import FusedRows
+from attnkit.components.kernels.backward.inputs import InputGradients
 from attnkit.components.kernels.backward.rows import deferred_scale, field_place, measured_delta, row_fields, summed
 from attnkit.components.kernels.backward.splits import Split
 from attnkit.components.kernels.backward.sums import GradientSums
 from attnkit.components.kernels.backward.trace import PassTrace
-from attnkit.components.kernels.common.totals import Total, scatter
+from attnkit.components.kernels.common.totals import Total
 from attnkit.components.kernels.masks.listers import begin_walk, walks_listers
 from attnkit.components.readers.sequences import side_of
 from attnkit.components.stage.gradient import PARTNERS
@@ -92,13 +93,15 @@ class BackwardJob:
 
     def _advance(self, step: Step) -> tuple[Site, Tile]:
         """The same, by counting: a division would lie between the products and the work that waits for them."""
-        if dsl.known(self._walk.heads) == 1:
-            return self._site, step.index
-        member, index = (dsl.nonnegative(counter.get()) for counter in self._counters)
-        last = index + 1 == self._walk.steps
-        self._counters[0].set(dsl.where(last, member + 1, member))
-        self._counters[1].set(dsl.where(last, 0, index + 1))
-        return self._site.at(h=self._site.h + member), index
+        site, index = self._site, step.index
+        if dsl.known(self._walk.heads) != 1:
+            member, index = (dsl.nonnegative(counter.get()) for counter in self._counters)
+            site, last = site.at(h=site.h + member), index + 1 == self._walk.steps
+            self._counters[0].set(dsl.where(last, member + 1, member))
+            self._counters[1].set(dsl.where(last, 0, index + 1))
+        if self._variant.blueprint.score:  # its terms can be computed from here on
+            self._walk.streamed(site, index, self._config.streamed)
+        return site, index
 
     def read(self, stream: str, step: Tile | None) -> Read:
         tensor, place = stream.removesuffix("_across"), self._walk.held
@@ -150,6 +153,7 @@ class BackwardJob:
         first, each = self._split.first if self._split else dsl.as_tile(0), dsl.maximum(self._walk.steps, 1)
         starts = {"member": first // each, "index": first % each} if self._split else {"member": first, "index": first}
         self._counters = [Variable.of(name, start) for name, start in starts.items()]
+        self._inputs = InputGradients(config, trace.wanted) if work.inputs else None
         self._fields = {}
         if not work.keys_held:
             outer, row = field_place(self._variant, site.b, self._tokens)
@@ -186,6 +190,8 @@ class BackwardJob:
             yield Phase("share", self._share, needs=("differentiate",), synchronises=True)
         yield from (combining(name, self._multiply_streamed) for name in sorted(work.added))
         yield from kept[-1:]
+        if work.inputs:
+            yield Phase("credit", self._credit, needs=("locate", "differentiate"))
         for name in sorted(work.added):
             yield Phase(f"add_{name}", functools.partial(self._add, name), needs=("locate", f"combine_{name}"))
 
@@ -218,8 +224,8 @@ class BackwardJob:
 
     def _differentiate(self, step: Step) -> dict[str, Tile]:
         """The left factor of each gradient's product. That of dQ and dK is yet to be multiplied by `_deferred`."""
-        config, variant, weighed = self._config, self._variant, step.results["weigh"]
-        site, scores = weighed.site, weighed.scores
+        variant, weighed = self._variant, step.results["weigh"]
+        site, scores, stop = weighed.site, weighed.scores, [weighed.products]
         factors = {"weights": variant.apply_dropout(site, weighed.weights)}
         if self._work.needs_score_gradient:
             d_weights = variant.apply_dropout(site, step.results["project_gradient"])
@@ -229,13 +235,23 @@ class BackwardJob:
                 self._fields[name].set(value)
             if self._work.delta_pass:
                 self._delta.set(self._delta.get() + scores.total(weighed.weights * d_weights))
-            if self._work.inputs:
-                modified = Pullback([scores.values], [gradient.scores * self._unit], [weighed.products])
-                for pullback in (modified, gradient.inputs):
-                    scatter(pullback, self._trace.wanted, config.request, lambda tile: scores.hide(tile, 0))
-            modifies = bool(variant.blueprint.score)
-            factors["d_scores"] = _through_scores(scores, weighed.products, gradient.scores, modifies, self._lift)
+
+            def clean(tile: Tile) -> Tile:
+                """The slopes of score functions may be anything where keys are hidden."""
+                if not variant.blueprint.score or dsl.vanishes_with(tile, gradient.scores):
+                    return tile
+                return dsl.where(gradient.scores != 0, tile, 0) if self._inputs else scores.hide(tile, 0)
+
+            if self._inputs:
+                self._inputs.gather(Pullback([scores.values], [gradient.scores * self._unit], stop), site.h, clean)
+                self._inputs.gather(gradient.inputs, site.h, lambda tile: scores.hide(tile, 0))
+            (found,) = dsl.vjp([scores.values], [gradient.scores], stop)
+            factors["d_scores"] = dsl.full(0, variant.dtype) if found is None else clean(found * self._lift)
         return self._sums.rounded(factors, step.index)
+
+    def _credit(self, step: Step) -> None:
+        assert self._inputs is not None
+        self._inputs.deliver((step.results["locate"][1] + 1 == self._walk.steps) | (step.index + 1 == self.steps))
 
     def _combine(self, name: str, step: Step) -> Pending:
         factor, partner = step.results["differentiate"][name], step.tiles[self._partner(name)[0]]
@@ -324,8 +340,8 @@ class BackwardJob:
                     split.store(name, tile, outer, self._head, row, self._tokens < self._walk.bottom)
             with dsl.when(split.count == 1) if split else contextlib.nullcontext():
                 store = functools.partial(self._store, name)
-                if name in self._config.exits:
-                    store_coalesced(self._trace.exits[self._config.exits[name]], tile, store)
+                if name in self._trace.exits:
+                    store_coalesced(self._trace.exits[name], tile, store)
                 else:
                     store(tile, *tile.axes)
         if self._fused_rows:
@@ -351,11 +367,3 @@ class BackwardJob:
         else:
             variant.sequences.declare(f"{name}_gradient", variant.columns(name), writable=True)
             variant.sequences.store(f"{name}_gradient", tile, *at, where=own)
-
-
-def _through_scores(scores: Scores, products: Tile, gradient: Tile, modified: bool, lift: dsl.Value) -> Tile:
-    """Back through the score functions, whose slopes may be anything where keys are hidden."""
-    (found,) = dsl.vjp([scores.values], [gradient], [products])
-    if found is None:
-        return dsl.full(0, products.dtype)
-    return scores.hide(found * lift, 0) if modified else found * lift

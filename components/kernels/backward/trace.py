@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -57,6 +58,12 @@ class PassTrace:
                 self.handed[name] = SignalledSlots(config.request, each, 1, readers=1, writers=config.planes)
             else:
                 self.add_buffers[name] = dsl.SharedBuffer(each.name, each.dtype, each.layout)[0]
-        self.exits = {
-            each: dsl.SharedBuffer(each.name, each.dtype, each.layout) for each in dict.fromkeys(config.exits.values())
-        }
+
+    @functools.cached_property
+    def exits(self) -> dict[str, dsl.SharedBuffer]:
+        """The buffer through which each kept gradient leaves, unless the steps have needed that room for bins."""
+        streams = dict.fromkeys(self.config.exits.values())
+        if dsl.target().vendor != "cpu" and sum(each.bytes for each in streams) > dsl.shared_bytes_left():
+            return {}
+        buffers = {each: dsl.SharedBuffer(each.name, each.dtype, each.layout) for each in streams}
+        return {name: buffers[stream] for name, stream in self.config.exits.items()}

@@ -23,7 +23,7 @@ class Total:
     """A tensor that is added to. If it is exact, it has one more dimension, of bins."""
 
     def __init__(self, tensor: dsl.Tensor) -> None:
-        self._tensor, self._exact = tensor, tensor.dtype is DType.int64
+        self._tensor, self._exact, self.size = tensor, tensor.dtype is DType.int64, tensor.size
 
     @classmethod
     def given(cls, name: str, ndim: int, request: Request) -> Total:
@@ -59,6 +59,13 @@ class Total:
             for part, index in ((low, first), (high, first + 1)):
                 self._tensor.atomic_add(part, *indices, index, where=(part != 0) & where, bounded=bounded)
 
+    def credit(self, load: dsl.Load, gradient: Tile) -> None:
+        """Add the gradient of a load, once each plane has summed it along the axes that the load lacks."""
+        for axis in gradient.axes:
+            if not any(axis in each.axes for each in (*load.indices, load.mask)):
+                gradient = dsl.reduce_sum(gradient, axis, within_plane=True)
+        self.add(gradient, load.indices, where=load.mask & (gradient != 0))
+
     def add_alone(self, value: Tile, indices: Sequence[dsl.Value], bounded: Sequence[int] = ()) -> None:
         """The same for floats, where no other cube or unit touches these elements."""
         self._tensor.store(self._tensor.load(*indices, bounded=bounded) + value, *indices, bounded=bounded)
@@ -83,10 +90,4 @@ def scatter(pullback: Pullback, wanted: Collection[str], request: Request, clean
     for load, gradient in zip(loads, found, strict=False):
         if gradient is None:
             continue
-        gradient = clean(gradient.to(request.dtype("scores")))
-        for axis in gradient.axes:
-            if axis not in load.value.axes:
-                gradient = dsl.reduce_sum(gradient, axis, within_plane=True)
-        Total.given(load.tensor, len(load.indices), request).add(
-            gradient, load.indices, where=load.mask & (gradient != 0)
-        )
+        Total.given(load.tensor, len(load.indices), request).credit(load, clean(gradient.to(request.dtype("scores"))))

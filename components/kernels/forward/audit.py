@@ -50,7 +50,10 @@ class Audit:
             return
         for each in requirements:
             if each.message in self._watched:
-                found = dsl.any_in_plane(~each.surely & (self._rows.q_idx < self._rows.q_len))
+                suspect, (rows,) = ~each.surely, self._rows.q_idx.axes
+                if not dsl.is_on_lines(suspect, rows):  # where it can be, it is looked at once for all rows
+                    suspect &= self._rows.q_idx < self._rows.q_len
+                found = dsl.any_in_plane(suspect)
                 doubt = dsl.where(found, dsl.where(partial, _PARTIAL_STEPS, _EVERY_STEP), _NO_STEP)
                 self._doubt.set(dsl.maximum(self._doubt.get(), doubt))
 

@@ -147,17 +147,18 @@ class Walk:
         number = dsl.maximum(self._entry(step) % self._form.radix - FIRST_PATTERN, 0)
         return self._table.load(*self._row, self._form.word_at(number, dsl.iota(streamed) // WORD, dsl.iota(held)))
 
-    def _score(self, site: Site, products: Tile, watch: Watch | None) -> Tile:
-        with dsl.postponed() as required:
-            values = self._variant.factored_score(site, products)
-        if watch:
-            watch(required)
+    def _score(self, site: Site, products: Tile, keys: Axis, watch: Watch | None) -> Tile:
+        with dsl.hoisting(*self._blocks.order(*sorted(products.axes, key=lambda axis: axis == keys))):
+            with dsl.postponed() as required:
+                values = self._variant.factored_score(site, products)
+            if watch:
+                watch(required)
         return values
 
     def whole_scores(self, site: Site, products: Tile, keys: Axis, *, watch: Watch) -> Scores:
         """The scores of a tile that is not partial."""
         return Scores(
-            values=self._score(site, products, watch),
+            values=self._score(site, products, keys, watch),
             hide=lambda tile, fill: dsl.as_tile(tile).broadcast(*products.axes),
             total=lambda tile: dsl.reduce_sum(dsl.as_tile(tile).broadcast(*products.axes), keys, partial=True),
         )
@@ -215,4 +216,4 @@ class Walk:
                 result.set(dsl.reduce_sum(tile, keys, partial=True))
             return result.get()
 
-        return Scores(values=self._score(site, products, watch), hide=hide, total=total)
+        return Scores(values=self._score(site, products, keys, watch), hide=hide, total=total)

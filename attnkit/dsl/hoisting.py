@@ -1,0 +1,100 @@
+"""Moves the terms of a score to where they cost least, once the whole kernel has been traced.
+
+A term of the row leaves the loop, if nothing that it reads changes there. One of the column or the diagonal is computed
+on a line. Either is placed as early as it can be, so that its loads run under the matrix product.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from attnkit.dsl import ir
+from attnkit.dsl.builder import current
+from attnkit.dsl.ir import Node
+from attnkit.dsl.terms import Terms, Varies, is_pure, moved
+from attnkit.layout import Axis
+from attnkit.targets import DType
+
+
+@contextlib.contextmanager
+def hoisting(rows: Axis, columns: Axis) -> Iterator[None]:
+    """What the block computes over these axes may be moved."""
+    builder = current()
+    before = set(builder.blocks[-1])
+    yield
+    traced = [node for node in builder.blocks[-1] if node not in before and is_pure(node)]
+    builder.hoistable.update(dict.fromkeys(traced, (rows, columns)))
+
+
+def hoist_terms(kernel: ir.Kernel) -> None:
+    """Replace each costly term that something other than a term uses. The kernel must be free of dead code."""
+    marked, mover = current().hoistable, _Mover(kernel)
+    analyses = {axes: Terms(*axes) for axes in marked.values()}
+    nodes, users, replaced = list(ir.walk(kernel.body)), defaultdict[Node, list[Node]](list), dict[Node, Node]()
+    for node in nodes:
+        for arg in node.args:
+            users[arg].append(node)
+    for node in filter(marked.__contains__, nodes):
+        terms = analyses[marked[node]]
+        varies = terms.varies(node)
+        lines = terms.lines.get(varies)
+        if varies is Varies.FREELY or (lines and not lines.pays(kernel.target)) or not terms.is_costly(node):
+            continue
+        is_inner = all(user in marked and terms.varies(user) is varies for user in users[node])
+        if is_inner or (lines and node.dtype.bytes < 4 and node.dtype is not DType.bool):
+            continue
+        with mover.early(node):
+            at = lines.element(lines.axis(kernel.target)) if lines else {}
+            copy = moved(node, {axis: tile._node for axis, tile in at.items()}, marked)
+        for user in users[node]:
+            user.args = (copy,) if user.op == "any" else user.args
+        if lines:
+            copy = Node("expand", (copy,), {"lines": lines}, node.dtype, node.axes, node.origin, [])
+            copy.low, copy.high = node.low, node.high
+            mover.insert(copy, node)
+        replaced[node] = copy
+    for node in nodes:
+        node.args = tuple(replaced.get(arg, arg) for arg in node.args)
+
+
+class _Mover:
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self._kernel = kernel
+        self._parents = {child: node for node in ir.walk(kernel.body) for child in node.body}
+        self._known: dict[Node | None, dict[Any, Node]] = defaultdict(dict)
+
+    def _block(self, node: Node) -> list[Node]:
+        return self._parents[node].body if node in self._parents else self._kernel.body
+
+    def insert(self, node: Node, beside: Node, after: bool = False) -> None:
+        """Put a node just before another, or after it."""
+        block = self._block(beside)
+        block.insert(block.index(beside) + after, node)
+        if beside in self._parents:
+            self._parents[node] = self._parents[beside]
+
+    @contextlib.contextmanager
+    def early(self, user: Node) -> Iterator[None]:
+        """Each node that the block traces goes just after its operands, but out of one loop at most, and of no role."""
+        path = [user]
+        while path[-1] in self._parents and path[-1].op != "loop" and self._parents[path[-1]].op != "role":
+            path.append(self._parents[path[-1]])
+        traced: list[Node] = []
+        with current().aside(traced, self._known[path[-1]]):
+            yield
+        for node in traced:
+            self._place(node, path)
+
+    def _place(self, node: Node, path: list[Node]) -> None:
+        for inner in path:
+            if inner in node.args:  # a loop's index
+                return self.insert(node, inner.body[0])
+            if inner is path[-1] and inner.op == "loop":
+                return self.insert(node, inner)
+            block = self._block(inner)
+            if operands := [each for each in block[: block.index(inner)] if each in node.args]:
+                return self.insert(node, operands[-1], after=True)
+        return self.insert(node, path[-1])

@@ -1,0 +1,97 @@
+"""The columns and the diagonals of a tile, as lines of values that a plane's lanes divide among them.
+
+What is the same all down a column or a diagonal is computed once on a line, and `expand`ed. A gradient takes the way
+back. Both need only exchanges between lanes, and each plane has its own line.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+
+from attnkit.dsl.builder import current
+from attnkit.dsl.functions import Value, iota, maximum, minimum
+from attnkit.dsl.reductions import reduce_sum
+from attnkit.dsl.tile import Tile
+from attnkit.layout import Axis, Digit, Owner, lane, register
+from attnkit.targets import Target
+
+
+@attrs.frozen
+class Lines:
+    """The columns of a tile, or its diagonals, numbered within each plane's rows. Planes do not divide the columns."""
+
+    rows: Axis
+    columns: Axis
+    diagonal: bool
+
+    def number(self, row: Any, column: Any) -> Any:
+        """The line through an element, whose row counts from its plane's first. Takes integers or arrays."""
+        return row - column + (self.columns.size - 1) if self.diagonal else column
+
+    @property
+    def count(self) -> int:
+        """How many lines a plane meets."""
+        return self.columns.size + (self._height - 1) * self.diagonal
+
+    @property
+    def _height(self) -> int:
+        return 1 + sum((digit.size - 1) * step for digit, step in self.rows.strides() if digit.owner is not Owner.PLANE)
+
+    @property
+    def planes(self) -> tuple[Axis, ...]:
+        """The axis that tells planes apart, if they have different rows."""
+        return (self.rows.without(Owner.REGISTER, Owner.LANE),) if self.rows.owned_by(Owner.PLANE) else ()
+
+    def pays(self, target: Target) -> bool:
+        """Whether values can be expanded from a line, and a unit then computes fewer of them."""
+        if self.columns.owned_by(Owner.PLANE) or (target.vendor == "cpu" and not self.diagonal):
+            return False
+        held = self.columns.registers * (self.rows.registers if self.diagonal else 1)
+        if 2 * self.axis(target).registers > held:
+            return False
+        axes = (self.rows, self.columns)[not self.diagonal :]
+        reach = sum((d.size - 1) * step for axis in axes for d, step in axis.strides() if d.owner is Owner.LANE)
+        turns = not self.diagonal or self.rows.owned_by(Owner.LANE) == self.rows.digits[:1] != ()
+        return target.vendor == "cpu" or (reach < target.plane_size and turns)
+
+    def axis(self, target: Target) -> Axis:
+        """The layout from which a line is expanded."""
+        return Axis("line", [lane(target.plane_size), register(-(-self.count // target.plane_size))])
+
+    def element(self, line: Axis) -> dict[Axis, Tile]:
+        """The coordinates of some element of each line. Numbers past the last repeat it."""
+        number, last = minimum(iota(line), self.count - 1), self.columns.size - 1
+        if not self.diagonal:
+            return {self.columns: number}
+        first: Value = 0
+        below = 1
+        for digit, step in self.rows.strides():
+            if digit.owner is Owner.PLANE:
+                first, below = first + iota(self.planes[0]) // below % digit.size * step, below * digit.size
+        return {self.rows: maximum(number - last, 0) + first, self.columns: maximum(last - number, 0)}
+
+    def sums(self, tile: Tile) -> tuple[Tile, Axis]:
+        """The sum of each line within each plane, and the axis of lines. Numbers past the last have zeros."""
+        tile, target = tile.broadcast(self.rows, self.columns), current().kernel.target
+        if target.vendor == "cpu" and not self.diagonal:
+            return reduce_sum(tile, self.rows), self.columns
+        line = self.axis(target) if target.vendor == "cpu" else self._summed_axis()
+        return Tile(current().emit("line_sums", [tile._node], tile.dtype, (*self.planes, line), lines=self)), line
+
+    def _summed_axis(self) -> Axis:
+        """Two lanes that hold parts of the same sums each take half of them, so a lane digit replaces a register's."""
+        digits, adding = list(self.columns.digits), self.rows
+        if self.diagonal:
+            digits, adding = [self.rows.digits[0], register(-(-self.count // self.rows.digits[0].size))], self.columns
+        for bit in lane_bits(adding.digits):
+            at = next((at for at, each in enumerate(digits) if each.owner is Owner.REGISTER and each.size > 1), None)
+            if at is not None and (digits[at].size % 2 == 0 or at == len(digits) - 1):
+                digits[at : at + 1] = lane(2, bit), register(-(-digits[at].size // 2))
+        return Axis("line", digits)
+
+
+def lane_bits(digits: tuple[Digit, ...]) -> list[int]:
+    """The bits of a lane's index that make up these digits, from the least significant of the coordinate."""
+    return [d.step << bit for d in digits if d.owner is Owner.LANE for bit in range(d.size.bit_length() - 1)]

@@ -1,0 +1,126 @@
+"""The gradients of the inputs and captured tensors that scores read. Each is summed before it leaves its plane.
+
+| A term varies with | Its gradient is summed | And then |
+|---|---|---|
+| nothing, or the held token | in registers, over a head's steps | added to the tensor |
+| the streamed token, or the distance | down a step's columns or diagonals | added, or counted if indices may repeat |
+| both tokens | | the same |
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from attnkit import dsl
+from attnkit.components.kernels.backward.histogram import Histogram, words_of_bin
+from attnkit.components.kernels.common.totals import Total
+from attnkit.dsl import Tile, Variable, Varies
+from attnkit.layout import Axis, Owner
+from attnkit.targets import DType
+from attnkit.traits import GradientConfig, Pullback
+
+_MOST_BINS = {False: 256, True: 1024}
+"""For a line of values, and for a whole tile."""
+_CPU_BINS = 1 << 13
+_SPARE = 256
+"""Bytes, for a reduction among planes that the step may go on to trace."""
+_STILL = (Varies.NEVER, Varies.ROW)
+
+
+class InputGradients:
+    """Those of one job. It is made before the steps, and each calls `gather` and then `deliver`."""
+
+    def __init__(self, config: GradientConfig, wanted: Collection[str]) -> None:
+        self._request, self._held, self._streamed = config.request, config.held, config.streamed
+        self._prologue, self._credits = dsl.Prologue(), dsl.Credits(config.held, config.streamed, wanted)
+        self._put_off: list[Callable[[], None]] = []
+        self._closing: list[Callable[[], None]] = []
+
+    def gather(self, pullback: Pullback, head: Tile, clean: Callable[[Tile], Tile]) -> None:
+        """Do what takes a step's whole tile. `clean` zeroes the cotangents of hidden scores."""
+        self._credits.hold_steady(head)
+        shares = self._credits.shares(pullback.outputs, pullback.cotangents, pullback.stop)
+        for number, share in enumerate(shares):
+            cotangent = clean(share.cotangent.to(self._request.dtype("scores"))).broadcast(self._held, self._streamed)
+            credit = functools.partial(self._credit, share, pullback.stop, len(shares) - number)
+            if share.varies in _STILL:
+                self._accumulate(cotangent, share.varies is Varies.NEVER, credit)
+            elif share.varies is Varies.FREELY:
+                with dsl.hoisting(self._held, self._streamed):
+                    credit(cotangent, self._afresh())
+            else:
+                lines = self._credits.lines[share.varies]
+                sums, line = lines.sums(cotangent)
+                self._put_off.append(functools.partial(credit, sums, lines.element(line)))
+
+    def deliver(self, last: Tile) -> None:
+        """Do the rest, which takes few registers. `last` says that the next step, if there is one, has another head."""
+        while self._put_off:
+            self._put_off.pop(0)()
+        with dsl.when(last, rare=True):
+            while self._closing:
+                self._closing.pop(0)()
+
+    def _afresh(self) -> dict[Axis, Tile]:
+        """The tile's own coordinates. Indices cost less to compute again than to keep."""
+        zero = dsl.opaque(0)
+        return {axis: dsl.iota(axis) + zero for axis in (self._held, self._streamed)}
+
+    def _accumulate(self, cotangent: Tile, whole: bool, credit: Callable[[Tile, Mapping[Axis, Tile]], None]) -> None:
+        part = dsl.reduce_sum(cotangent, self._streamed, partial=True)
+        part = dsl.reduce_sum(part, self._held, partial=True) if whole else part
+        with self._prologue.tracing():
+            total = Variable.of("credit", dsl.full(0, part.dtype, *part.axes))
+        total.set(total.get() + part)
+
+        def close() -> None:
+            sums = dsl.reduce_sum(total.get(), self._streamed.name)
+            credit(dsl.reduce_sum(sums, self._held.name, within_plane=True) if whole else sums, self._afresh())
+            total.set(0)
+
+        self._closing.append(close)
+
+    def _credit(
+        self, share: dsl.Share, stop: Sequence[Tile], shares: int, sums: Tile, coordinates: Mapping[Axis, Tile]
+    ) -> None:
+        """Take a term's summed cotangent back to its loads. So many `shares`, this one included, may yet need bins."""
+        credits = list(self._credits.credits(share, stop, coordinates))
+        for number, (load, slope, distinct, boxed) in enumerate(credits):
+            total, in_steps = Total.given(load.tensor, len(load.indices), self._request), share.varies not in _STILL
+            gradient = sums * slope.to(sums.dtype)
+            gradient = gradient if dsl.vanishes_with(gradient, sums) else dsl.where(sums != 0, gradient, 0)
+            along = {axis for each in (*load.indices, load.mask) for axis in each.axes}
+            bins = None
+            if in_steps and boxed and not distinct and any(index.axes for index in load.indices):
+                bins = self._bins(share.varies is Varies.FREELY, shares + len(credits) - number - 1)
+            if bins:
+                histogram = Histogram(total, bins, self._request, load.indices, self._prologue)
+                histogram.add(gradient, load.mask)
+                self._closing.append(histogram.empty)
+            elif in_steps and boxed and not along:
+                self._keep(gradient, total, load)
+            else:
+                total.credit(load, gradient)
+
+    def _keep(self, gradient: Tile, total: Total, load: dsl.Load) -> None:
+        """Sum the gradient of one element over the steps."""
+        for axis in gradient.axes:
+            gradient = dsl.reduce_sum(gradient, axis, partial=True)
+        with self._prologue.tracing():
+            kept = Variable.of("credit", dsl.full(0, gradient.dtype, *gradient.axes))
+        kept.set(kept.get() + gradient)
+        self._closing += lambda: total.credit(load, kept.get()), lambda: kept.set(0)
+
+    def _bins(self, whole_tile: bool, claimants: int) -> dsl.Bins | None:
+        """As many as are useful, within a fair part of the shared memory that is left."""
+        target, words = self._request.target, words_of_bin(self._request)
+        dtype, size = self._request.dtype("scores"), _CPU_BINS
+        if target.vendor != "cpu":
+            planes, run = self._held.without(Owner.REGISTER, Owner.LANE).size, target.plane_size * words
+            room = (dsl.shared_bytes_left() - _SPARE) // (4 * planes * claimants)
+            dtype, size = DType.int32, min(_MOST_BINS[whole_tile] * words, room // run * run)
+        if size <= 0:
+            return None
+        with self._prologue.tracing():
+            return dsl.Bins("bins", dtype, size, self._held)
