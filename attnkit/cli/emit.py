@@ -35,7 +35,7 @@ def emit(
     workload = Workload.of(blueprint, shape, target)
     problem = workload.with_gradients() if backward else workload.problem
     problem = attrs.evolve(problem, shared_values=shared_values, **_serving(packed, page_size, kv_dtype, backward))
-    passes = Passes.trace(blueprint, problem, target)
+    passes = Passes.trace(blueprint, problem, target, exported=True)
     files = exported_files(passes, {"problem": workload.record(), "implementation": choices(passes.config)})
     folder.mkdir(parents=True, exist_ok=True)
     print(f"{title(blueprint)} for {target}: {workload}")

@@ -31,8 +31,8 @@ class Passes:
         return {name: kernels_of(passes) for name, passes in self.passes.items()}
 
     @classmethod
-    def trace(cls, blueprint: Blueprint, problem: Problem, target: Target) -> Passes:
-        traced = TracedProblem(Hooks(blueprint), problem, target, blueprint.dropout > 0)
+    def trace(cls, blueprint: Blueprint, problem: Problem, target: Target, exported: bool = False) -> Passes:
+        traced = TracedProblem(Hooks(blueprint), problem, target, blueprint.dropout > 0, exported)
         call = traced.call
         passes: dict[str, Sequence[KernelPass]] = {"forward": traced.forward.passes}
         if traced.backward is not None:

@@ -55,6 +55,7 @@ from attnkit.dsl.hoisting import hoisting
 from attnkit.dsl.in_flight import InFlight
 from attnkit.dsl.indexed import Indexed
 from attnkit.dsl.ir import Kernel
+from attnkit.dsl.lookups import Lookup, indexed_by, serving_lookups
 from attnkit.dsl.products import Pending, product
 from attnkit.dsl.ranges import verdict
 from attnkit.dsl.reductions import any_in_plane, fold_plane, reduce_max, reduce_min, reduce_sum, running_sum

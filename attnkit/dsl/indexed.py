@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
 from attnkit.dsl.builder import current, fail, origin
 from attnkit.dsl.checks import require
 from attnkit.dsl.functions import full, known, maximum, minimum, nonnegative, where
 from attnkit.dsl.ir import Origin
+from attnkit.dsl.lookups import Lookup, served
 from attnkit.dsl.solving import loaded_types
 from attnkit.dsl.tensor import Tensor
 from attnkit.dsl.tile import Tile, node_of
@@ -38,11 +39,14 @@ class Indexed(TorchLike):
     Elementwise functions of the whole tensor are put off until it is indexed.
     """
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, repeats: Collection[int] = ()) -> None:
+        """Along the dimensions in `repeats`, all its elements are one."""
         sizes = [tensor.size(dim) for dim in range(tensor.ndim)]
 
         def read(indices: Sequence[Tile]) -> Tile:
-            return tensor.load(*indices, where=functools.reduce(minimum, sizes) > 0 if sizes else True)
+            indices = [full(0, DType.int32) if dim in repeats else index for dim, index in enumerate(indices)]
+            loaded = tensor.load(*indices, where=functools.reduce(minimum, sizes) > 0 if sizes else True)
+            return served(Lookup(tensor, indices), loaded)
 
         self._name, self._sizes = tensor.name, sizes
         self._read: Callable[[Sequence[Tile]], Tile] = read

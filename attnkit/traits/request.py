@@ -19,6 +19,8 @@ class InputSpec:
     dtype: DType
     ndim: int | None
     """None for a Python number."""
+    repeats: tuple[int, ...] = ()
+    """Dimensions along which it is known to have one value, as a padding mask has along the queries."""
 
 
 @attrs.frozen
@@ -100,6 +102,22 @@ class Signature:
     inputs: tuple[InputSpec, ...] = ()
     read_ahead: tuple[str, ...] = ()
     """Those of "query", "key" and "value" that a pass of their own reads into a workspace, in the call's dtype."""
+
+    tiled_pairs: bool = False
+    """Whether hooks' tensors of pairs may be read in tiles, for which the launcher must look at their strides."""
+    pairs: tuple[DType, ...] = ()
+    """The types of those tiles that stage memory may bring in for the scores."""
+
+    @property
+    def pair_streams(self) -> list[str]:
+        """The names of their streams."""
+        return [f"pairs_{number}" for number in range(len(self.pairs))]
+
+    @property
+    def for_any_strides(self) -> Signature:
+        """The same call, for kernels that assume nothing of how hooks' tensors lie."""
+        inputs = tuple(attrs.evolve(each, repeats=()) for each in self.inputs)
+        return attrs.evolve(self, tiled_pairs=False, pairs=(), inputs=inputs)
 
     @property
     def in_place(self) -> Signature:

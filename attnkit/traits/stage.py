@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 
 import attrs
 
-from attnkit.dsl import Tile, Value, Variable
+from attnkit.dsl import Shared, Tile, Value, Variable
 from attnkit.layout import Axis
 from attnkit.traits.pipeline import Phase, Read, Stream
 from attnkit.traits.request import Request
@@ -37,6 +37,8 @@ class StageConfig:
     """None where the output goes straight from registers."""
     own_bytes: int = 0
     """The shared memory that the stage allocates for itself, besides."""
+    pair_memory: tuple[Stream, ...] = ()
+    """For the signature's `pairs`, all or none."""
 
     @property
     def tile_size(self) -> Sizes:
@@ -56,7 +58,7 @@ class StageConfig:
     @property
     def streams(self) -> tuple[Stream, ...]:
         """What stage memory must bring in, in the order of first use."""
-        ordered = self.key_memory, self.query_memory, self.value_memory
+        ordered = self.key_memory, self.query_memory, *self.pair_memory, self.value_memory
         return tuple(dict.fromkeys(each for each in ordered if each is not None))
 
 
@@ -83,6 +85,8 @@ class StageWork:
     fields: Mapping[str, Variable]
     query: Variable | None
     accumulator: Variable
+    receive: Callable[[Mapping[str, Shared]], None] = lambda tiles: None
+    """`receive(step.tiles)` hands `scores` the tiles of `pair_memory`, if the stage has any."""
     prefetch_mask: Callable[[Tile], object] | None = None
     """`prefetch_mask(step)` starts the loads that `scores` will need. It is worth calling while the products run."""
     shortcut: Shortcut | None = None

@@ -56,7 +56,7 @@ class _Hopper:
         if produced:
             take_turns = short or (middling and not gathered) or request.coded("key")
             schedule = ProducerConsumer(take_turns=take_turns, overlap=not apart)
-        third = short and produced and not signature.page_size and not signature.dropout  # which needs its registers
+        third = short and produced and not (signature.page_size or signature.dropout or signature.pairs)
         planes = 4 if signature.few_queries else 12 if third else 8
         most = 128 if head <= 128 and produced else 96 if head <= 192 and produced else 80 if produced else 64
         if request.coded("key") and head > 192 and not produced:  # shared memory has more room than the registers
@@ -64,13 +64,16 @@ class _Hopper:
         batch = Persistent(paired=blueprint.mask is not None and not signature.splits, look_ahead=not apart)
         proposal = USUAL.replace(schedule=schedule, batch=batch, rows=64, planes=planes)
         outputs: tuple[Place, ...] = ("shared", "registers")
-        for columns, output in itertools.product((most, 64, 32), outputs):
+        steps: list[tuple[int, Place]] = [(columns, "registers") for columns in (most, 64, 32)]
+        if signature.pairs and produced and forced.memory is None:
+            steps = [(most, "shared"), (64, "shared"), *steps]
+        for (columns, pairs), output in itertools.product(steps, outputs):
             memories: Sequence[StageMemory] = [RegisterStaged(2)]
             if produced and gathered:
                 memories = [SignalledCopy(3), SignalledCopy()] if apart else [SignalledCopy()]
             elif produced:
                 memories = _rings(request, columns, forced)
-            stage = PartitionedStage(query="shared", output=output, speculate=speculate)
+            stage = PartitionedStage(query="shared", output=output, pairs=pairs, speculate=speculate)
             yield from (proposal.replace(stage=stage, memory=memory, columns=columns) for memory in memories)
 
     def propose_backward(
@@ -91,9 +94,15 @@ class _Hopper:
         roomy = work is not None and not work.added and head <= (64 if work.keys_held else 128)
         most = 128 if produced and roomy else 64
         outputs: tuple[Place, ...] = ("shared", "registers")
-        for planes, columns in ((8, most), (8, 64), (8, 48), (8, 32), (4, 64), (4, 32)):
+        sizes = (8, most), (8, 64), (8, 48), (8, 32), (4, 64), (4, 32)
+        steps: list[tuple[int, int, Place]] = [(*each, "registers") for each in sizes]
+        if request.signature.pairs and produced and forced.memory is None:
+            steps = [(8, most, "shared"), (8, 64, "shared"), *steps]
+        for planes, columns, pairs in steps:
             for output, memory in itertools.product(outputs, memories):
-                stage = GradientStage(held="shared", output=output, fused=fused, chores=fused, split=head > 128)
+                stage = GradientStage(
+                    held="shared", output=output, pairs=pairs, fused=fused, chores=fused, split=head > 128
+                )
                 yield proposal.replace(stage=stage, memory=memory, columns=columns, planes=planes)
 
 

@@ -10,7 +10,7 @@ import attrs
 from attnkit import dsl
 from attnkit.blueprint import register
 from attnkit.components._validators import flag, one_of
-from attnkit.components.stage.layouts import elements, exit_stream, extent, held_axis, store_coalesced
+from attnkit.components.stage.layouts import elements, exit_stream, extent, held_axis, pair_streams, store_coalesced
 from attnkit.components.stage.weighing import Weighed, weigh_hopefully, weigh_tile
 from attnkit.components.state.sums import settle
 from attnkit.dsl import Pending, Tile, Variable
@@ -45,6 +45,8 @@ class PartitionedStage:
     """Where the queries stay."""
     output: Place = attrs.field(default="registers", validator=one_of("registers", "shared"))
     """Where the output is stored from."""
+    pairs: Place = attrs.field(default="registers", validator=one_of("registers", "shared"))
+    """Where the tiles of a dense bias, or of any such tensor of the scores, are copied to."""
     value_planes: int = attrs.field(default=1, validator=one_of(1, 2, 4, 8))
     """How many planes divide each partition's output columns. They all compute its scores."""
     speculate: bool = attrs.field(default=False, validator=flag)
@@ -91,6 +93,7 @@ class PartitionedStage:
             key_memory=stream("key", keys, head),
             value_memory=stream("value", keys, value),
             output_memory=exit_stream("output", leaving, queries, value) if self.output == "shared" else None,
+            pair_memory=pair_streams(request, queries, keys) if self.pairs == "shared" else (),
         )
 
     def deal_columns(self, tile: TileConfig, partitions: PartitionConfig) -> tuple[int, int]:
@@ -123,6 +126,7 @@ class PartitionedStage:
 
         def weigh(step: Step) -> Weighed:
             products, dtype = step.results["project"], config.request.dtype("weights")
+            work.receive(step.tiles)
             if shortcut:
                 return weigh_hopefully(work, shortcut, step.results["prefetch_mask"], products, step.index, dtype)
             return weigh_tile(work, work.scores(products, step.index), step.index)
@@ -155,7 +159,7 @@ class PartitionedStage:
         return [
             Phase("project", project, reads=("key",) if work.query else ("key", "query")),
             Phase("prefetch_mask", prefetch_mask),
-            Phase("weigh", weigh, needs=("prefetch_mask", "project")),
+            Phase("weigh", weigh, needs=("prefetch_mask", "project"), reads=tuple(x.name for x in config.pair_memory)),
             Phase("correct", correct, needs=("weigh",), updates=("output",)),
             Phase("combine", combine, needs=("correct",), reads=(values,), updates=("output",), deferrable=True),
         ]

@@ -11,7 +11,7 @@ from attnkit import layout
 from attnkit.blueprint import register
 from attnkit.components._validators import flag, one_of
 from attnkit.components.stage.attention import Place
-from attnkit.components.stage.layouts import elements, exit_stream, extent, held_axis
+from attnkit.components.stage.layouts import elements, exit_stream, extent, held_axis, pair_streams
 from attnkit.components.tile import banked
 from attnkit.layout import Axis, MemoryLayout, Owner
 from attnkit.targets import DType, Feature
@@ -40,6 +40,8 @@ class GradientStage:
     """Where the held tokens stay."""
     output: Place = attrs.field(default="registers", validator=one_of("registers", "shared"))
     """Where their gradients are stored from."""
+    pairs: Place = attrs.field(default="registers", validator=one_of("registers", "shared"))
+    """Where the tiles of a dense bias, or of any such tensor of the scores, are copied to."""
     fused: bool = attrs.field(default=False, validator=flag)
     """Add up dQ atomically while keys are held: five products, not seven. Reproducible gradients rule it out."""
     chores: bool = attrs.field(default=False, validator=flag)
@@ -113,6 +115,8 @@ class GradientStage:
                 columns=shape[1],
                 layout=MemoryLayout.rows(*shape),
             )
+        if self.pairs == "shared":
+            streams |= {each.name: each for each in pair_streams(request, *(held, streamed)[::order])}
         transposed = _transposes(request, work, tile, held)
         for name in sorted(work.kept if transposed and self.held == "registers" else work.kept | work.added):
             add(PARTNERS[name], across=True)

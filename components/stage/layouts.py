@@ -1,12 +1,13 @@
 """Layouts that every kind of stage derives from its tile and its partitioner."""
 
+import math
 from collections.abc import Callable
 
 from attnkit import dsl
 from attnkit.dsl import Tile
 from attnkit.layout import Axis, MemoryLayout, register, spread
 from attnkit.targets import DType
-from attnkit.traits import PartitionConfig, Stream, TileConfig, Tiling
+from attnkit.traits import PartitionConfig, Request, Stream, TileConfig, Tiling
 
 
 def elements(tiling: Tiling, axis: str) -> int:
@@ -49,3 +50,13 @@ def store_coalesced(buffer: dsl.SharedBuffer, tile: Tile, store: Callable[[Tile,
     memory.store(tile)
     dsl.barrier(plane_only=True)
     store(memory.load(rows, columns), rows, columns)
+
+
+def pair_streams(request: Request, queries: Axis, keys: Axis) -> tuple[Stream, ...]:
+    """The streams of the signature's `pairs`. Their tokens are queries, and their columns keys."""
+    streams = []
+    for name, dtype in zip(request.signature.pair_streams, request.signature.pairs, strict=True):
+        width = math.gcd(keys.size, 128 // dtype.bytes)
+        layout = MemoryLayout.panels(extent(queries), extent(keys), width, 16 // dtype.bytes)
+        streams.append(Stream(name=name, dtype=dtype, tokens=extent(queries), columns=extent(keys), layout=layout))
+    return tuple(streams)

@@ -113,7 +113,7 @@ class Values:
         """An element; a 16-bit float comes widened."""
         if node in self.storage:
             return self.stored_element(self.storage[node], index)
-        if node.dtype in HALVES:
+        if node.dtype in HALVES and node.op != "identity":
             return self.dialect.widen(node.dtype, self.word(node, index, index), "0")
         return self._compute(node, index)
 

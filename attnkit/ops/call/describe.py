@@ -204,7 +204,10 @@ def describe_unchecked(
         value=value,
         output=output,
         inputs=specs,
+        tiled_pairs=True,
     )
+    if arrangement.keys in ("paged", "cached"):
+        signature = signature.for_any_strides
     ahead = roles_read_ahead(blueprint, signature, sizes, int(scalars["group"]), options.gradients)
     return Call(attrs.evolve(signature, read_ahead=ahead) if ahead else signature, views, scalars, options)
 

@@ -18,6 +18,9 @@ from attnkit.targets.dtypes import COMPUTABLE
 from attnkit.traits import Input, InputSpec
 from attnkit.traits.widening import LONGEST_SEQUENCE
 
+_FEW = 4
+"""Queries. Decoding would gain nothing by a further kernel."""
+
 
 def describe_inputs(
     blueprint: Blueprint, inputs: Mapping[str, Any], dtype: DType, device: torch.device, sizes: Mapping[str, int]
@@ -29,11 +32,22 @@ def describe_inputs(
         given = inputs[name]
         if isinstance(given, torch.Tensor):
             views[f"input_{name}"] = view = _input_view(wanted[name], given, device, sizes)
-            specs.append(InputSpec(name, DType.of(given.dtype), len(view.shape)))
+            specs.append(InputSpec(name, DType.of(given.dtype), len(view.shape), _repeats(wanted[name], given, view)))
         else:
             specs.append(InputSpec(name, _number_type(wanted[name], given, dtype), None))
             scalars[f"input_{name}"] = given
     return tuple(specs), views, scalars
+
+
+def _repeats(wanted: Input, tensor: torch.Tensor, view: View) -> tuple[int, ...]:
+    """The dimension of the queries, if only the keys tell its elements apart."""
+    if wanted.dims is None or not {"queries", "keys"} <= set(wanted.dims):
+        return ()
+    down, across = map(wanted.dims.index, ("queries", "keys"))
+    own = ([1] * len(view.shape) + list(tensor.shape))[down - len(view.shape)]
+    if tensor.is_floating_point() and own > 1:  # each of its rows has a gradient, though they be one in memory
+        return ()
+    return (down,) if view.shape[down] > _FEW and not view.strides[down] and view.strides[across] else ()
 
 
 def _check_names(blueprint: Blueprint, inputs: Mapping[str, Any]) -> dict[str, Input]:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import attrs
 import torch
 
 from attnkit._errors import InvalidInput
@@ -220,6 +221,13 @@ def split_arguments(
     return tensors, numbers
 
 
+def _aliases_suit(specialised: Specialised, call: Call, captured: Mapping[str, torch.Tensor]) -> bool:
+    """Whether the tensors that its kernels read in tiles lie so that they can be."""
+    views = {**call.views, **{name: View.of(tensor) for name, tensor in captured.items()}}
+    queries, keys = (views[name].shape[2] for name in ("query", "key"))
+    return all(each.suits(views[each.source], queries, keys) for each in specialised.forward.sizing.aliases.values())
+
+
 def find_plan(
     blueprint: Blueprint,
     seen: Snapshot,
@@ -237,7 +245,14 @@ def find_plan(
 
     `derived` has what the hooks compute from their tensors, if the caller has computed it already.
     """
-    key = seen.key, override.get(), selection_key(), options, kind, call_key(q, k, v, inputs, scale, arrangement)
+    key: tuple[Any, ...] = (
+        seen.key,
+        override.get(),
+        selection_key(),
+        options,
+        kind,
+        call_key(q, k, v, inputs, scale, arrangement),
+    )
     plan = _PLANS.get(key)
     if plan is None:
         executor = choose_executor(q.device)
@@ -249,12 +264,14 @@ def find_plan(
         call, specialised = plan.call, plan.specialised
     given, numbers = split_arguments(inputs, scale, arrangement)
     captured = specialised.captures.tensors(seen.tensors, derived)
-    operands = [q, k, v, *given, *captured.values()]
+    if plan is not None and captured and (layout := layout_of(captured)) != plan.captured_layout:
+        plan = _PLANS.get(key := (*key, layout))
+    if plan is None and not _aliases_suit(specialised, call, captured):
+        call = attrs.evolve(call, signature=call.signature.for_any_strides)
+        specialised = specialise(blueprint, seen, call, q.device, kind)
     if plan is None:
         plan = _PLANS.keep(key, ForwardPlan(specialised, call, captured, [*numbers]))
-    elif captured and (layout := layout_of(captured)) != plan.captured_layout:
-        other = key, layout
-        plan = _PLANS.get(other) or _PLANS.keep(other, ForwardPlan(specialised, call, captured, plan.numbers))
+    operands = [q, k, v, *given, *captured.values()]
     if any(map(torch.Tensor.is_neg, operands)):
         check_storage(zip(plan.operands, operands, strict=True))
     return plan, Arguments(operands, [*numbers.values()])

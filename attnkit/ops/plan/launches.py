@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -18,6 +18,7 @@ from attnkit.dsl.ir import ancestors, walk
 from attnkit.ops.call.call import Call
 from attnkit.ops.call.storage import check_storage
 from attnkit.ops.call.views import View
+from attnkit.ops.plan.aliases import alias_views, aliases_of
 from attnkit.ops.plan.mask_tables import KeptTables, TableKey, digest, kept_tables, table_built_by
 from attnkit.runtime.devices import memory_of
 from attnkit.runtime.executor import Binding, Executor, Geometry
@@ -62,12 +63,13 @@ class Sizing:
         nodes = ancestors([*sizes, *(kernel.cubes for kernel in kernels if kernel.cubes)])
         self.scalars = {node.attrs["name"] for node in nodes if node.op == "scalar"}
         """Those that it depends on."""
+        self.aliases = aliases_of(kernels)
 
     def __call__(
         self, views: Mapping[str, View], scalars: Mapping[str, float], processors: int
     ) -> tuple[list[Workspace], list[int]]:
         """The workspaces, and the cubes of each kernel."""
-        shapes = {name: view.shape for name, view in views.items()}
+        shapes = {name: view.shape for name, view in {**views, **alias_views(self.aliases, views)}.items()}
         workspaces = []
         for name, (spec, sizes) in self._shapes.items():
             shapes[name] = tuple(size(shapes, scalars, processors) for size in sizes)
@@ -97,12 +99,17 @@ class Runnable:
     ) -> None:
         self.kernels, self.executor, self.sizing = kernels, executor, Sizing(kernels)
         if call is not None and device is not None:
-            self.sized(call.views, call.scalars, device)
+            self.check_size(call, device)
         self.adds_atomically = any(node.op == "atomic_add" for kernel in kernels for node in walk(kernel.body))
         self.digests = {
             name: digest(each.body) for each in kernels if (name := table_built_by(each)) in each.workspaces
         }
         self.loaded = [executor.load(kernel) for kernel in kernels]
+
+    def check_size(self, call: Call, device: torch.device) -> None:
+        """Refuse a call that is too large, if that can be told without its captured tensors."""
+        if all(each.source in call.views for each in self.sizing.aliases.values()):
+            self.sized(call.views, call.scalars, device)
 
     def sized(
         self, views: Mapping[str, View], scalars: Mapping[str, float], device: torch.device
@@ -146,7 +153,13 @@ class Plan:
         places = {name: place - len(numbers) for place, name in enumerate(numbers)}
         self._scalars, self._numbers = scalars, numbers
         self._sized_by = [(place, scalars[name]) for name, place in places.items() if name in runnable.sizing.scalars]
-        every = {**views, **{workspace.name: workspace.view for workspace in self._workspaces}}
+        aliases = runnable.sizing.aliases
+        self._aliases = [(each, [*views].index(each.source), views[each.source]) for each in aliases.values()]
+        every = {
+            **views,
+            **alias_views(aliases, views),
+            **{workspace.name: workspace.view for workspace in self._workspaces},
+        }
         tensors = {name: Geometry(index, *view) for index, (name, view) in enumerate(every.items())}
         self._launches = []
         self._keys: dict[str, TableKey] = {}
@@ -188,6 +201,9 @@ class Plan:
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         if 0 in itertools.compress(addresses, self._filled):
             check_storage(zip(self._views, tensors, strict=True))
+        if self._aliases:
+            viewed = [each.tensor(cast(torch.Tensor, tensors[place]), view) for each, place, view in self._aliases]
+            tensors, addresses = [*tensors, *viewed], [*addresses, *map(torch.Tensor.data_ptr, viewed)]
         if self._keys and workspace is None and (tables := kept_tables.get()) is not None:
             keys = {name: key(tables, tensors, numbers) for name, key in self._keys.items()}
             if None not in keys.values():

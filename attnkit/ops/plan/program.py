@@ -107,9 +107,12 @@ def emit(
 class TracedProblem:
     """A problem's kernels for any target, as tile IR."""
 
-    def __init__(self, hooks: Hooks, problem: Problem, target: Target, dropout: bool) -> None:
+    def __init__(self, hooks: Hooks, problem: Problem, target: Target, dropout: bool, exported: bool = False) -> None:
+        """`exported` kernels are for launchers that give hooks' tensors as they are."""
         blueprint, seen = hooks.blueprint, hooks.snapshot()
         self.call = call_of(problem, blueprint, dropout, target)
+        if exported:
+            self.call = attrs.evolve(self.call, signature=self.call.signature.for_any_strides)
         setting = Setting(self.call.signature, target, seen.tensors[0].device if seen.tensors else torch.device("cpu"))
         captured = identify(blueprint, seen, setting).tensors
         self.forward = Traced(blueprint, captured, setting)

@@ -15,6 +15,7 @@ from attnkit.blueprint.registry import is_standard
 from attnkit.blueprint.selection import selection_key
 from attnkit.components import Softmax
 from attnkit.components.kernels.backward.kernel import backward_passes
+from attnkit.components.kernels.common.pairs import stageable_pairs
 from attnkit.components.kernels.common.passes import KernelPass, Kind, kernels_of, outputs_of
 from attnkit.components.kernels.forward.kernel import forward_passes
 from attnkit.components.kernels.ranking.kernel import ranking_passes
@@ -34,8 +35,12 @@ class Traced:
     """The traced kernels. It keeps no hook, and so no model, alive: each later trace is given the blueprint."""
 
     def __init__(self, blueprint: Blueprint, captured: list[torch.Tensor], setting: Setting) -> None:
-        config = expand(blueprint, setting.target, setting.signature)
-        self.request, self.has_lse, self.captures = config.request, config.state.has_lse, Captures(setting.device)
+        config, self.captures = expand(blueprint, setting.target, setting.signature), Captures(setting.device)
+        with self.captures.tracing(captured, only_hooks=True, forward=True):
+            pairs = stageable_pairs(blueprint, config.request)
+        if pairs:
+            config = expand(blueprint, setting.target, attrs.evolve(setting.signature, pairs=pairs))
+        self.request, self.has_lse = config.request, config.state.has_lse
         self.ordered = StateMembers.of(config.state).ordered
         with self.captures.tracing(captured, only_hooks=is_standard(config.state), forward=True):
             self.passes = self._trace_forward(config)
@@ -90,7 +95,7 @@ class Specialised(Traced):
             kernels = kernels_of(self.backward_passes(blueprint, captured, wanted, deterministic))
             return self._backward.keep((wanted, deterministic), Runnable(kernels, self.forward.executor, call, device))
         if call is not None:
-            known.sized(call.views, call.scalars, device)
+            known.check_size(call, device)
         return known
 
 

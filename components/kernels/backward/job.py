@@ -109,7 +109,11 @@ class BackwardJob:
             with dsl.when(step == 0):
                 self._fused_rows.wait_for_rows()
         if step is not None and tensor not in self._held:
-            place = functools.partial(self._walk.streamed, *self._locate(step))
+            site, index = self._locate(step)
+            if tensor in self._variant.request.signature.pair_streams:
+                corner = self._trace.blocks.order(self._walk.top, self._walk.first(index))
+                return self._walk.pairs.read(tensor, site, *corner)
+            place = functools.partial(self._walk.streamed, site, index)
 
         def load_fields(field: Axis, query: Axis) -> Tile:
             (site, token), rows = place(query), row_fields(self._variant, len(self._trace.fields))
@@ -174,7 +178,10 @@ class BackwardJob:
             pair = self._held[index], self._streamed[index]
             yield Phase(name, functools.partial(self._project, *pair), reads=self._present(*pair))
         yield Phase("locate", self._advance)
-        yield Phase("weigh", self._weigh, needs=("locate", "project"), reads=rows)
+        if self._walk.has_bits and self._config.request.target.vendor == "nvidia":
+            yield Phase("prefetch_mask", self._prefetch_mask, needs=("locate",))
+        pairs = self._present(*self._config.request.signature.pair_streams)
+        yield Phase("weigh", self._weigh, needs=("locate", "project"), reads=rows + pairs)
         needs = ("weigh", "project_gradient")[: 1 + work.needs_score_gradient]
         yield Phase("differentiate", self._differentiate, needs=needs, reads=rows)
 
@@ -208,10 +215,17 @@ class BackwardJob:
         operand = self._registers[held].get() if held in self._registers else step.tiles[held]
         return config.tile.project(into, operand, step.tiles[streamed], config.depths[held])
 
-    def _weigh(self, step: Step) -> _Weighed:
+    def _step_site(self, step: Step) -> tuple[Site, Tile]:
         site, index = step.results["locate"]
         site, streamed = self._walk.streamed(site, index, self._config.streamed)
-        site = self._trace.blocks.at(site if self._work.keys_held else self._rows, self._tokens, streamed)
+        return self._trace.blocks.at(site if self._work.keys_held else self._rows, self._tokens, streamed), index
+
+    def _prefetch_mask(self, step: Step) -> None:
+        self._walk.pairs.prefetch(self._step_site(step)[0])
+
+    def _weigh(self, step: Step) -> _Weighed:
+        site, index = self._step_site(step)
+        self._walk.pairs.receive(step.tiles)
         products = step.results["project"]
         scores = self._walk.scores(site, index, products, self._keys, whole_rows=False)
         fields: Mapping[str, Tile] = {name: field.get() for name, field in self._fields.items()}

@@ -14,7 +14,8 @@ from attnkit.components.kernels.backward.rows import deliver_kernel, prepare_ker
 from attnkit.components.kernels.backward.splits import KeySplits, merge_kernel
 from attnkit.components.kernels.backward.trace import PassTrace
 from attnkit.components.kernels.common.blocks import Blocks
-from attnkit.components.kernels.common.passes import KernelPass, Product, Role
+from attnkit.components.kernels.common.pairs import packing_kernels
+from attnkit.components.kernels.common.passes import KernelPass, Product, Role, kernels_of
 from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.kernels.masks.listers import walk_extent
 from attnkit.components.kernels.masks.table import table_kernels
@@ -68,7 +69,8 @@ def backward_passes(
                 delivered.append(deliver_kernel(config, request, role, (0, 0)))
             if role in request.signature.read_ahead:
                 delivered.append(reader_gradient_kernel(config.blueprint, request, role, wanted))
-    return [KernelPass(Role.PREPARE, prepare), *passes, *(KernelPass(Role.FINISH, each) for each in delivered)]
+    first = [prepare, *packing_kernels(config.blueprint, request, kernels_of(passes))]
+    return [*(KernelPass(Role.PREPARE, x) for x in first), *passes, *(KernelPass(Role.FINISH, x) for x in delivered)]
 
 
 def _declared(kernel: dsl.Kernel, stage: GradientConfig, blocks: Blocks) -> KernelPass:

@@ -12,6 +12,9 @@ from attnkit.components.readers.sequences import Side
 from attnkit.dsl import Kernel
 from attnkit.targets import DType
 
+DISTINCT, ALIGNED = "distinct_", "aligned_"
+"""Before a tensor's name, these ask the launcher for it without its repeats, and for that with aligned rows."""
+
 
 class Role(enum.StrEnum):
     """A pass's part in the whole."""

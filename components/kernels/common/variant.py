@@ -30,7 +30,7 @@ class _Inputs(Mapping[str, Any]):
         if spec.ndim is None:
             number = dsl.scalar(f"input_{name}", DType.int32 if spec.dtype is DType.bool else spec.dtype)
             return number.to(spec.dtype)
-        return dsl.Indexed(dsl.Tensor(f"input_{name}", spec.dtype, [None] * spec.ndim))
+        return dsl.Indexed(dsl.Tensor(f"input_{name}", spec.dtype, [None] * spec.ndim), spec.repeats)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._specs)

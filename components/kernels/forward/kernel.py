@@ -10,7 +10,8 @@ import attrs
 
 from attnkit import dsl
 from attnkit.blueprint import Config
-from attnkit.components.kernels.common.passes import KernelPass, Product, Role
+from attnkit.components.kernels.common.pairs import packing_kernels
+from attnkit.components.kernels.common.passes import KernelPass, Product, Role, kernels_of
 from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.kernels.forward.audit import Audit
 from attnkit.components.kernels.forward.epilogue import close_rows, store_output
@@ -35,8 +36,10 @@ def forward_passes(config: Config, beside: Config | None = None) -> list[KernelP
     shapes = tile_shapes(config, beside)
     attending = list(map(_attend, shapes))
     tables = [table_kernels(config.blueprint, each.config.request, each.blocks) for each in shapes]
+    prepared = reader_kernels(config.blueprint, config.request)
+    prepared += packing_kernels(config.blueprint, config.request, kernels_of(attending))
     return [
-        *(KernelPass(Role.PREPARE, kernel) for kernel in reader_kernels(config.blueprint, config.request)),
+        *(KernelPass(Role.PREPARE, kernel) for kernel in prepared),
         *(KernelPass(Role.PLAN, kernel) for kernels in (*tables, plan_kernels(shapes)) for kernel in kernels),
         *attending,
         *(KernelPass(Role.FINISH, kernel) for kernel in merge_kernels(shapes)),
@@ -86,6 +89,9 @@ class _ForwardJob:
         return self._walk.tokens(step + self._skipped, keys, ahead)
 
     def read(self, stream: str, step: Tile | None) -> Read:
+        if step is not None and stream in self._variant.request.signature.pair_streams:
+            return self._walk.pairs.read(stream, self._site, self._walk.top, self._walk.first(step + self._skipped))
+
         def read(tokens: Axis, columns: Axis, ahead: dsl.Value = 0) -> Tile:
             column = dsl.iota(columns)
             if step is None or stream == "query":
@@ -127,9 +133,12 @@ class _ForwardJob:
         def prefetch_mask(step: Tile) -> None:
             if self._walk.has_patterns:
                 self._walk.pattern(step + self._skipped, config.queries, config.keys)
+            if self._walk.has_bits:
+                self._walk.pairs.prefetch(rows.site.at(kv_idx=keys(step)))
             self._scales.moderate(rows.site, keys(step))
 
         shortcut = self._scales.of_products(rows.site, keys, whole_scores, moderate=True)
+        often_partial = self._walk.has_patterns or self._walk.has_bits
         state = within_range(self._config.state, config.request)
         work = StageWork(
             state=state,
@@ -141,9 +150,10 @@ class _ForwardJob:
             fields=stage.init_state(config, state, rows),
             query=query,
             accumulator=stage.init_accumulator(config),
+            receive=self._walk.pairs.receive,
             prefetch_mask=prefetch_mask if config.request.target.vendor == "nvidia" else None,
             # Where tiles are often partial, a shortcut is not worth its registers.
-            shortcut=None if self._walk.has_patterns else Shortcut(applies=ordinary, scores=shortcut),
+            shortcut=None if often_partial else Shortcut(applies=ordinary, scores=shortcut),
         )
         work = attrs.evolve(work, settled=settled_part(config.request, work.accumulator))
         self._work = self._scales.summing(work, keys)

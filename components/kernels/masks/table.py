@@ -11,6 +11,7 @@ import attrs
 from attnkit import dsl
 from attnkit.blueprint import Blueprint
 from attnkit.components.kernels.common.blocks import Blocks
+from attnkit.components.kernels.common.pairs import heads_may_differ
 from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.kernels.masks.table_format import (
     FIRST_PATTERN,
@@ -67,11 +68,12 @@ def _classify(variant: Variant, form: TableFormat) -> bool:
     boundable = [dsl.known(each) for each in dsl.verdict(visible)] != [True, False]
     extent, one = blocks.extent(variant), dsl.full(1, DType.int32)
     by_sequence = by_sequence or variant.request.signature.keys != "dense"
-    batches, heads = extent.batches if by_sequence else one, extent.heads if by_head else one
+    by_heads = heads_may_differ(variant) if by_head else False
+    batches, heads = extent.batches if by_sequence else one, dsl.where(by_heads, extent.heads, one)
     longest = blocks.order(sequences.longest_query, sequences.longest_key)[1]
     down, across = extent.tiles, dsl.maximum(dsl.ceil_div(longest, blocks.columns), 1)
     table = dsl.Tensor.workspace(blocks.table, DType.int32, [batches, heads, down, form.count_at + 1 + across])
-    members = sequences.group if by_head and blocks.grouped else 1
+    members = dsl.where(by_heads, sequences.group, 1) if blocks.grouped else 1
     side = _PATCH if boundable and variant.request.target.vendor == "cpu" else 1
     patches_down, patches_across = (dsl.ceil_div(count, side) for count in (down, across))
     dsl.launch(batches.to(DType.int64) * heads * patches_down * patches_across)

@@ -12,6 +12,7 @@ import attrs
 
 from attnkit import dsl
 from attnkit.components.kernels.common.blocks import Blocks
+from attnkit.components.kernels.common.pairs import mask_has_bits
 from attnkit.components.kernels.common.variant import Variant
 from attnkit.dsl import Tile
 from attnkit.targets import DType
@@ -44,6 +45,8 @@ class TableFormat:
     wide: bool = False
     """Whether the mask reads 64-bit values."""
     checked: bool = False
+    bits: bool = False
+    """Whether the mask reads a tensor that is packed into bits, which then serve every partial tile."""
 
     @classmethod
     def of(cls, variant: Variant, blocks: Blocks) -> TableFormat:
@@ -53,8 +56,9 @@ class TableFormat:
         with dsl.postponed() as required:
             visible, _, by_head = mask_anywhere(variant)
         ordered = request.target.vendor == "nvidia" and not blocks.heads_packed
-        patterns = _PATTERNS if ordered and not in_blocks and not by_head else 0
-        return cls(blocks, patterns, ordered, wide=DType.int64 in dsl.loaded_types(visible), checked=bool(required))
+        bits, wide = mask_has_bits(variant), DType.int64 in dsl.loaded_types(visible)
+        patterns = _PATTERNS if ordered and not (in_blocks or by_head or bits) else 0
+        return cls(blocks, patterns, ordered, wide=wide, checked=bool(required), bits=bits)
 
     @property
     def radix(self) -> int:

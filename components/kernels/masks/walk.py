@@ -13,6 +13,7 @@ import attrs
 
 from attnkit import dsl
 from attnkit.components.kernels.common.blocks import Blocks
+from attnkit.components.kernels.common.pairs import Pairs
 from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.kernels.masks.selection import SelectedList
 from attnkit.components.kernels.masks.table_format import FIRST_PATTERN, WHOLE, WORD, TableFormat
@@ -58,11 +59,12 @@ class Walk:
         """How many times a job takes the steps, with another query head each time."""
         self.columns, (start, stop) = blocks.columns, self._solved.may
         self._table, self._site, self.has_patterns = None, site, False
+        self.pairs, self.has_bits = Pairs(variant, blocks), False
         self.steps = dsl.ceil_div(dsl.maximum(stop - start, 0), blocks.columns)
         if not self._solved.tight:
             self._form = TableFormat.of(variant, blocks)
             self._table = table = self._form.tensor()
-            self.has_patterns = self._form.patterns > 0
+            self.has_patterns, self.has_bits = self._form.patterns > 0, self._form.bits
             self._row = _row_of(table, blocks.work(variant, site, tile))
             self.steps = dsl.nonnegative(table.load(*self._row, self._form.count_at))
 
@@ -149,7 +151,7 @@ class Walk:
 
     def _score(self, site: Site, products: Tile, keys: Axis, watch: Watch | None) -> Tile:
         with dsl.hoisting(*self._blocks.order(*sorted(products.axes, key=lambda axis: axis == keys))):
-            with dsl.postponed() as required:
+            with dsl.postponed() as required, self.pairs.serving(site, staged=True):
                 values = self._variant.factored_score(site, products)
             if watch:
                 watch(required)
@@ -178,7 +180,7 @@ class Walk:
 
         def evaluated(site: Site = site) -> Tile:
             # The mask is checked with its table, or where it is solved. A selection has neither.
-            with contextlib.nullcontext() if variant.selected else dsl.postponed():
+            with contextlib.nullcontext() if variant.selected else dsl.postponed(), self.pairs.serving(site):
                 return variant.mask(site) & (site.kv_idx < site.kv_len if whole_rows else variant.inside(site))
 
         def drawn() -> Tile:

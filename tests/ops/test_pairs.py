@@ -1,0 +1,74 @@
+"""Dense biases and boolean masks are read a tile at a time, however they lie in memory."""
+
+import math
+
+import pytest
+import torch
+
+import attnkit as ak
+from attnkit.components import Bias, Causal, SlidingWindow, TensorMask
+
+QUERIES, KEYS = 150, 200
+
+LAYOUTS = {
+    "whole": lambda make: make(2, 4, QUERIES, KEYS),
+    "shared by heads": lambda make: make(2, 1, QUERIES, KEYS),
+    "shared by all": lambda make: make(QUERIES, KEYS),
+    "padding": lambda make: make(2, 1, 1, KEYS),
+    "expanded rows": lambda make: make(1, 4, 1, KEYS).expand(-1, -1, QUERIES, -1),
+    "one column": lambda make: make(2, 1, QUERIES, 1),
+    "transposed": lambda make: make(4, KEYS, QUERIES).mT,
+    "misplaced": lambda make: make(QUERIES, KEYS + 8)[:, 1:-7],
+    "odd rows": lambda make: make(4, QUERIES, KEYS + 3)[..., :KEYS],
+    "overlapping": lambda make: make(QUERIES + KEYS).as_strided((QUERIES, KEYS), (1, 1)),
+}
+
+
+def tensors(backend, keys=KEYS):
+    return backend.tensors(QUERIES, keys, batch=2, heads=4, kv_heads=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_bias_trains_in_any_layout(family, layout):
+    bias = LAYOUTS[layout](lambda *shape: family.randn(*shape, dtype=torch.bfloat16))
+    family.train(*tensors(family), inputs={"bias": bias}, score=Bias())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_boolean_mask_trains_in_any_layout(family, layout):
+    family.train(*tensors(family), inputs={"mask": LAYOUTS[layout](family.randn) > -0.5}, mask=TensorMask())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("band", [Causal(), SlidingWindow(77)], ids=repr)
+def test_captured_tensors_of_pairs_combine_with_a_band(family, band):
+    keys = 197
+    gain, bias = family.randn(4, QUERIES, keys, dtype=torch.bfloat16), family.randn(QUERIES + 9, keys + 5)
+    shown, allowed = family.randn(keys, QUERIES) > -1, family.randn(2, QUERIES, keys) > -1
+
+    def score(score, b, h, q_idx, kv_idx):
+        score = score * gain[h, q_idx, kv_idx].sigmoid() + bias[q_idx, kv_idx] + gain[3 - h][q_idx, kv_idx]
+        return torch.where(allowed[b, q_idx, kv_idx], score, -math.inf)
+
+    family.train(*tensors(family, keys), score=score, mask=band & (lambda b, h, q_idx, kv_idx: shown[kv_idx, q_idx]))
+
+
+def emitted(attend, target="sm_90", **inputs):
+    return attend.emit(target, head_dim=64, dtype=torch.bfloat16, batch=2, heads=8, inputs=inputs, backward=True)
+
+
+def test_the_copy_engine_brings_a_bias_in_both_passes():
+    program = emitted(ak.Attention(score=Bias()), bias=torch.empty(8, 1024, 1024, dtype=torch.bfloat16, device="meta"))
+    for kernel in program.main, program.backward.main:
+        kinds = {each.kind for each in kernel.signature if each.source.endswith("input_bias")}
+        assert "tensor_map" in kinds and "pointer" not in kinds
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_heads_share_the_bits_and_the_table_of_a_mask_that_they_share(target):
+    masks = (torch.empty(2, heads, 1024, 1024, dtype=torch.bool, device="meta") for heads in (1, 8))
+    shared, own = (emitted(ak.Attention(mask=TensorMask()), target, mask=each) for each in masks)
+    assert 2 * 1024**2 // 8 < shared.workspace_bytes < own.workspace_bytes / 7
+    assert not any(each.kind == "pointer" and each.source == "input_mask" for each in shared.main.signature)
