@@ -178,10 +178,13 @@ class Walk:
 
         held, streamed = self._blocks.order(*sorted(products.axes, key=lambda axis: axis == keys))
 
-        def evaluated(site: Site = site) -> Tile:
+        def shown(site: Site = site) -> Tile:
             # The mask is checked with its table, or where it is solved. A selection has neither.
             with contextlib.nullcontext() if variant.selected else dsl.postponed(), self.pairs.serving(site):
-                return variant.mask(site) & (site.kv_idx < site.kv_len if whole_rows else variant.inside(site))
+                return variant.mask(site)
+
+        def evaluated(site: Site = site) -> Tile:
+            return shown(site) & (site.kv_idx < site.kv_len if whole_rows else variant.inside(site))
 
         def drawn() -> Tile:
             return self.pattern(step, held, streamed) >> dsl.iota(streamed) % WORD & 1 != 0
@@ -190,6 +193,10 @@ class Walk:
         if self.has_patterns:
             has_one = self._entry(step) % self._form.radix >= FIRST_PATTERN
             cases = [(has_one, drawn), (partial & ~has_one, evaluated)]
+        if self.has_bits:  # every tile may be partial, and testing the lengths too would take most of the time
+            edge = self.first(step) + self.columns > self._blocks.order(site.q_len, site.kv_len)[1]
+            edge = edge if whole_rows else edge | (self.top + self._blocks.rows > self.bottom)
+            cases = [(partial & ~edge, shown), (partial & edge, evaluated)]
 
         def evaluated_by_halves() -> Iterator[Tile]:
             """All of a tile's 64-bit values at once would spill registers, and slow the steps that have patterns."""
