@@ -19,7 +19,7 @@ from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.readers.offsets import clamp
 from attnkit.dsl import Lookup, Tile
 from attnkit.layout import Axis, lane, plane, register
-from attnkit.targets import DType
+from attnkit.targets import DType, Feature
 from attnkit.traits import Read, Request, Site
 
 _WORD, _PLANES = 32, 4
@@ -29,6 +29,8 @@ _BITS = "bits"
 def _dims(variant: Variant, lookup: Lookup, site: Site) -> tuple[int, int] | None:
     """Which dimensions the query and the key index, if a lookup is of pairs and worth serving."""
     signature, rank = variant.request.signature, lookup.tensor.ndim
+    if variant.request.target.vendor == "cpu":  # its back end finds the runs in any load
+        return None
     if not signature.tiled_pairs or signature.few_queries or signature.selected or rank < 2:
         return None
     if any(dsl.depends_on(each, index) for each in lookup.positions[:-2] for index in (site.q_idx, site.kv_idx)):
@@ -37,8 +39,8 @@ def _dims(variant: Variant, lookup: Lookup, site: Site) -> tuple[int, int] | Non
     return next((dims for dims in orders if all(map(lookup.is_at, dims, (site.q_idx, site.kv_idx)))), None)
 
 
-def _packs(variant: Variant, lookup: Lookup) -> bool:
-    return lookup.tensor.dtype is DType.bool and variant.request.target.vendor != "cpu"
+def _packs(lookup: Lookup) -> bool:
+    return lookup.tensor.dtype is DType.bool
 
 
 def _leading(tensor: dsl.Tensor, lookup: Lookup) -> list[Tile]:
@@ -81,7 +83,7 @@ class Pairs:
         def serve(lookup: Lookup) -> Tile | None:
             if (dims := _dims(self._variant, lookup, site)) is None:
                 return None
-            if _packs(self._variant, lookup):
+            if _packs(lookup):
                 return self._bit(lookup, dims, self._blocks.order(site.q_idx, site.kv_idx)[1])
             if not _is_boxed(lookup, dims):
                 return None
@@ -117,7 +119,7 @@ class Pairs:
         elsewhere = self._blocks.at(site, held, dsl.symbol("elsewhere"))
 
         def serve(lookup: Lookup) -> None:
-            if (dims := _dims(self._variant, lookup, elsewhere)) and _packs(self._variant, lookup):
+            if (dims := _dims(self._variant, lookup, elsewhere)) and _packs(lookup):
                 self._words(lookup, dims, streamed)
 
         with dsl.serving_lookups(serve), dsl.postponed():
@@ -171,9 +173,9 @@ def _anywhere(variant: Variant) -> Site:
 
 
 def stageable_pairs(blueprint: Blueprint, request: Request) -> tuple[DType, ...]:
-    """The types of the tiles that stage memory could bring in for the scores. A window would misalign them."""
-    signature = request.signature
-    if not (blueprint.score and signature.tiled_pairs) or signature.keys != "dense" or signature.splits:
+    """The types of the tiles that a copy engine could bring in for the scores. A window would misalign them."""
+    signature, has_engine = request.signature, Feature.BULK_COPY in request.target.features
+    if not (has_engine and blueprint.score and signature.tiled_pairs) or signature.keys != "dense" or signature.splits:
         return ()
     with dsl.kernel("probe", request.target, 1), dsl.valid_where(lambda: False):
         variant = Variant(blueprint, request)
@@ -188,7 +190,7 @@ def mask_has_bits(variant: Variant) -> bool:
     """Whether the mask reads a boolean tensor of pairs."""
     zero = dsl.as_tile(0)
     site = variant.site(zero, zero).at(q_idx=dsl.symbol("query"), kv_idx=dsl.symbol("key"))
-    return any(_packs(variant, lookup) for lookup, _ in _survey(lambda: variant.mask(site), variant, site))
+    return any(_packs(lookup) for lookup, _ in _survey(lambda: variant.mask(site), variant, site))
 
 
 def heads_may_differ(variant: Variant) -> Tile:
