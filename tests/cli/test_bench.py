@@ -54,6 +54,13 @@ def test_a_suite_that_cannot_run_says_why_and_the_next_goes_on(run):
         assert row["ratios"] == {"SDPA": row["figures"][OURS] / row["figures"]["SDPA"]}
 
 
+@pytest.mark.slow
+def test_hooks_and_extras_agree_with_their_formulas(run):
+    result, rows = run("hooks", "extras")
+    assert result.exit_code == 0 and len(rows) == 20
+    assert all(OURS in row["figures"] for row in rows)
+
+
 @pytest.mark.parametrize("arguments", [["sideways"], ["--device", "tpu"], ["--device", "cuda:99"]])
 def test_bad_arguments_are_refused_before_anything_runs(run, arguments):
     result, rows = run(*arguments)

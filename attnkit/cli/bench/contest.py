@@ -23,13 +23,15 @@ class Contender:
     name: str
     attend: Attend
     formula: Formula | None = None
-    """What it is checked against. All of ours have one."""
+    """What it is checked against."""
     ours: bool = attrs.Factory(lambda self: self.formula is not None, takes_self=True)
+    learned: Sequence[Tensor] = ()
+    """Further tensors whose gradients it must find."""
 
     def results(self, tensors: Tensors, backward: bool) -> list[Tensor]:
         """The output and, for `backward`, the gradients."""
         output = self.attend(*tensors[:3])
-        return [output, *(_gradients(output, tensors) if backward else ())]
+        return [output, *(self._gradients(output, tensors) if backward else ())]
 
     def verify(self, tensors: Tensors, results: Sequence[Tensor], last_rows: int | None = None) -> None:
         if self.formula is not None:
@@ -40,11 +42,10 @@ class Contender:
         results = self.results(tensors, backward)
         self.verify(tensors, results)
         output, (q, k, v, _) = results[0], tensors
-        return (lambda: _gradients(output, tensors)) if backward else (lambda: self.attend(q, k, v))
+        return (lambda: self._gradients(output, tensors)) if backward else (lambda: self.attend(q, k, v))
 
-
-def _gradients(output: Tensor, tensors: Tensors) -> Sequence[Tensor]:
-    return torch.autograd.grad(output, tensors[:3], tensors.upstream, retain_graph=True)
+    def _gradients(self, output: Tensor, tensors: Tensors) -> Sequence[Tensor]:
+        return torch.autograd.grad(output, [*tensors[:3], *self.learned], tensors.upstream, retain_graph=True)
 
 
 def warm_calls(row: Row, contenders: Sequence[Contender], tensors: Tensors, backward: bool) -> dict[str, Call]:

@@ -28,15 +28,19 @@ def softmax(scores: Tensor) -> Tensor:
 
 @attrs.frozen
 class Formula:
-    """Attention, densely. The mask is the same for every sequence and head."""
+    """Attention, densely."""
 
     score: Score | None = None
     mask: Mask | None = None
     weights: Callable[[Tensor], Tensor] = softmax
     """From rows of scores, in which the hidden ones are minus infinity."""
+    readers: Sequence[Callable[[Tensor, Tensor], Tensor] | None] = (None, None, None)
+    """Of q, k and v. Each takes rows, and their tokens."""
+    writer: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None
+    """It takes rows, and their sequence, head and tokens."""
 
     def flops(self, shape: Shape, device: torch.device) -> int:
-        """Of the forward pass, over visible scores only."""
+        """Of the forward pass, over the scores that the first sequence's first head sees."""
         visible = shape.length**2
         if self.mask is not None:
             index = torch.arange(shape.length, device=device)
@@ -45,12 +49,16 @@ class Formula:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, b: Tensor, h: Tensor, q_idx: Tensor) -> Tensor:
         """Some rows of one head."""
-        scores, kv_idx = q @ k.T * q.shape[-1] ** -0.5, torch.arange(len(k), device=k.device)
+        kv_idx = torch.arange(len(k), device=k.device)
+        given = zip(self.readers, (q, k, v), (q_idx, kv_idx, kv_idx), strict=True)
+        q, k, v = (read(rows, tokens) if read else rows for read, rows, tokens in given)
+        scores = q @ k.T * q.shape[-1] ** -0.5
         if self.score is not None:
             scores = self.score(scores, b, h, q_idx[:, None], kv_idx)
         if self.mask is not None:
             scores = scores.masked_fill(~self.mask(b, h, q_idx[:, None], kv_idx), -torch.inf)
-        return self.weights(scores) @ v
+        output = self.weights(scores) @ v
+        return self.writer(output, b, h, q_idx) if self.writer else output
 
 
 def check(

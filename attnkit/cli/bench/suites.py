@@ -20,6 +20,8 @@ class Suite(enum.StrEnum):
     BACKWARD = "backward", "throughput.backward", "{rate}, counted as 2.5 times forward"
     STATES = "states", "throughput.states", "{rate}, forward beside our softmax"
     VARIANTS = "variants", "variants.variants", "{rate}, user functions; Flex's block mask is built outside its time"
+    HOOKS = "hooks", "hooks.hooks", "{rate}, causal, beside our kernel with no hook"
+    EXTRAS = "extras", "extras.extras", "{rate} of all scores, through the drop-in for PyTorch's attention"
     DECODE = "decode", "serving.decode", "GB/s of keys and values; an fp8 cache counts as its unquantised size"
     PREFILL = "prefill", "serving.prefill", "{rate}, causal"
     SERVING = "serving", "steps.serving", "microseconds, causal, as replayed graphs on a GPU; lower is better"

@@ -45,7 +45,7 @@ def states(settings: Settings) -> Iterator[Row]:
     """Other normalisers beside our softmax, on the first shape."""
     for name, state, weights in (
         ("sigmoid", components.Sigmoid(), torch.sigmoid),
-        ("softpick", components.Softpick(), _softpick),
+        ("softpick", components.Softpick(), softpick),
     ):
         pairs = {causal: [ours(causal, weights, state=state), ours(causal, name="softmax")] for causal in (False, True)}
         for row in _dense(settings, name, pairs.__getitem__, shapes=settings.shapes.dense[:1]):
@@ -61,7 +61,7 @@ def ours(
     return Contender(name, attend, Formula(mask=reference.causal if causal else None, weights=weights))
 
 
-def _softpick(scores: Tensor) -> Tensor:
+def softpick(scores: Tensor) -> Tensor:
     shift = scores.amax(-1, keepdim=True).clamp(min=0)
     terms = torch.where(scores.isneginf(), 0, (scores - shift).exp() - (-shift).exp())
     return terms.relu() / (terms.abs().sum(-1, keepdim=True) + _SOFTPICK_EPSILON)
