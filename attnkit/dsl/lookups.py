@@ -52,7 +52,7 @@ def served(lookup: Lookup, loaded: Tile) -> Tile:
 
 def indexed_by(value: Tile, index: Tile) -> list[tuple[ir.TensorSpec, int]] | None:
     """The tensors and dimensions that an index picks from, if a value depends on it in no other way."""
-    positions, found = current().positions, []
+    positions, found = current().positions, list[tuple[ir.TensorSpec, int]]()
 
     def operands(node: ir.Node) -> Sequence[ir.Node]:
         if node.op != "load":
