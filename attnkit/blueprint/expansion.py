@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -15,6 +14,7 @@ from attnkit._errors import AttnkitError, InvalidConfig, Unavailable
 from attnkit.blueprint.block_fit import fitted, mask_blocks
 from attnkit.blueprint.blueprint import READERS, Blueprint, Implementation, forced_for, overlay
 from attnkit.blueprint.config import Config
+from attnkit.blueprint.cpu_operands import unwidened_precisions
 from attnkit.blueprint.eight_bit import check_eight_bit, eight_bit_precision
 from attnkit.blueprint.registry import kinds
 from attnkit.blueprint.routine import Proposal, Routine
@@ -48,12 +48,15 @@ def expand(blueprint: Blueprint, target: Target, signature: Signature) -> Config
         precision = forced.precision or Precision()
         both = eight_bit_precision(blueprint, target, signature, precision)
         narrowest = [both, Precision(query=both.query, key=both.key), Precision()]
-        choices = dict.fromkeys([*unflushed_precisions(target, signature, precision), *narrowest])
         # Forced components, or a wide head, may leave no 8-bit instruction to use. Widened codes are exact.
-        requests = [make_request(target, signature, overlay(precision, each)) for each in choices]
-        _check_readers(blueprint, signature)
+        choices = [*unflushed_precisions(target, signature, precision), *narrowest]
         tuned = [overlay(forced, each.choices) for each in blueprint.tuned if each.serves(target.name, signature)]
-        attempts = list(itertools.product([*tuned[:1], forced], requests))
+        attempts = [
+            (chosen, make_request(target, signature, overlay(precision, each)))
+            for chosen in [*tuned[:1], forced]
+            for each in dict.fromkeys([*unwidened_precisions(target, signature, chosen), *choices])
+        ]
+        _check_readers(blueprint, signature)
         return first_valid(attempts, lambda attempt: _expand_request(blueprint, attempt[1], attempt[0]))
     except AttnkitError as error:
         field = str(error).partition(":")[0].partition(".")[0]

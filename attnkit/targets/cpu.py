@@ -1,10 +1,35 @@
 """The host processor."""
 
+import ctypes
 import functools
+import os
+import sys
+from typing import Literal
 
 import attrs
 
-from attnkit.targets.target import Feature, Target
+from attnkit._errors import InvalidConfig
+from attnkit.layout import lane, register
+from attnkit.targets.dtypes import DType
+from attnkit.targets.target import Feature, MatrixInstruction, Target
+
+VARIABLE = "ATTNKIT_MAX_CPU_ISA"
+_BEYOND = {
+    "amx": (),
+    "avx512_bf16": ("amx",),
+    "avx512": ("amx", "avx10", "avx512bf16"),
+    "avx2": ("amx", "avx10", "avx512", "evex512"),
+}
+"""For each value of that variable, how the names of the features that it rules out begin."""
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
+
+
+def _x86(family: Literal["amx", "dot"], mnemonic: str, rows: int, depth: int) -> MatrixInstruction:
+    m, n, k = (register(rows),), (lane(16),), (register(depth),)
+    return MatrixInstruction(family, mnemonic, DType.bfloat16, k, a_m=m, b_n=n, c_m=m, c_n=n, flushes=True)
+
+
+_TILES, _DOT = _x86("amx", "tdpbf16ps", 16, 32), _x86("dot", "vdpbf16ps", 1, 2)
 
 
 @attrs.frozen
@@ -19,6 +44,18 @@ class Processor:
     def has(self, feature: str) -> bool:
         """Whether it has a feature, named without the sign."""
         return f"+{feature}" in self.features.split(",")
+
+    def without(self, *prefixes: str) -> "Processor":
+        """The same, but for the features whose names begin so."""
+        kept = (f"-{each[1:]}" if each[1:].startswith(prefixes) else each for each in self.features.split(","))
+        return attrs.evolve(self, features=",".join(kept))
+
+    @property
+    def instructions(self) -> tuple[MatrixInstruction, ...]:
+        """Its matrix instructions, the fastest first. AMX's operands are rounded by AVX-512."""
+        # AMD's cores issue a dot product as often as an FMA, and Intel's a quarter as often.
+        dot = attrs.evolve(_DOT, slow=not self.name.startswith("znver"))
+        return (*[_TILES] * self.has("amx-bf16"), dot) if self.has("avx512bf16") else ()
 
     @property
     def is_arm(self) -> bool:
@@ -55,7 +92,18 @@ def host_processor() -> Processor:
         features = binding.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on some systems, all of which have 128-bit vectors
         features = ""
-    return Processor(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+    limit = os.environ.get(VARIABLE) or "amx"
+    if limit.lower() not in _BEYOND:
+        raise InvalidConfig(f"{VARIABLE}: {limit!r} is unknown. Use one of: {', '.join(_BEYOND)}.")
+    found = Processor(binding.get_process_triple(), binding.get_host_cpu_name(), features)
+    found = found.without(*_BEYOND[limit.lower()])
+    return found if found.has("amx-tile") and _may_use_tiles() else found.without("amx")
+
+
+def _may_use_tiles() -> bool:
+    """Linux kills a process that uses AMX's registers without asking. Its consent covers every thread, and forks."""
+    arguments = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*arguments) == 0
 
 
 @functools.cache
@@ -70,5 +118,6 @@ def host() -> Target:
         shared_bytes=1 << 20,
         unit_registers=1 << 15,
         processor_registers=lanes << 15,
+        instructions=host_processor().instructions,
         features=frozenset({Feature.FLOAT64}),
     )

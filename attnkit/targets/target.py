@@ -52,7 +52,7 @@ class MatrixInstruction:
     where the back end's printer knows better.
     """
 
-    family: Literal["mfma", "wmma", "mma", "wgmma"]
+    family: Literal["mfma", "wmma", "mma", "wgmma", "amx", "dot"]
     mnemonic: str
     dtype: DType
     k: tuple[Digit, ...]
@@ -64,6 +64,8 @@ class MatrixInstruction:
     """Whether it keeps fewer bits of a sum than float32 has, so that a long one must be taken in parts."""
     flushes: bool = False
     """Whether it takes subnormal operands for zeros."""
+    slow: bool = False
+    """Whether widening the operands for FMA is quicker, so that it is used only where a blueprint asks for it."""
 
     @property
     def sums(self) -> DType:

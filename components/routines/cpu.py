@@ -1,4 +1,4 @@
-"""SIMD on the host."""
+"""SIMD on the host, and the matrix instructions of those processors that have them."""
 
 from collections.abc import Iterator
 
@@ -6,15 +6,16 @@ import attrs
 
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
 from attnkit.components.batch.grid import Grid
+from attnkit.components.routines._common import USUAL, matrix_instruction
 from attnkit.components.schedule.sequential import Sequential
 from attnkit.components.stage.attention import PartitionedStage
 from attnkit.components.stage.gradient import GradientStage
 from attnkit.components.stage.latent import LatentStage
 from attnkit.components.stage.partitioners import PlanePartitioner, UnitPartitioner
-from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.tile.register import RegisterTile
 from attnkit.traits import Pass, Request
 
+_USUAL = USUAL.replace(schedule=Sequential(), columns=64, planes=1)
 _LEAST_ROWS_IN_LANES = 16
 
 
@@ -27,24 +28,7 @@ class _Cpu:
         return None if request.target.vendor == "cpu" else "the target is not the CPU"
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
-        # Lanes run along the queries, so that softmax needs no exchange, unless there are too few to fill them.
-        few, filled = request.signature.few_queries, request.signature.group_rows
-        along_head = few and filled < _LEAST_ROWS_IN_LANES
-        partitioner = forced.partitioner or (PlanePartitioner() if along_head else UnitPartitioner())
-        along_queries = partitioner.lanes(request.target) == 1
-        components = Implementation(
-            tile=RegisterTile(),
-            partitioner=partitioner,
-            stage=PartitionedStage() if along_queries else LatentStage(),
-            memory=RegisterStaged(),
-            schedule=Sequential(),
-            batch=Grid(),
-        )
-        if along_queries:
-            rows = max(filled or 64, _LEAST_ROWS_IN_LANES) // request.target.plane_size
-        else:
-            rows = filled if along_head and filled else 4
-        yield Proposal(components=components, rows=rows, columns=64, planes=1)
+        yield from _by_matrix(request) if _takes_matrices(request, forced) else [_by_fma(request, forced)]
 
     def propose_backward(
         self, request: Request, forced: Implementation, blueprint: Blueprint, work: Pass | None
@@ -56,12 +40,43 @@ class _Cpu:
         elif signature.selected:
             rows = next(size for size in (16, 32, 64) if size >= min(signature.selection.block, 64))
             plain = attrs.evolve(plain, signature=attrs.evolve(plain.signature, group_rows=rows))
-        # dQ's product has its lanes along the head, and wastes more than it saves unless that fills half of them.
-        fused = signature.whole_heads and signature.head_dim % (request.target.plane_size // 2) == 0
+        # By FMA, dQ's product has its lanes along the head, and is a loss unless that fills half of them.
+        fills = _takes_matrices(request, forced) or signature.head_dim % (request.target.plane_size // 2) == 0
+        fused = signature.whole_heads and fills
         batch = Grid(whole_heads=fused and work is not None and "query" in work.added)
         for proposal in self.propose(plain, forced, blueprint):
-            for columns in (64, 16):
+            for columns in (proposal.columns, 16):
                 yield proposal.replace(stage=GradientStage(fused=fused), batch=batch, columns=columns)
+
+
+def _takes_matrices(request: Request, forced: Implementation) -> bool:
+    instruction = matrix_instruction(request, forced)
+    if isinstance(instruction, str) or any(request.dtype(x) is not instruction.sums for x in ("scores", "accumulator")):
+        return False
+    alike = all(request.dtype(role) is instruction.dtype for role in ("query", "weights"))
+    return forced.tile is not None or (alike and not (forced.partitioner or forced.tiling or instruction.slow))
+
+
+def _by_matrix(request: Request) -> Iterator[Proposal]:
+    """Each step copies its keys and transposes its values, which only a tile of many rows makes up for."""
+    signature = request.signature
+    for side in (64,) if signature.short or signature.few_queries else (128, 64):
+        rows = signature.group_rows or (1 if signature.few_queries else side)
+        yield _USUAL.replace(rows=rows, columns=side)
+
+
+def _by_fma(request: Request, forced: Implementation) -> Proposal:
+    """Lanes run along the queries, so that softmax needs no exchange, unless there are too few to fill them."""
+    few, filled = request.signature.few_queries, request.signature.group_rows
+    along_head = few and filled < _LEAST_ROWS_IN_LANES
+    partitioner = forced.partitioner or (PlanePartitioner() if along_head else UnitPartitioner())
+    along_queries = partitioner.lanes(request.target) == 1
+    stage = PartitionedStage() if along_queries else LatentStage()
+    if along_queries:
+        rows = max(filled or 64, _LEAST_ROWS_IN_LANES) // request.target.plane_size
+    else:
+        rows = filled if along_head and filled else 4
+    return _USUAL.replace(tile=RegisterTile(), partitioner=partitioner, stage=stage, rows=rows)
 
 
 register_routine(_Cpu())

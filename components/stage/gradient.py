@@ -186,8 +186,8 @@ def _streamed_gradient(
 
 
 def _transposes(request: Request, work: Pass, tile: TileConfig, held: Axis) -> bool:
-    """Whether a fused dQ is found as Kᵀ·dSᵀ, as it is by the 16-wide MFMA in 16 bits."""
-    narrow = request.target.plane_size == 64 and tile.rows == (layout.lane(16),) and request.dtype("key").bytes == 2
+    """Whether a fused dQ is found as Kᵀ·dSᵀ, as it is by the 16-wide MFMA in 16 bits, and by a CPU's instructions."""
+    narrow = request.target.plane_size != 32 and tile.rows == (layout.lane(16),) and request.dtype("key").bytes == 2
     return work.keys_held and narrow and held.size % (tile.size.head_dim or 1) == 0
 
 
@@ -197,13 +197,17 @@ def _transposed_gradient(
     """Lanes then add to adjacent columns, and each plane needs only its own columns of the keys."""
     columns, tokens = _dealt(tile, held, width, extent(streamed))
     transposing = Feature.TRANSPOSING_READ in request.target.features
-    placed = banked.crossing(extent(held), extent(streamed), transposing)
+    on_cpu, dtype = request.target.vendor == "cpu", request.dtype("weights")
+    if on_cpu:
+        placed = tile.project_memory(extent(streamed), extent(held), dtype)
+    else:
+        placed = banked.crossing(extent(held), extent(streamed), transposing)
     return StreamedGradient(
-        factor=_factor(name, request.dtype("weights"), held, streamed, placed),
+        factor=_factor(name, dtype, held, streamed, placed),
         tokens=tokens,
         summed=(tile.columns if transposing else tile.depth)(*extent(held)),
         width=columns,
         transposed=True,
         slots=1,
-        padding=(streamed.size, columns.size),
+        padding=(0, 0) if on_cpu else (streamed.size, columns.size),
     )

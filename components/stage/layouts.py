@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from attnkit import dsl
 from attnkit.dsl import Tile
-from attnkit.layout import Axis, MemoryLayout, register, spread
+from attnkit.layout import Axis, MemoryLayout, Owner, register, spread
 from attnkit.targets import DType
 from attnkit.traits import PartitionConfig, Request, Stream, TileConfig, Tiling
 
@@ -16,8 +16,13 @@ def elements(tiling: Tiling, axis: str) -> int:
 
 
 def held_axis(name: str, tile: TileConfig, partitions: PartitionConfig, tiling: Tiling) -> Axis:
-    """The rows of a stage: those of a tile, the tiles of a partition, then the partitions."""
-    return Axis(name, [*tile.rows, register(tiling.partition.seq_q or 1), *partitions.owners])
+    """The rows of a stage: those of a tile, the tiles of a partition, then the partitions.
+
+    Partitions that lanes own are interleaved instead, so that neighbouring lanes have neighbouring rows.
+    """
+    owners = Axis(name, partitions.owners)
+    lanes, others = owners.owned_by(Owner.LANE), owners.without(Owner.LANE).digits
+    return Axis(name, [*tile.rows, *lanes, register(tiling.partition.seq_q or 1), *others])
 
 
 def extent(axis: Axis) -> tuple[str, int]:

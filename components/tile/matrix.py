@@ -20,7 +20,7 @@ from attnkit.traits import InvalidConfig, Request, Sizes, Unavailable
 @register_component("tile", "matrix")
 @attrs.frozen
 class MatrixTile:
-    """Multiply with the target's matrix instruction: MFMA, WMMA, mma.sync or wgmma."""
+    """Multiply with the target's matrix instruction: MFMA, WMMA, mma.sync, wgmma, AMX or vdpbf16ps."""
 
     instruction: str | None = attrs.field(default=None, validator=text)
     """Its shape, such as "32x32x8"; the target's preferred one if None."""
@@ -69,7 +69,8 @@ class MatrixTile:
                 raise InvalidConfig(
                     f"precision: a matrix tile needs {a} and {b} alike; got {request.dtype(a)} and {request.dtype(b)}."
                 )
-        config = MatrixTileConfig(first, second, Feature.TRANSPOSING_READ in request.target.features, self.swizzled)
+        kind = _VectorTileConfig if request.target.vendor == "cpu" else MatrixTileConfig
+        config = kind(first, second, Feature.TRANSPOSING_READ in request.target.features, self.swizzled)
         for name, fixed in attrs.asdict(config.size).items():
             if getattr(size, name) not in (None, fixed):
                 raise InvalidConfig(
@@ -182,6 +183,31 @@ class MatrixTileConfig:
     ) -> Pending:
         a, b = (streamed, weights) if self._swapped else (weights, streamed)
         return dsl.product(into, a, b, over=columns, accumulate=accumulate, instruction=self.second)
+
+
+@attrs.frozen
+class _VectorTileConfig(MatrixTileConfig):
+    """A CPU's instructions read A from rows in memory, and have the lanes of their result along B."""
+
+    @property
+    def _swapped(self) -> bool:
+        return True
+
+    @property
+    def size(self) -> Sizes:
+        _, rows, depth = self.first.shape
+        return Sizes(seq_q=rows, head_dim=depth, seq_kv=32, val_dim=16)
+
+    @property
+    def _depth(self) -> tuple[Digit, ...]:
+        return self.first.k
+
+    def project_memory(self, tokens: tuple[str, int], depth: tuple[str, int], dtype: DType) -> MemoryLayout:
+        line = 64 // dtype.bytes  # an odd count of cache lines spreads a tile's rows over the sets
+        return MemoryLayout.rows(tokens, depth, padding=(line - depth[1]) % (2 * line))
+
+    def combine_memory(self, tokens: tuple[str, int], width: tuple[str, int], dtype: DType) -> MemoryLayout:
+        return self.project_memory(width, tokens, dtype)
 
 
 def _in_runs(instruction: MatrixInstruction) -> MatrixInstruction:

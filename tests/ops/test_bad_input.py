@@ -90,7 +90,7 @@ def test_an_unsound_blueprint_is_refused_when_it_is_made(build, message):
 @pytest.mark.parametrize(
     ("target", "fields", "error", "message"),
     [
-        ("cpu", {"tile": c.MatrixTile()}, ak.Unavailable, "tile: cpu has no matrix instruction"),
+        ("cpu", {"tile": c.MatrixTile("16x8x16")}, ak.Unavailable, "tile: cpu has no 16x8x16 matrix instruction"),
         ("gfx942", {"tile": c.MatrixTile("32x32x16")}, ak.Unavailable, 'Use instruction "32x32x8"'),
         ("gfx942", {"tile": c.MatrixTile(), "partitioner": c.UnitPartitioner()}, ak.InvalidConfig, "whole plane"),
         ("gfx942", {"partitioner": c.PlanePartitioner(32)}, ak.Unavailable, "at most 16 planes"),

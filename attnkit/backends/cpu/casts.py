@@ -35,6 +35,14 @@ def cast(x: Value, source: DType, result: DType, processor: Processor) -> Value:
     return x.convert("trunc" if result.bytes < source.bytes else "zext" if source in UNSIGNED else "sext", element)
 
 
+def to_operands(*vectors: Value) -> Value:
+    """Round one or two vectors to one of bfloat16. Subnormals become zeros, as a matrix instruction takes them."""
+    lanes, name = 16 * len(vectors), "cvtne2ps2bf16" if len(vectors) == 2 else "cvtneps2bf16"
+    arguments = [each.splat(16) for each in reversed(vectors)]
+    rounded = vectors[0].code.call(Type("bfloat", lanes), f"llvm.x86.avx512bf16.{name}.512", *arguments)
+    return rounded.viewed(Type("i16", lanes))
+
+
 def _from_half(x: Value) -> Value:
     bits = x.convert("zext", "i32")
     size = bits & 0x7FFF

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from attnkit.targets import DType
+from attnkit.targets.cpu import Processor
 
 METADATA = (
     # Loops are unrolled and vectorised as they are written, and LLVM's second attempt only costs time.
@@ -111,6 +112,10 @@ class Value:
         """The same bits as integers."""
         return self.convert("bitcast", f"i{self.type.bits}")
 
+    def viewed(self, other: Type) -> Value:
+        """The same bits as another type, which may have other lanes."""
+        return self.code.emit(other, f"bitcast {self} to {other}")
+
     def splat(self, lanes: int) -> Value:
         """A scalar repeated in this many lanes; a vector as it is."""
         if self.type.lanes >= lanes:
@@ -161,7 +166,8 @@ class Cell:
 class Code:
     """The instructions so far, and the declarations and metadata that they need."""
 
-    def __init__(self) -> None:
+    def __init__(self, processor: Processor) -> None:
+        self.processor = processor
         self.declarations: dict[str, None] = {}
         self.metadata = list(METADATA)
         self._allocations: list[str] = []

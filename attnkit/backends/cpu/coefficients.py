@@ -22,6 +22,8 @@ EXP2 = {
         7.09679519777704e-09, 4.175052805899359e-10, 3.5440421858907e-11,
     ),
 }
+ROUGH_EXP2 = {"float": (0.6954244, 0.22630768, 0.07826792)}
+"""The minimax cubic among those that are exact at both ends, so that 2ˣ - 1 keeps its sign and size near zero."""
 LOG = {
     "float": (
         0.66666687, 0.39988777, 0.29580045,

@@ -23,7 +23,6 @@ _ANY_TYPE: dict[str, Callable[..., Value]] = {
     "eq": Value.equals,
     "ne": Value.differs,
     "select": Value.select,
-    "exp2": functions.exp2,
     "log2": functions.log2,
     "tanh": functions.tanh,
     "sin": functions.sin,
@@ -39,6 +38,8 @@ _INTRINSICS = {"fma": "fma", "sqrt": "sqrt", "floor": "floor", "round": "rint"}
 def compute(node: Node, operands: Sequence[Value], processor: Processor) -> Value:
     """The result of an elementwise node. Operands may be scalars where the result is a vector."""
     op, dtype, a, b = node.op, node.args[0].dtype, operands[0], operands[-1]
+    if op == "exp2":
+        return functions.exp2(a, rough=node.attrs.get("rough", False))
     if op in _ANY_TYPE:
         return _ANY_TYPE[op](*operands)
     if op in _INTRINSICS:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 
 import attrs
 
 from attnkit.backends.cpu import job
+from attnkit.backends.cpu.backlog import Backlog
 from attnkit.backends.cpu.code import INT32, POINTER, Cell, Code, Index, Type, Value
-from attnkit.backends.cpu.patterns import has_lanes, space
+from attnkit.backends.cpu.patterns import has_lanes
 from attnkit.backends.cpu.plan import Plan
 from attnkit.backends.signature import Argument, pointer_of
 from attnkit.dsl import ir
@@ -33,7 +35,7 @@ class Frame:
     """The state of the function being written."""
 
     def __init__(self, plan: Plan, processor: Processor, arguments: tuple[Argument, ...]) -> None:
-        self.code, self.plan, self.processor, self.lanes = Code(), plan, processor, plan.lanes
+        self.code, self.plan, self.processor, self.lanes = Code(processor), plan, processor, plan.lanes
         self.cube = Value(self.code, INT32, "%cube")
         self.singles: dict[Node, Value] = {}
         """The values that fit in one register."""
@@ -41,6 +43,10 @@ class Frame:
         """The variables that do."""
         self.stored: set[Node] = set()
         """The larger values that are used outside the nest that computes them."""
+        self.backlog: Backlog | None = None
+        """That of the loop whose body is being written, if it has one."""
+        self.noted: dict[Node, int] = {}
+        """The loads that leave their prefetches to it, and the cycles that they take for a vector."""
         self.checks: list[str] = []
         self.scratch_bytes = 0
         self._storage: dict[Node, Storage] = {}
@@ -48,7 +54,7 @@ class Frame:
         self._arguments = {attrs.evolve(each, offset=0): self._read_argument(each) for each in arguments}
         self.zeros = Value(self.code, POINTER, "@zeros")
         """Where a masked-off load reads."""
-        self.discard = self._scratch(self._allocate(8 * self.lanes))
+        self.discard = self.temporary(8 * self.lanes)
         """Where a masked-off store writes."""
 
     def argument(self, argument: Argument) -> Value:
@@ -66,6 +72,24 @@ class Frame:
             self._buffers[memory] = self._allocate(memory.slots * memory.slot_bytes)
         return self._scratch(self._buffers[memory])
 
+    def temporary(self, size: int) -> Value:
+        """A pointer to so many bytes of the arena."""
+        return self._scratch(self._allocate(size))
+
+    def prefetch_for(self, cycles: float) -> None:
+        """Say that code of about so many cycles follows."""
+        if self.backlog:
+            self.backlog.ask(cycles)
+
+    @contextlib.contextmanager
+    def busy_loop(self, stop: int, step: int, cycles: float) -> Iterator[Index]:
+        """A loop whose turns take about so many cycles, and which prefetches its share."""
+        run = step * self.backlog.turns_between(stop // step, cycles) if self.backlog else stop
+        with self.code.loop(0, stop, run) as first:
+            self.prefetch_for(cycles * run / step)
+            with self.code.loop(0, run, step) as index:
+                yield first + index
+
     def type_of(self, node: Node, across: Axis | None = None) -> Type:
         return Type.of(node.dtype, self.lanes if across in node.axes or has_lanes(node.axes) else 1)
 
@@ -74,7 +98,7 @@ class Frame:
         if node not in self._storage:
             held = self.type_of(node)
             strides, elements = {}, held.lanes
-            for axis in reversed(self.plan.ordered(space(node))):
+            for axis in reversed(self.plan.stored_order(node)):
                 strides[axis] = elements
                 elements *= axis.registers
             # A vector taken across the last registers of a tile overhangs it.

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from attnkit.backends.cpu import coefficients
-from attnkit.backends.cpu.code import Cell, Value
+from attnkit.backends.cpu.code import INT32, Cell, Type, Value
 from attnkit.backends.cpu.lanes import any_lane
 
 _FRACTION_BITS = {"float": 23, "double": 52}
@@ -25,18 +25,25 @@ def _polynomial(table: Mapping[str, Sequence[float]], x: Value) -> Value:
     return total
 
 
-def exp2(x: Value) -> Value:
-    """Results below the smallest normal number are zero, so no step meets a subnormal one."""
-    bias, fraction_bits = _BIAS[x.type.element], _FRACTION_BITS[x.type.element]
+def exp2(x: Value, *, rough: bool = False) -> Value:
+    """Results below the smallest normal number are zero, so no step meets a subnormal one. A rough one has 13 bits."""
+    code, bias, fraction_bits = x.code, _BIAS[x.type.element], _FRACTION_BITS[x.type.element]
+
+    def within_octave(fraction: Value) -> Value:
+        table = coefficients.ROUGH_EXP2 if rough and x.type.element == "float" else coefficients.EXP2
+        return _multiply_add(_polynomial(table, fraction), fraction, 1)
+
+    if x.type == Type("float", 16) and code.processor.has("avx512dq"):
+        zero, downwards, usual = code.constant(x.type, 0), code.constant(INT32, 9), code.constant(INT32, 4)
+        every, normal = code.constant(Type("i16"), -1), (~(x < 1 - bias)).viewed(Type("i16"))
+        fraction = code.call(x.type, "llvm.x86.avx512.mask.reduce.ps.512", x, downwards, zero, every, usual)
+        return code.call(x.type, "llvm.x86.avx512.mask.scalef.ps.512", within_octave(fraction), x, zero, normal, usual)
     # The ends of this range have the exponent fields of zero and infinity. NaN passes both comparisons.
     x = (x < -bias).select(-bias, x)
     x = (x > bias + 1).select(bias + 1, x)
-    whole = x.code.intrinsic("floor", x)
-    fraction = x - whole
+    whole = code.intrinsic("floor", x)
     power = (whole + (2.0**fraction_bits + bias)).bits() << fraction_bits
-    return _multiply_add(_polynomial(coefficients.EXP2, fraction), fraction, 1) * power.convert(
-        "bitcast", x.type.element
-    )
+    return within_octave(x - whole) * power.convert("bitcast", x.type.element)
 
 
 def log2(x: Value) -> Value:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from attnkit.backends.cpu.code import Type, Value
+from attnkit.backends.cpu.code import Index, Type, Value
 from attnkit.layout import Digit
 
 
@@ -32,6 +32,18 @@ def concatenate(vectors: Sequence[Value]) -> Value:
     while len(vectors) > 1:
         vectors = [a.shuffle(range(2 * a.type.lanes), b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
     return vectors[0]
+
+
+def pack(even: Value, odd: Value) -> Value:
+    """Two vectors of 16-bit elements, as one whose every lane has an element of each."""
+    lanes = even.type.lanes
+    return even.shuffle([each // 2 + each % 2 * lanes for each in range(2 * lanes)], odd).viewed(Type("i32", lanes))
+
+
+def unpack(pairs: Value, half: Index) -> Value:
+    """The first or the second of those two."""
+    shift = 16 * (half if isinstance(half, int) else half.convert("trunc", "i32"))
+    return (pairs >> shift).convert("trunc", "i16")
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:

@@ -30,6 +30,22 @@ def look_ahead(body: Sequence[Node], lanes: int) -> None:
                         node.attrs["ahead"], node.args = ahead, (*node.args, *ahead.nodes)
             block.append(node)
         loop.body = block
+        for node in [each for each in block if each.op == "load" and _moves_vectors(each, lanes)]:
+            if isinstance(memory := node.attrs["place"].memory, ir.TensorSpec) and memory.writable:
+                _touch_early(node, block)
+
+
+def _touch_early(load: Node, block: list[Node]) -> None:
+    """A sum that a turn adds to at its end is prefetched in that same turn, from as soon as its address is known."""
+    place = attrs.evolve(load.attrs["place"], masks=())
+    known = ir.ancestors(load.args, lambda node: node.args if node.op in ir.ELEMENTWISE else ())
+    arithmetic = [node for node in known if node in block and node.op in ir.ELEMENTWISE | ir.LEAVES]
+    start = max((block.index(node) + 1 for node in known if node in block and node not in arithmetic), default=0)
+    if any(node.op == "product" for node in block[start : block.index(load)]):
+        early = attrs.evolve(load, attrs={**load.attrs, "ahead": place})
+        touch = attrs.evolve(load, op="touch", args=(early,), attrs={})
+        moved = [node for node in block[start:] if node in arithmetic]
+        block[start:] = [*moved, early, touch, *(node for node in block[start:] if node not in arithmetic)]
 
 
 def _next_index(loop: Node) -> list[Node]:

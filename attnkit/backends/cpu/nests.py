@@ -11,7 +11,7 @@ from attnkit.backends.cpu import elementwise, job
 from attnkit.backends.cpu.code import INT32, Cell, Value
 from attnkit.backends.cpu.frame import Frame
 from attnkit.backends.cpu.lanes import any_lane, exchange
-from attnkit.backends.cpu.patterns import ACCESSES, Pattern, has_lanes, pattern
+from attnkit.backends.cpu.patterns import ACCESSES, Pattern, has_lanes, pattern, written
 from attnkit.backends.cpu.point import Point
 from attnkit.backends.cpu.schedule import reduced_axes
 from attnkit.dsl import ir
@@ -27,7 +27,7 @@ def write_nest(frame: Frame, nodes: Sequence[Node], axes: frozenset[Axis]) -> No
     """Write nodes that all run over the registers of these axes."""
     code, order = frame.code, frame.plan.ordered(axes)
     start = Point(frame, _across(frame, nodes, order))
-    order.sort(key=reduced_axes(nodes).__contains__)
+    order.sort(key=(reduced_axes(nodes) or frame.plan.along(nodes)).__contains__)
     flags = {
         node: Cell(code.constant(frame.type_of(node.args[0], start.across), 0))
         for node in nodes
@@ -55,6 +55,8 @@ def write_node(point: Point, node: Node) -> None:
             point.locate(node).store(point.value(node.args[-1]))
         case "atomic_add":
             point.locate(node).masked(*originals(point.frame, node)).add(point.value(node.args[-1]))
+        case "touch":
+            pass
         case "reduce":
             _finish_reduction(point, node, point.value(node.args[0]))
         case _:
@@ -97,7 +99,9 @@ def _write_inner_loop(outer: Point, nodes: Sequence[Node], axis: Axis, flags: di
                 outer.value(arg)
     turns = axis.registers // step
     limit = min(_MOST_UNROLLED, max(1, _UNROLLED_INSTRUCTIONS // sum(_cost(outer, node) for node in nodes)))
-    unroll = max(count for count in range(1, limit + 1) if turns % count == 0)
+    paired = {node for node in nodes if frame.plan.paired.get(written(node)) == axis}
+    least = 2 if paired else 1
+    unroll = max(count for count in range(least, max(limit, least) + 1, least) if turns % count == 0)
     # Each unrolled copy has its own accumulator, so that none waits for another.
     totals = {
         node: [Cell(_identity(outer, node)) for _ in range(unroll)]
@@ -105,11 +109,14 @@ def _write_inner_loop(outer: Point, nodes: Sequence[Node], axis: Axis, flags: di
         if node.op == "reduce" and node.attrs["axis"] == axis
     }
     with frame.code.loop(0, axis.registers, step * unroll) as first:
-        body = outer.inside({})
-        points = [body.at({axis: first + copy * step}) for copy in range(unroll)]
+        frame.prefetch_for(unroll * sum(frame.noted.get(node, 0) for node in nodes))
+        points = outer.inside({}).neighbours(axis, first, unroll)
         for node in nodes:
             for copy, point in enumerate(points):
-                if node in totals:
+                if node in paired:
+                    if copy % 2:
+                        points[copy - 1].write_pair(node, point)
+                elif node in totals:
                     total = totals[node][copy]
                     total.set(_combine(node, point.value(node.args[0]), total.get()))
                 else:

@@ -36,6 +36,11 @@ def space(node: Node) -> frozenset[Axis]:
     return frozenset(axis for axis in node.axes if any(digit.owner is Owner.REGISTER for digit in axis.digits))
 
 
+def written(node: Node) -> Node:
+    """What a node gives a value to: an assignment's variable, or else itself."""
+    return node.args[0] if node.op == "assign" else node
+
+
 def lane_steps(node: Node, lanes: int, across: Axis | None) -> np.ndarray | None:
     """By how much each lane of an integer tile exceeds the first, if that is known at compile time."""
     if across not in node.axes and not has_lanes(node.axes):
@@ -57,14 +62,22 @@ def is_affine(node: Node) -> bool:
     return node.op in ("add", "sub", "identity", "detach") or (node.op == "mul" and node.args[1].op == "const")
 
 
-def pattern(place: Place, lanes: int, across: Axis | None = None) -> Pattern:
+def lane_offsets(place: Place, lanes: int, across: Axis | None = None) -> np.ndarray | None:
+    """How many elements each lane points beyond the first, if that is known at compile time."""
     total = np.zeros(lanes, int)
     for index, stride in place.terms:
         steps = lane_steps(index, lanes, across)
         if steps is None or (steps.any() and not isinstance(stride, int)):
-            return Pattern.SCATTERED
+            return None
         if isinstance(stride, int):
             total += steps * stride
+    return total
+
+
+def pattern(place: Place, lanes: int, across: Axis | None = None) -> Pattern:
+    total = lane_offsets(place, lanes, across)
+    if total is None:
+        return Pattern.SCATTERED
     if not total.any():
         return Pattern.UNIFORM
     return Pattern.CONTIGUOUS if (total == np.arange(lanes)).all() else Pattern.SCATTERED

@@ -14,7 +14,9 @@ class Place:
     memory: ir.TensorSpec | ir.Buffer
     terms: tuple[tuple[Node, int | Argument], ...]
     masks: tuple[Node, ...] = ()
+    start: Node | None = None
+    """The address from which elements are counted, if the memory is only a table that holds it."""
 
     @property
     def nodes(self) -> tuple[Node, ...]:
-        return (*(index for index, _ in self.terms), *self.masks)
+        return (*(index for index, _ in self.terms), *self.masks, *([self.start] if self.start else []))

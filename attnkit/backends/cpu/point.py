@@ -10,14 +10,17 @@ import attrs
 import numpy as np
 
 from attnkit.backends.cpu import elementwise
+from attnkit.backends.cpu.casts import to_operands
 from attnkit.backends.cpu.code import Index, Type, Value
-from attnkit.backends.cpu.frame import Frame
+from attnkit.backends.cpu.frame import CACHE_LINE, Frame
+from attnkit.backends.cpu.lanes import pack, unpack
 from attnkit.backends.cpu.memory import Location
-from attnkit.backends.cpu.patterns import Pattern, is_affine, pattern, run_length, space
+from attnkit.backends.cpu.patterns import Pattern, has_lanes, is_affine, pattern, run_length, space
 from attnkit.backends.cpu.place import Place
 from attnkit.backends.signature import argument_of
 from attnkit.dsl.ir import Node
 from attnkit.layout import Axis, Owner
+from attnkit.targets import DType
 
 
 @attrs.frozen
@@ -32,10 +35,25 @@ class Point:
     """An axis without lanes, of which a vector of registers is taken at a time."""
     registers: Mapping[Axis, Index] = attrs.Factory(dict)
     _known: dict[Any, Value] = attrs.Factory(dict)
+    follows: tuple[Axis | None, int] = (None, 0)
+    """In an unrolled loop: its axis, and how many neighbouring points along that come before this one."""
 
     def at(self, registers: Mapping[Axis, Index]) -> Point:
         """A neighbour in the same straight-line code."""
-        return Point(self.frame, self.across, {**self.registers, **registers}, self._known)
+        return Point(self.frame, self.across, {**self.registers, **registers}, self._known, self.follows)
+
+    def neighbours(self, axis: Axis, first: Index, count: int) -> list[Point]:
+        """Points in a row along an axis."""
+        step = self.step(axis)
+        return [attrs.evolve(self.at({axis: first + each * step}), follows=(axis, each)) for each in range(count)]
+
+    def unrolled(self, axes: Sequence[Axis], most: int) -> Iterator[Point]:
+        """Visit every register of one axis, or of none, several in each turn of a loop."""
+        if not axes:
+            yield self
+        for axis in axes:
+            for first, count in self.frame.code.blocks(axis.registers, most):
+                yield from self.inside({}).neighbours(axis, first, count)
 
     def inside(self, registers: Mapping[Axis, Index]) -> Point:
         """A point within a new loop, whose values are not at hand once that ends."""
@@ -64,7 +82,7 @@ class Point:
             if node in frame.plan.inlined:
                 self._known[key] = self.compute(node)
             else:
-                self._known[key] = self.read(node.args[0] if node in frame.plan.views else node)
+                self._known[key] = self.read(frame.plan.home(node))
         return self._known[key]
 
     def define(self, node: Node, value: Value) -> None:
@@ -88,24 +106,67 @@ class Point:
                 return self._iota(node.axes[0])
             case "read":
                 return self.read(node.args[0])
+            case "address":
+                place = node.attrs["place"]
+                element = Type.of(place.memory.dtype).element
+                pointer = frame.base(place.memory).advanced(element, self.offset(place, first_lane=False))
+                for mask in place.masks:
+                    pointer = self.value(mask).select(pointer, frame.zeros)
+                return pointer.convert("ptrtoint", "i64")
             case "load":
-                if ahead := node.attrs.get("ahead"):
+                axis, before = self.follows
+                in_line = axis and has_lanes([axis]) and before * frame.lanes * node.dtype.bytes % CACHE_LINE
+                if (ahead := node.attrs.get("ahead")) and not in_line:
                     offset = self.offset(ahead, first_lane=True)
-                    frame.code.prefetch(frame.base(ahead.memory).advanced(Type.of(node.dtype).element, offset))
+                    line = frame.base(ahead.memory).advanced(Type.of(node.dtype).element, offset)
+                    (frame.backlog.note if frame.backlog and node in frame.noted else frame.code.prefetch)(line)
                 return self.locate(node).load()
+        if node in frame.plan.operand_casts:
+            return to_operands(self.value(node.args[0]))
         if argument := argument_of(node):
             return frame.argument(argument)
         return elementwise.compute(node, [self.value(arg) for arg in node.args], frame.processor)
 
     def read(self, node: Node) -> Value:
         """Fetch from a variable or a stored value."""
+        if axis := self.frame.plan.paired.get(node):
+            return unpack(self._pair_home(node).load(), self.registers[axis] % 2)
         return self.frame.cells[node].get() if node in self.frame.cells else self._home(node).load()
 
     def write(self, node: Node, value: Value) -> None:
         if node in self.frame.cells:
             self.frame.cells[node].set(value)
+        elif axis := self.frame.plan.paired.get(node):
+            home, value = self._pair_home(node), value.splat(self.frame.lanes)
+            even, odd = (unpack(home.load(), half) for half in range(2))
+            first = self.frame.code.index(self.registers[axis] % 2).equals(0)
+            home.store(first.select(pack(value, odd), pack(even, value)))
         else:
             self._home(node).store(value)
+
+    def pair(self, node: Node, odd: Point, axis: Axis) -> Value:
+        """A 16-bit operand's values here and at the next register of an axis, side by side in each lane."""
+        plan = self.frame.plan
+        if plan.paired.get(plan.home(node)) == axis and node not in plan.inlined and self._key(node) not in self._known:
+            return self._pair_home(plan.home(node)).load()
+        return pack(*(each.value(node).splat(self.frame.lanes) for each in (self, odd)))
+
+    def write_pair(self, node: Node, odd: Point) -> None:
+        """Write two registers' worth of a node whose result, or whose variable, is paired."""
+        frame, lanes = self.frame, self.frame.lanes
+        if node.op == "assign":
+            self.store_pair(node.args[0], self.pair(node.args[1], odd, frame.plan.paired[node.args[0]]))
+            return
+        if node in frame.plan.operand_casts:
+            both = to_operands(self.value(node.args[0]), odd.value(node.args[0]))
+            halves = [both.shuffle(range(first, first + lanes)) for first in (0, lanes)]
+        else:
+            halves = [each.compute(node).splat(lanes) for each in (self, odd)]
+        self._known[self._key(node)], self._known[odd._key(node)] = halves
+        self.store_pair(node, pack(*halves))
+
+    def store_pair(self, node: Node, pairs: Value) -> None:
+        self._pair_home(node).store(pairs)
 
     def locate(self, node: Node) -> Location:
         """Where an access points."""
@@ -113,7 +174,8 @@ class Point:
         found, width = pattern(place, frame.lanes, self.across), frame.type_of(node, self.across).lanes
         scattered = found is Pattern.SCATTERED or (found is Pattern.UNIFORM and width > 1 and node.op != "load")
         offset = self.offset(place, first_lane=not scattered)
-        pointer = frame.base(place.memory).advanced(Type.of(node.dtype).element, offset)
+        start = self.value(place.start).convert("inttoptr", "ptr") if place.start else frame.base(place.memory)
+        pointer = start.advanced(Type.of(node.dtype).element, offset)
         if scattered:
             pointer = pointer.splat(width)
         elif found is Pattern.UNIFORM:
@@ -166,6 +228,11 @@ class Point:
             steps = frame.code.intrinsic("smin", frame.code.vector("i64", range(width)), left)
             pointer = pointer.advanced(storage.type.element, steps * storage.strides[self.across])
         return Location(frame, node.dtype, pointer, width, ())
+
+    def _pair_home(self, node: Node) -> Location:
+        frame, axis = self.frame, self.frame.plan.paired[node]
+        pointer = frame.address(frame.storage(node), {**self.registers, axis: self.registers[axis] & -2})
+        return Location(frame, DType.int32, pointer, frame.lanes, ())
 
     def _key(self, node: Node) -> tuple[Any, ...]:
         return (node, *(self.registers.get(axis) for axis in node.axes))

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from attnkit.backends.cpu import job
+from attnkit.backends.cpu.backlog import COPY_CYCLES, Backlog, product_cycles
 from attnkit.backends.cpu.code import Cell
 from attnkit.backends.cpu.frame import CACHE_LINE, Frame
 from attnkit.backends.cpu.lookahead import look_ahead
+from attnkit.backends.cpu.matrices import tiles, write_matrix_product
 from attnkit.backends.cpu.nests import write_nest
 from attnkit.backends.cpu.patterns import space
 from attnkit.backends.cpu.plan import Plan
 from attnkit.backends.cpu.point import Point
 from attnkit.backends.cpu.products import write_product
 from attnkit.backends.cpu.rewrite import rewrite
+from attnkit.backends.cpu.row_tables import LONGEST_ROW
 from attnkit.backends.cpu.scans import write_scan
 from attnkit.backends.cpu.schedule import Step, schedule
 from attnkit.backends.cpu.transposed import write_transposed
@@ -92,10 +97,12 @@ def print_kernel(kernel: ir.Kernel, processor: Processor | None = None) -> Kerne
     Its entry point takes a pointer to a job (see `job`). `shared_bytes` is the scratch memory of each thread.
     """
     processor = processor or host_processor()
-    body, arguments = rewrite(kernel), signature(kernel)
+    body, arguments = rewrite(kernel, processor), signature(kernel)
     look_ahead(body, kernel.target.plane_size)
     frame = Frame(Plan(body, kernel.target.plane_size), processor, arguments)
-    _Printer(frame, body).block(None)
+    used = [node.attrs["product"].instruction for node in ir.walk(body) if node.op == "product"]
+    with tiles(frame.code) if any(each and each.family == "amx" for each in used) else contextlib.nullcontext():
+        _Printer(frame, body).block(None)
     name = "attnkit_" + re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
     flushing = kernel.flushes and processor.triple.startswith("x86_64")
     text = _MODULE.format(
@@ -104,7 +111,7 @@ def print_kernel(kernel: ir.Kernel, processor: Processor | None = None) -> Kerne
         processor=processor,
         job=job,
         line=CACHE_LINE,
-        zeros=8 * frame.lanes,
+        zeros=LONGEST_ROW,
         arena=frame.scratch_bytes + CACHE_LINE,
         bits=8 * processor.vector_bytes,
         body=frame.code.body(),
@@ -134,6 +141,27 @@ class _Printer:
             else:
                 write_nest(self._frame, step.nodes, step.space)
 
+    @contextlib.contextmanager
+    def _prefetching(self, steps: Sequence[Step]) -> Iterator[None]:
+        """Give a loop's steps a backlog, if some copy tiles and others multiply."""
+        frame, outer = self._frame, self._frame.backlog
+        products = [step.nodes[0] for step in steps if step.nodes[0].op == "product"]
+        others = [node for step in steps for node in step.nodes if node.op != "product"]
+        used = (*others, *(x for node in others for x in frame.plan.sources(node) if x in frame.plan.inlined))
+        loads = {node for node in used if "ahead" in node.attrs and node not in frame.plan.transposed}
+        frame.backlog = None
+        if products and loads:
+            vectors = {node: math.prod(axis.registers for axis in node.axes) for node in loads}
+            lines = sum(count * frame.lanes * node.dtype.bytes for node, count in vectors.items()) // CACHE_LINE
+            touched = {node.args[0] for node in others if node.op == "touch"}
+            frame.noted |= {node: 0 if node in touched else COPY_CYCLES for node in loads}
+            cycles = sum(map(product_cycles, products)) + sum(frame.noted[x] * count for x, count in vectors.items())
+            frame.backlog = Backlog(frame.temporary(16 * sum(vectors.values()) + CACHE_LINE), lines, cycles)
+        yield
+        if frame.backlog:
+            frame.backlog.finish()
+        frame.backlog = outer
+
     def _alone(self, node: Node) -> None:
         frame, code = self._frame, self._frame.code
         match node.op:
@@ -144,10 +172,13 @@ class _Printer:
                 start, stop = (Point(frame).value(limit).convert("sext", "i64") for limit in node.args)
                 with code.loop(start, stop, node.attrs["step"]) as index:
                     frame.singles[node] = code.index(index).convert("trunc", "i32")
-                    self.block(node)
+                    with self._prefetching(self._steps[node]):
+                        self.block(node)
             case "when":
-                with code.when(Point(frame).value(node.args[0]), rare=node.attrs["rare"]):
+                with code.when(Point(frame).value(node.args[0]), rare=node.attrs["rare"]), self._prefetching([]):
                     self.block(node)
+            case "product" if node.attrs["product"].instruction:
+                write_matrix_product(frame, node)
             case "product":
                 write_product(frame, node)
             case "scan":

@@ -63,7 +63,7 @@ def _write_block(node: Node, held: Type, block: Sequence[Sequence[Point]], slow:
     order = sorted(sums, key=operator.itemgetter(0 if len(block) >= len(block[0]) else 1))
     depth = product.k.registers
     unroll = max(n for n in (1, 2, 4) if depth % n == 0 and (n == 1 or n * len(sums) <= _UNROLLED_MULTIPLIES))
-    with code.loop(0, depth, unroll) as first:
+    with frame.busy_loop(depth, unroll, unroll * len(sums) / 2) as first:
         body = Point(frame)
         for k in [first + each for each in range(unroll)]:
             for i, j in order:

@@ -16,33 +16,38 @@ from attnkit._errors import Unavailable
 from attnkit.backends.cpu.checks import guarded
 from attnkit.backends.cpu.copies import handovers, needless_buffers
 from attnkit.backends.cpu.lines import through_memory
+from attnkit.backends.cpu.patterns import has_lanes
 from attnkit.backends.cpu.place import Place
+from attnkit.backends.cpu.row_tables import replace_copies
 from attnkit.backends.signature import Argument, stride_of
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
 from attnkit.dsl.passes import remove_dead_code
 from attnkit.layout import Axis, Owner
 from attnkit.targets import DType
+from attnkit.targets.cpu import Processor
 
 _DROPPED = frozenset({"barrier", "hint", "product_wait"})
 _KEPT = ir.VALUES | {"variable", "assign", "loop", "when", "check", "store", "atomic_add", "shared_store", "product"}
 _KEPT |= {"bins_add", "bins_take"}
 
 
-def rewrite(kernel: ir.Kernel) -> list[Node]:
+def rewrite(kernel: ir.Kernel, processor: Processor) -> list[Node]:
     """The body of the copy. Raises `Unavailable` for what a CPU cannot do."""
     if kernel.target.vendor != "cpu" or kernel.planes != 1:
         raise Unavailable(
             f"the kernel {kernel.name!r} has {kernel.planes} planes of {kernel.target}; the CPU runs one plane of cpu."
         )
-    copy = attrs.evolve(kernel, body=_Rewriter(kernel).block(kernel.body))
+    copy = attrs.evolve(kernel, body=_Rewriter(kernel, processor).block(kernel.body))
+    replace_copies(copy.body)
     remove_dead_code(copy)
     return copy.body
 
 
 class _Rewriter:
-    def __init__(self, kernel: ir.Kernel) -> None:
-        self._lanes = kernel.target.plane_size
+    def __init__(self, kernel: ir.Kernel, processor: Processor) -> None:
+        self._lanes, self._instructions = kernel.target.plane_size, {each.mnemonic for each in processor.instructions}
+        self._half_precision = kernel.half_precision
         self._copies: dict[Node, Node] = {}
         self._handovers = set(handovers(kernel.body))
         self._needless = needless_buffers(kernel.body)
@@ -74,8 +79,9 @@ class _Rewriter:
         where = f"{node.origin.file}:{node.origin.line}"
         if node.op not in _KEPT:
             raise Unavailable(f"{where}: the CPU has no {node.op}. Choose components that copy through registers.")
-        if node.op == "product" and node.attrs["product"].instruction:
-            raise Unavailable(f"{where}: the CPU has no matrix instructions. Multiply without one.")
+        used = node.attrs["product"].instruction if node.op == "product" else None
+        if used and used.mnemonic not in self._instructions:
+            raise Unavailable(f"{where}: this CPU has no {used.mnemonic}. Multiply without a matrix instruction.")
         for axis in node.axes:
             if axis.owned_by(Owner.PLANE) or any(self._lanes % (d.size * d.step) for d in axis.owned_by(Owner.LANE)):
                 raise Unavailable(f"{where}: the layout {axis} does not divide one plane of {self._lanes} lanes.")
@@ -103,6 +109,8 @@ class _Rewriter:
         if node.op == "shared_gather":
             place = _shared_place(node, node.attrs["buffer"], node.args[0], block, node.args[1:])
             return _access(node, "load", place, ())
+        if node.op == "exp2":
+            node.attrs = {"rough": node.loose and self._half_precision}
         if node.op == "product":
             product, operands = node.attrs["product"], []
             for operand, buffer, axis in zip(node.args[1:], product.buffers, (product.m, product.n), strict=True):
@@ -112,9 +120,11 @@ class _Rewriter:
                     load = attrs.evolve(node, dtype=buffer.dtype, axes=(axis, product.k))
                     operand = _access(load, "load", _shared_place(load, buffer, operand, block), ())
                     operand.attrs["for_product"] = True
+                    plain = product.instruction is None and buffer.dtype is node.dtype
+                    operand.attrs["by_elements"] = plain and not has_lanes(operand.axes)
                     block.append(operand)
                 for dtype in (DType.float32, node.dtype) if node.dtype.is_float else (node.dtype,):
-                    if operand.dtype not in (dtype, node.dtype):
+                    if operand.dtype not in (dtype, node.dtype) and not product.instruction:
                         operand = _append(block, node, "cast", (operand,), dtype, operand.axes)
                 operands.append(operand)
             node.args = (node.args[0], *operands)

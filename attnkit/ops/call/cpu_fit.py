@@ -7,9 +7,10 @@ import attrs
 from attnkit.ops.call.call import Call
 from attnkit.targets import Target
 
-_LEAST_KEYS = 256
+_LEAST_KEYS, _LEAST_HEADS = 256, 8
 """With fewer, the time that is saved is not worth another kernel."""
 _MOST_QUERIES = 48
+_SHORT = 64
 _TILE_ROWS = (4, 6, 8, 12, 16, 32, 48, 64)
 """Each tile reads all the keys, and each size is another kernel."""
 _LEAST_BUSY = 0.8
@@ -23,7 +24,23 @@ def fitted_to(target: Target, threads: int, call: Call) -> Call:
     if call.signature.selected and not call.signature.shared_values:
         rows = _tile_of(call.signature.selection.heads)
         return attrs.evolve(call, signature=attrs.evolve(call.signature, group_rows=rows))
-    return _for_training(call, threads) if call.options.gradients else _for_few_queries(call)
+    call = _for_training(call, threads) if call.options.gradients else _for_few_queries(call)
+    signature = call.signature
+    shaped = signature.few_queries or signature.mixed or signature.invariant or call.scalars["num_splits"]
+    sequences, queries, _ = _lengths(call)
+    heads = sequences * math.prod(call.views["query"].shape[:2])
+    if shaped or not target.multiplies(signature.dtype) or queries > _SHORT or heads < _LEAST_HEADS:
+        return call
+    return attrs.evolve(call, signature=attrs.evolve(signature, short=True))
+
+
+def _lengths(call: Call) -> tuple[int, int, int]:
+    """The sequences among which packed tokens are divided, and the queries and keys that each has on average."""
+    signature, views = call.signature, call.views
+    sequences = max(views["cu_seqlens_q"].shape[0] - 1, 1) if signature.queries == "packed" else 1
+    queries, keys = -(-views["query"].shape[2] // sequences), views["key"].shape[2]
+    keys = keys * views["block_table"].shape[1] if signature.keys == "paged" else keys
+    return sequences, queries, keys // (sequences if signature.keys == "packed" else 1)
 
 
 def _for_training(call: Call, threads: int) -> Call:
@@ -40,10 +57,7 @@ def _for_few_queries(call: Call) -> Call:
     signature, views = call.signature, call.views
     if signature.shared_values or signature.invariant or call.scalars["num_splits"]:
         return call
-    sequences = max(views["cu_seqlens_q"].shape[0] - 1, 1) if signature.queries == "packed" else 1
-    queries, keys = -(-views["query"].shape[2] // sequences), views["key"].shape[2]
-    keys = keys * views["block_table"].shape[1] if signature.keys == "paged" else keys
-    keys //= sequences if signature.keys == "packed" else 1
+    sequences, queries, keys = _lengths(call)
     if keys < _LEAST_KEYS or queries > _MOST_QUERIES:
         return call
     if signature.mixed and not signature.few_queries and views["query"].shape[2] % sequences:  # the mean suits none

@@ -78,7 +78,7 @@ def test_a_softmax_update_takes_two_passes_and_copies_no_variable(host):
         out.store(weights, dsl.iota(columns), dsl.iota(rows))
         out.store(dsl.reduce_sum(weights, columns), 0, dsl.iota(rows))
 
-    nodes = rewrite(host.trace(body, x=torch.zeros(64), out=torch.zeros(64, 64)))
+    nodes = rewrite(host.trace(body, x=torch.zeros(64), out=torch.zeros(64, 64)), host.processor)
     steps = schedule(nodes, Plan(nodes, host.lanes))
     passes = [[node.op for node in step.nodes] for step in steps if step.space == {rows, columns}]
     assert passes == [["reduce"], ["fma", "exp2", "store", "reduce"]]
@@ -93,7 +93,7 @@ def test_a_store_shares_the_loop_of_a_load_only_from_the_same_place(host, mirror
         out.store(out.load(5 - row if mirrored else row, column) * 2 + 1, row, column)
 
     out = torch.randn(6, columns.size)
-    nodes = rewrite(host.trace(body, out=out))
+    nodes = rewrite(host.trace(body, out=out), host.processor)
     steps = schedule(nodes, Plan(nodes, host.lanes))
     assert sum(step.space == {rows, columns} for step in steps) == nests
     host.agrees(body, out=out)
@@ -132,4 +132,28 @@ def test_a_buffer_that_changes_no_layout_takes_no_memory(host):
 
     tensors = {"x": torch.randint(0, 9, (256, depth.size)).float(), "out": torch.zeros(2, 256)}
     assert print_kernel(host.trace(body, **tensors)).shared_bytes < tensors["x"].nbytes / 2
+    host.agrees(body, **tensors)
+
+
+@pytest.mark.parametrize("summed", ["row", "column"])
+@pytest.mark.parametrize("apart", [128, 2048])
+def test_a_product_reads_scalars_from_their_pages_and_zeros_past_the_end(host, summed, apart):
+    rows, columns = Axis("row", [register(96)]), Axis("column", [register(128)])
+    (kept, over), held = (rows, columns)[:: 1 if summed == "column" else -1], Axis("held", [lane(host.lanes)])
+
+    def body(x, table, y, out):
+        buffer = dsl.SharedBuffer("x", DType.float32, MemoryLayout.rows(("row", 96), ("column", 128)))[0]
+        row, column = dsl.iota(rows), dsl.iota(Axis("column", [lane(host.lanes), register(128 // host.lanes)]))
+        for turn in dsl.loop(2):
+            buffer.store(x.load(table.load(turn, row // 16), row % 16, column, where=row < 90))
+            dsl.barrier()
+            total, other = dsl.Variable("total", DType.float32, held, kept), y.load(dsl.iota(held), dsl.iota(over))
+            result = dsl.product(total, other, buffer, over=over, accumulate=False).wait()
+            place = turn, dsl.iota(kept), dsl.iota(held)
+            out.store(out.load(*place) + result, *place)
+            dsl.barrier()
+
+    x, y, out = (torch.randint(0, 9, shape).float() for shape in ((12, 16, apart), (16, 128), (2, 128, 16)))
+    tensors = {"x": x, "table": torch.randperm(12).int().view(2, 6), "y": y, "out": out}
+    assert "inttoptr" in host.text(body, **tensors)
     host.agrees(body, **tensors)
