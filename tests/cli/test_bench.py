@@ -209,3 +209,10 @@ def test_amd_estimates_are_labelled_as_not_run(run):
     assert {row["case"].split()[1] for row in rows} == {"forward", "backward", "gemm"}
     assert all(0 < row["figures"]["useful"] <= row["figures"].get("busy", 1) <= 1 for row in rows)
     assert rows[0]["limit"] in result.output and rows[0]["figures"]["global bytes"] > 0
+
+
+@pytest.mark.slow
+def test_few_queries_are_checked_and_timed_in_the_dtype_that_is_asked_for(run):
+    result, rows = run("queries", "--bfloat16")
+    assert result.exit_code == 0 and "bfloat16" in result.output
+    assert [(row["group"], set(row["ratios"])) for row in rows[::2]] == [("ungrouped", {"SDPA"}), ("grouped", {"SDPA"})]

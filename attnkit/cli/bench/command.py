@@ -17,6 +17,7 @@ def bench(
     suites: Annotated[list[Suite] | None, typer.Argument(help="The suites to run; all of them if none.")] = None,
     json: Annotated[Path | None, typer.Option(dir_okay=False, help=f"The report; on ROCm, {_AMD_REPORT}.")] = None,
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N; a GPU if there is one.")] = None,
+    bfloat16: Annotated[bool, typer.Option("--bfloat16", help="On the CPU too, instead of float32.")] = False,
     tiny: Annotated[bool, typer.Option("--tiny", help="Tiny shapes, only to see that the suites run.")] = False,
 ) -> None:
     """Check results against float64, then time them beside their peers. Exits with 1 if ours is wrong or crashes."""
@@ -28,6 +29,7 @@ def bench(
 
     try:
         settings = Settings.choose(device, tiny)
+        settings = Settings(settings.device, tiny, torch.bfloat16) if bfloat16 else settings
         machine = settings.machine()
         if hip := settings.hip:
             machine |= {"chip": hip.chip, "processors": str(hip.processors()), **hip.versions()}

@@ -19,6 +19,7 @@ from attnkit.cli.bench.report import OURS, Row
 from attnkit.cli.bench.settings import Settings, Shape
 from attnkit.cli.bench.throughput import ours
 from attnkit.cli.bench.timing import median_host_seconds
+from attnkit.targets import DType
 
 _FIRST_KERNEL = Shape(1, 1, 1, 16, 64)
 _NEW_KERNEL = Shape(1, 2, 2, 256, 128)
@@ -30,7 +31,7 @@ def latency(settings: Settings) -> Iterator[Row]:
     with tempfile.TemporaryDirectory(prefix="attnkit-bench-") as cache:
         for stage in ("empty", "filled"):
             process = subprocess.run(
-                [sys.executable, "-m", __name__, stage, str(settings.device)],
+                [sys.executable, "-m", __name__, stage, str(settings.device), DType.of(settings.dtype).name],
                 env={**os.environ, "ATTNKIT_CACHE_DIR": cache},
                 capture_output=True,
                 text=True,
@@ -83,5 +84,5 @@ def _warm_call(settings: Settings) -> Row:
 
 
 if __name__ == "__main__":
-    for measured in _measure(sys.argv[1], Settings(torch.device(sys.argv[2]))):
+    for measured in _measure(sys.argv[1], Settings(torch.device(sys.argv[2]), dtype=getattr(torch, sys.argv[3]))):
         print(_ROW_MARK + json.dumps(attrs.asdict(measured)), flush=True)

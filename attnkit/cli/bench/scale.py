@@ -84,7 +84,7 @@ def measure(case: Case, shape: Shape, backward: bool, settings: Settings) -> Row
             formula = case.formula(length)
             contender = Contender(OURS, ak.Attention(mask=formula.mask), formula)
             sized = shape._replace(length=length)
-            tensors = settings.tensors(sized, f"scale {case.name} {sized}", backward, case.decoding)
+            tensors = settings.tensors(sized, f"scale {case.name} {sized}", backward, 1 if case.decoding else None)
             memory[f"MiB{name}"] = extra_bytes(contender, tensors, backward) / 2**20  # which checks the result too
             calls[name] = attrs.evolve(contender, formula=None).warm_call(tensors, backward)
         short, long = median_seconds(calls, settings).values()

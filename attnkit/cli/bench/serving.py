@@ -34,7 +34,7 @@ def decode(settings: Settings) -> Iterator[Row]:
 
 
 def _decode_rows(shape: Shape, settings: Settings) -> Iterator[Row]:
-    tensors = settings.tensors(shape, f"decode {shape}", training=False, decoding=True)
+    tensors = settings.tensors(shape, f"decode {shape}", training=False, queries=1)
     (q, k, v, upstream), attend = tensors, ak.Attention(mask=Causal())
     scaled = ak.Attention(mask=Causal(), key_reader=Dequantise("k_scale"), value_reader=Dequantise("v_scale"))
     whole = ak.Paged(None, _indices([shape.length] * shape.batch, settings))

@@ -85,6 +85,7 @@ class Settings:
 
     device: torch.device
     tiny: bool = False
+    dtype: torch.dtype = attrs.Factory(lambda self: torch.bfloat16 if self.gpu else torch.float32, takes_self=True)
 
     @classmethod
     def choose(cls, name: str | None, tiny: bool) -> Settings:
@@ -108,10 +109,6 @@ class Settings:
         return executor if isinstance(executor, HipExecutor) else None
 
     @property
-    def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.gpu else torch.float32
-
-    @property
     def shapes(self) -> Shapes:
         return _TINY if self.tiny else _GPU if self.gpu else _CPU
 
@@ -127,13 +124,13 @@ class Settings:
         """Give each case its own seed: recycled memory then never holds the right answer to an unwritten output."""
         return torch.Generator(self.device).manual_seed(zlib.crc32(seed.encode()))
 
-    def tensors(self, shape: Shape, seed: str, training: bool, decoding: bool = False) -> Tensors:
-        """Transposed views of random [batch, seq, heads, dim] tensors. In decoding, a sequence has one query."""
+    def tensors(self, shape: Shape, seed: str, training: bool, queries: int | None = None) -> Tensors:
+        """Transposed views of random [batch, seq, heads, dim] tensors. A sequence may have fewer queries than keys."""
         options: dict[str, Any] = {"generator": self.generator(seed), "device": self.device, "dtype": self.dtype}
-        queries, keys = (1 if decoding else shape.length, shape.heads), (shape.length, shape.kv_heads)
+        held, keys = (queries or shape.length, shape.heads), (shape.length, shape.kv_heads)
         *operands, upstream = (
             torch.randn(shape.batch, *rows, shape.head_dim, **options).transpose(1, 2)
-            for rows in (queries, keys, keys, queries)
+            for rows in (held, keys, keys, held)
         )
         q, k, v = (each.requires_grad_(training) for each in operands)
         return Tensors(q, k, v, upstream)

@@ -19,6 +19,7 @@ class Suite(enum.StrEnum):
     PORTABLE = "portable", "throughput.portable", "{rate}, forward with the sm_80 components"
     BACKWARD = "backward", "throughput.backward", "{rate}, counted as 2.5 times forward"
     STATES = "states", "throughput.states", "{rate}, forward beside our softmax"
+    QUERIES = "queries", "throughput.few_queries", "{rate}, forward, between decoding and prefill"
     VARIANTS = "variants", "variants.variants", "{rate}, user functions; Flex's block mask is built outside its time"
     HOOKS = "hooks", "hooks.hooks", "{rate}, causal, beside our kernel with no hook"
     EXTRAS = "extras", "extras.extras", "{rate} of all scores, through the drop-in for PyTorch's attention"

@@ -1,4 +1,4 @@
-"""The suites on dense shapes: forward, backward, portable and states."""
+"""The suites on dense shapes: forward, backward, portable, states and queries."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +17,7 @@ from attnkit.cli.bench.report import OURS, Row
 from attnkit.cli.bench.settings import Settings, Shape
 
 _SOFTPICK_EPSILON = 1e-8
+_QUERIES = (1, 4, 5, 9, 13, 17, 33, 49, 64)
 
 
 def forward(settings: Settings) -> Iterator[Row]:
@@ -51,6 +52,18 @@ def states(settings: Settings) -> Iterator[Row]:
         for row in _dense(settings, name, pairs.__getitem__, shapes=settings.shapes.dense[:1]):
             row.case, row.group = f"{name} {row.case}", name
             yield row
+
+
+def few_queries(settings: Settings) -> Iterator[Row]:
+    """From one query to a tile of them, with and without grouped heads. Most counts just overflow a tile."""
+    contenders, length = [ours(False), *all_peers(settings, False)], 128 if settings.tiny else 4096
+    for kv_heads, count in itertools.product((32, 8), _QUERIES[:: 5 if settings.tiny else 1]):
+        shape = Shape(1, 32, kv_heads, length, 128)
+        row = Row(f"{shape}, {count} queries", "grouped" if kv_heads < shape.heads else "ungrouped")
+        tensors = settings.tensors(shape, row.case, training=False, queries=count)
+        yield contest(
+            row, contenders, tensors, Formula().flops(shape, settings.device) * count // length, False, settings
+        )
 
 
 def ours(
