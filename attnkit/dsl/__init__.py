@@ -24,6 +24,7 @@ from attnkit.dsl.control import (
 from attnkit.dsl.counters import Counters, Queue
 from attnkit.dsl.credits import Credits, Share, extremes, vanishes_with
 from attnkit.dsl.derivatives import Load, loads_behind, vjp
+from attnkit.dsl.edges import Edges
 from attnkit.dsl.functions import (
     Value,
     aligned_parts,

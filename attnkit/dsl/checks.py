@@ -64,10 +64,10 @@ def valid_where(condition: Callable[[], Value]) -> contextlib.AbstractContextMan
 
 
 @contextlib.contextmanager
-def postponed() -> Iterator[list[Requirement]]:
-    """On a GPU, list the block's requirements, for the caller to `enforce` where that is cheap. The CPU lists none."""
+def postponed(*, even_on_cpu: bool = False) -> Iterator[list[Requirement]]:
+    """On a GPU, list the block's requirements, for the caller to `enforce` where that is cheap."""
     listed: list[Requirement] = []
-    with setting(_postponed, listed):
+    with setting(_postponed, listed if even_on_cpu or current().kernel.target.vendor != "cpu" else None):
         yield listed
 
 
@@ -78,7 +78,7 @@ def require(holds: Tile, message: str, surely: Tile | None = None) -> None:
     at, listed = origin(), _postponed.get()
     message = f"{os.path.basename(at.file)}:{at.line}, in {at.function}: {message}"
     requirement = Requirement(holds, message, _conditions.get(), holds if surely is None else surely)
-    if listed is None or current().kernel.target.vendor == "cpu":
+    if listed is None:
         check(functools.reduce(lambda passes, valid: passes | ~valid, _validity(requirement), holds), message)
     else:
         listed.append(requirement)

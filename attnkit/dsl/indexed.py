@@ -54,6 +54,20 @@ class Indexed(TorchLike):
         self._origin: Origin | None = None
 
     @classmethod
+    def of_flags(cls, tensor: Tensor, spoilt: int) -> Indexed:
+        """Booleans, from a tensor of their bytes. Reading one that is `spoilt` fails a check."""
+        raw = cls(tensor)
+
+        def read(indices: Sequence[Tile]) -> Tile:
+            byte = raw._read(indices)
+            require(byte != spoilt, f"{tensor.name!r} was made from bad input, such as an index out of range.")
+            return byte != 0
+
+        flags = raw._resized(raw._sizes, read)
+        flags._dtype = DType.bool
+        return flags
+
+    @classmethod
     def _view(cls, name: str, sizes: list[Tile], read: Callable[[Sequence[Tile]], Tile]) -> Any:
         if not sizes:
             return Tile(node_of(read(())))

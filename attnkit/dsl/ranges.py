@@ -18,26 +18,42 @@ from attnkit.dsl.tile import Tile, node_of
 from attnkit.layout import Axis, Owner, lane, register
 from attnkit.targets import DType
 
-_Range = tuple[Tile, Tile]
+Range = tuple[Tile, Tile]
 _LIMITS = {DType.int32: 2**31, DType.int64: 2**61}
 """Beyond these a value may have wrapped, or its bounds might."""
 
 
 def verdict(predicate: Value) -> tuple[Tile, Tile]:
     """Two scalars: whether the predicate may hold somewhere in this plane's tile, and whether it must everywhere."""
-    must, may = _Analysis().truth(node_of(predicate, DType.bool))
+    must, may = Analysis().truth(node_of(predicate, DType.bool))
     return may, must
 
 
-class _Analysis:
+class Analysis:
+    """Bounds on the nodes of one block."""
+
     def __init__(self) -> None:
         self.truth, self.range = functools.cache(self._truth), functools.cache(self._range)
 
-    def _truth(self, node: Node) -> _Range:
+    def edge_truth(self, node: Node) -> Range:
+        """Of a predicate along at most one axis."""
+        tile = _over_all_lanes(node)
+        return ~any_in_plane(~tile), any_in_plane(tile)
+
+    def edge_range(self, node: Node) -> Range | None:
+        """Of an integer along at most one axis."""
+        tile = _over_all_lanes(node)
+        low, high = (fold(tile, tile.axes[0]) if tile.axes else tile for fold in (reduce_min, reduce_max))
+        return low.to(DType.int64), high.to(DType.int64)
+
+    def mixed_truth(self, node: Node) -> Range:
+        """Of a predicate that interval arithmetic cannot bound."""
+        return _by_blocks(node)
+
+    def _truth(self, node: Node) -> Range:
         """The least and the greatest truth value."""
         if len(node.axes) < 2:
-            tile = _over_all_lanes(node)
-            return ~any_in_plane(~tile), any_in_plane(tile)
+            return self.edge_truth(node)
         if node.op in ("not", "identity"):
             low, high = self.truth(node.args[0])
             return (~high, ~low) if node.op == "not" else (low, high)
@@ -46,21 +62,19 @@ class _Analysis:
             return (a & c, b & d) if node.op == "and" else (a | c, b | d)
         left, right = map(self.range, node.args) if node.op in ("lt", "le", "eq", "ne") else (None, None)
         if left is None or right is None:
-            return _by_blocks(node)
+            return self.mixed_truth(node)
         (a, b), (c, d) = left, right
         if node.op in ("lt", "le"):
             return (b < c, a < d) if node.op == "lt" else (b <= c, a <= d)
         always, sometimes = (a == d) & (b == c), (a <= d) & (c <= b)
         return (always, sometimes) if node.op == "eq" else (~sometimes, ~always)
 
-    def _range(self, node: Node) -> _Range | None:
+    def _range(self, node: Node) -> Range | None:
         """Bounds on an integer, as int64, or None."""
         if node.dtype not in _LIMITS:
             return None
         if len(node.axes) < 2:
-            tile = _over_all_lanes(node)
-            low, high = (fold(tile, tile.axes[0]) if tile.axes else tile for fold in (reduce_min, reduce_max))
-            return low.to(DType.int64), high.to(DType.int64)
+            return self.edge_range(node)
         ranges = list(map(self.range, node.args)) if node.op in RULES else [None]
         if ranges[0] is None or ranges[-1] is None:
             return None
@@ -83,10 +97,10 @@ def _over_all_lanes(node: Node) -> Tile:
     if not movable or axis.owned_by(Owner.PLANE) or axis.without(Owner.REGISTER).size == lanes:
         return Tile(node)
     coordinate = node_of(minimum(iota(wide), axis.size - 1))
-    return _substitute(node, {each: coordinate for each in along if each.op == "iota"}, {axis: wide})
+    return substitute(node, {each: coordinate for each in along if each.op == "iota"}, {axis: wide})
 
 
-def _substitute(root: Node, nodes: dict[Node, Node], axes: dict[Axis, Axis]) -> Tile:
+def substitute(root: Node, nodes: dict[Node, Node], axes: dict[Axis, Axis]) -> Tile:
     """Compute a value again, with some of the nodes that it comes from replaced, and their axes with them."""
     for each in ir.ancestors([root]):
         if any(arg in nodes for arg in each.args):
@@ -95,7 +109,7 @@ def _substitute(root: Node, nodes: dict[Node, Node], axes: dict[Axis, Axis]) -> 
     return Tile(nodes.get(root, root))
 
 
-def _by_blocks(node: Node) -> _Range:
+def _by_blocks(node: Node) -> Range:
     """The least and the greatest truth value of a predicate such as `table[q // 128, k // 128]`."""
     covered, nodes, axes = full(True, DType.bool), dict[Node, Node](), dict[Axis, Axis]()
     for axis in node.axes:
@@ -108,7 +122,7 @@ def _by_blocks(node: Node) -> _Range:
             covered &= high - low < axes[axis].size
     if not nodes:
         return full(False, DType.bool), full(True, DType.bool)
-    blocks = _substitute(node, nodes, axes)
+    blocks = substitute(node, nodes, axes)
     return covered & ~any_in_plane(~blocks), ~covered | any_in_plane(blocks)
 
 

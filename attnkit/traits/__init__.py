@@ -27,7 +27,7 @@ from attnkit.traits.gradient import (
     StreamedGradient,
 )
 from attnkit.traits.hooks import Mask, MaskFunction, Reader, Score, Site, Writer, inputs_taken_by, leaves
-from attnkit.traits.inputs import AtLeast, CallSizes, Input, OneOr, Shapes, Size
+from attnkit.traits.inputs import SPOILT, AtLeast, CallSizes, Input, OneOr, Shapes, Size
 from attnkit.traits.messages import brief
 from attnkit.traits.pipeline import Buffers, Job, Phase, Read, Schedule, ScheduleConfig, StageMemory, Step, Stream
 from attnkit.traits.request import GemmSignature, InputSpec, Request, Selection, Signature, Stored

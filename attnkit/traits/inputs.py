@@ -5,6 +5,9 @@ from typing import Literal
 
 import attrs
 
+SPOILT = 0xA5
+"""The byte with which a GPU kernel fills a boolean result whose own input was bad. To PyTorch it is True."""
+
 
 @attrs.frozen
 class Input:
@@ -16,6 +19,8 @@ class Input:
     """If given, it must be a tensor that broadcasts to these, and it arrives broadcast."""
     kind: Literal["any", "bool", "float"] = "any"
     required: bool = True
+    spoilable: bool = False
+    """Whether a boolean tensor may have `SPOILT` bytes, which fail a check on a GPU when they are read."""
 
 
 @attrs.frozen

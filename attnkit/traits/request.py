@@ -21,6 +21,7 @@ class InputSpec:
     """None for a Python number."""
     repeats: tuple[int, ...] = ()
     """Dimensions along which it is known to have one value, as a padding mask has along the queries."""
+    spoilable: bool = False
 
 
 @attrs.frozen

@@ -29,7 +29,7 @@ class BlockSparse(Mask):
 
     @property
     def inputs(self) -> dict[str, Input]:
-        return {"blocks": Input(self.blocks)}
+        return {"blocks": Input(self.blocks, spoilable=True)}
 
     def input_shapes(self, sizes: CallSizes) -> Shapes:
         down, across = (

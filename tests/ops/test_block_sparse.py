@@ -78,10 +78,13 @@ def test_a_block_out_of_range_raises_on_the_host(family, block, count, name):
 
 
 @on("interpret-sm_90", "gpu")
-def test_a_gpu_reports_a_bad_list_and_selects_nothing_for_it(family, unchecked):
+def test_a_gpu_reports_a_bad_list_and_its_queries_get_nan(family, unchecked):
     lists = torch.tensor([[2**40, 1], [2, 1], [0, 1]], device=family.device)
     marks = blocks_from_indices(lists, torch.tensor([2, 2, 3], device=family.device), key_blocks=3)
-    assert marks.int().tolist() == [[0, 0, 0], [0, 1, 1], [0, 0, 0]] and unchecked.named() & {"indices", "counts"}
+    assert marks[1].tolist() == [False, True, True] and unchecked.named() & {"indices", "counts"}
+    out = ak.Attention(mask=BlockSparse(64) & Causal())(*family.tensors(192, heads=1), inputs={"blocks": marks})
+    assert out.isnan().all(-1).flatten().tolist() == [True] * 64 + [False] * 64 + [True] * 64
+    assert all("was made from bad input" in each for each in unchecked.take())
 
 
 @pytest.mark.parametrize("shape", [(2, 2), (3, 2, 3), (128, 256), (3,), (1, 1, 1, 2, 3)], ids=str)

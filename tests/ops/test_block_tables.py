@@ -98,8 +98,8 @@ def test_a_changed_or_replaced_tensor_gets_a_new_table(tensors):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("window", [None, 1300])
-def test_patches_of_blocks_are_dismissed_only_where_they_are_empty(window):
-    """A patch is 1024 tokens square. Two far tokens share a document, alone in theirs."""
+def test_runs_of_blocks_are_dismissed_only_where_they_are_empty(window):
+    """A run is 1024 keys long. Two far tokens share a document, alone in theirs."""
     documents = torch.arange(3200) // 450
     documents[[2047, 3199]], documents[[1024, 2048]] = 0, 99
     q, k, v = torch.randn(3, 1, 1, 3200, 16, generator=torch.manual_seed(0))

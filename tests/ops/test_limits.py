@@ -1,5 +1,7 @@
 """What docs/limits.md says is reached, and what lies past it is refused before anything is compiled or allocated."""
 
+import re
+
 import pytest
 import torch
 
@@ -18,6 +20,10 @@ def repeated(batch=1, heads=1, length=8, head=8, value=0.0):
 
 def documents(b, h, q_idx, kv_idx, *, document):
     return document[q_idx] == document[kv_idx]
+
+
+def checkered(b, h, q_idx, kv_idx):
+    return (q_idx // 128 + kv_idx // 128) % 2 == 0
 
 
 @pytest.fixture
@@ -50,19 +56,11 @@ def test_sizes_past_the_limits_are_refused(nothing_is_built, queries, keys, mess
         ak.attention(repeated(**queries), repeated(**keys), repeated(**keys))
 
 
-def test_a_table_of_too_many_blocks_is_refused(nothing_is_built):
-    q, attend = repeated(length=2**26), ak.Attention(mask=documents)
-    with pytest.raises(ak.Unavailable, match=r"cubes.*ak\.Packed"):
-        attend(q, q, q, inputs={"document": torch.zeros(1, dtype=torch.int32).expand(2**26)})
-    with pytest.raises(ak.Unavailable, match=r"cubes.*ak\.Packed"):
-        attend.prepare(device="cpu", head_dim=8, dtype=torch.float32, q_len=2**26, inputs={"document": torch.zeros(1)})
-
-
 def test_a_workspace_that_the_device_could_never_hold_is_refused(nothing_is_built, monkeypatch):
     monkeypatch.setattr(plan, "memory_of", lambda device: 2**28)
     q = repeated(length=2**21)
     with pytest.raises(ak.Unavailable, match=r"bytes of workspace.*cpu has 268435456.*ak\.Packed"):
-        ak.Attention(mask=documents)(q, q, q, inputs={"document": torch.zeros(1, dtype=torch.int32).expand(2**21)})
+        ak.Attention(mask=checkered)(q, q, q)
 
 
 def test_a_backward_pass_that_is_too_large_is_refused_before_the_forward_runs(monkeypatch):
@@ -75,9 +73,9 @@ def test_a_backward_pass_that_is_too_large_is_refused_before_the_forward_runs(mo
             attend(repeated(batch=2**10), large, large)
 
 
-@pytest.mark.parametrize(("target", "longest"), [("sm_90", 5_931_520), ("gfx942", 1_048_512)])
-def test_a_table_serves_the_lengths_that_the_manual_gives(target, longest):
-    problem = {"head_dim": 128, "dtype": torch.bfloat16, "inputs": {"document": torch.zeros(1, dtype=torch.int32)}}
-    assert not ak.Attention(mask=documents).supports(target, q_len=longest + 1, **problem)
-    assert ak.Attention(mask=documents).supports(target, q_len=longest, **problem)
-    assert ak.Attention(mask=Causal()).supports(target, q_len=LONGEST, head_dim=128, dtype=torch.bfloat16)
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_only_a_table_with_an_entry_for_each_block_limits_the_length(target):
+    problem = {"head_dim": 128, "dtype": torch.bfloat16, "q_len": 2**26}
+    assert re.search(r"cubes.*ak\.Packed", ak.Attention(mask=checkered).supports(target, **problem).reason)
+    assert ak.Attention(mask=documents).supports(target, inputs={"document": torch.zeros(1).int()}, **problem)
+    assert ak.Attention(mask=Causal()).supports(target, **problem | {"q_len": LONGEST})

@@ -62,8 +62,8 @@ def test_a_block_that_many_list_is_shared_among_jobs(family, deterministic):
     train(family.tensors(700, 100, heads=16, kv_heads=1, head=32), 1, 64, 4, deterministic=deterministic)
 
 
-def by_head(score, b, h, q_idx, kv_idx, *, rate, gate):
-    return score * rate[h] + gate[kv_idx] - 0.01 * q_idx
+def by_head(score, b, h, q_idx, kv_idx, *, rate, gate, table):
+    return score * rate[h] + gate[kv_idx] + table[(kv_idx - q_idx).clamp(0, 39)]
 
 
 @pytest.mark.slow
@@ -71,7 +71,7 @@ def by_head(score, b, h, q_idx, kv_idx, *, rate, gate):
 @pytest.mark.parametrize("name", ["learned", "sinks", "ordered", "readers"])
 def test_any_variant_trains(family, name):
     fields, shapes = {
-        "learned": ({"score": by_head}, {"rate": 8, "gate": 90}),
+        "learned": ({"score": by_head}, {"rate": 8, "gate": 90, "table": 40}),
         "sinks": ({"state": c.Softmax(sinks=True), "score": c.Softcap(5.0)}, {"sinks": 8}),
         "ordered": ({"state": c.StickBreaking(), "mask": c.Causal()}, {}),
         "readers": ({"key_reader": lambda load, b, h, token, column: load(token, column).tanh() * (h + 1)}, {}),

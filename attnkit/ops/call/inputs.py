@@ -32,7 +32,9 @@ def describe_inputs(
         given = inputs[name]
         if isinstance(given, torch.Tensor):
             views[f"input_{name}"] = view = _input_view(wanted[name], given, device, sizes)
-            specs.append(InputSpec(name, DType.of(given.dtype), len(view.shape), _repeats(wanted[name], given, view)))
+            repeats = _repeats(wanted[name], given, view)
+            spoilable = wanted[name].spoilable and given.dtype is torch.bool
+            specs.append(InputSpec(name, DType.of(given.dtype), len(view.shape), repeats, spoilable))
         else:
             specs.append(InputSpec(name, _number_type(wanted[name], given, dtype), None))
             scalars[f"input_{name}"] = given

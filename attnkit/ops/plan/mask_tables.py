@@ -79,7 +79,7 @@ class TableKey:
     """All that one table's contents depend on."""
 
     def __init__(self, name: str, kernel: Kernel, code: bytes, binding: Binding) -> None:
-        used = {(each.kind, each.source, each.dim) for each in signature(kernel) if each.source != name}
+        used = {(x.kind, x.source, x.dim) for x in signature(kernel) if x.source not in kernel.workspaces}
         facts, scalars = {"size": "shape", "stride": "strides"}, sorted(x for kind, x, _ in used if kind == "scalar")
         self._tensors = sorted(binding.tensors[source].index for kind, source, _ in used if kind == "pointer")
         self._numbers = [binding.numbers[each] for each in scalars if each in binding.numbers]

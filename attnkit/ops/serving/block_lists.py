@@ -16,8 +16,8 @@ from attnkit.targets import DType
 def blocks_from_indices(indices: Tensor, counts: Tensor | None = None, *, key_blocks: int) -> Tensor:
     """The boolean [..., query blocks, key_blocks] mask that selects the first `counts` of each list, or all of it.
 
-    Order and repeats do not matter. A count or an index out of range raises; on a GPU its list selects nothing, and a
-    later call raises.
+    Order and repeats do not matter. A count or an index out of range raises; on a GPU, attention under the result
+    gives NaN for that list's queries, and a later call raises.
     """
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(blocks_from_indices)(indices, counts, key_blocks=key_blocks)

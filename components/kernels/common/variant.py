@@ -16,7 +16,7 @@ from attnkit.components.writers.direct import DirectWriter
 from attnkit.dsl import Tile
 from attnkit.layout import Axis
 from attnkit.targets import DType
-from attnkit.traits import HookMembers, InvalidConfig, Request, Rows, Site
+from attnkit.traits import SPOILT, HookMembers, InvalidConfig, Request, Rows, Site
 
 
 class _Inputs(Mapping[str, Any]):
@@ -30,6 +30,8 @@ class _Inputs(Mapping[str, Any]):
         if spec.ndim is None:
             number = dsl.scalar(f"input_{name}", DType.int32 if spec.dtype is DType.bool else spec.dtype)
             return number.to(spec.dtype)
+        if spec.spoilable and dsl.target().vendor != "cpu":
+            return dsl.Indexed.of_flags(dsl.Tensor(f"input_{name}", DType.uint8, [None] * spec.ndim), SPOILT)
         return dsl.Indexed(dsl.Tensor(f"input_{name}", spec.dtype, [None] * spec.ndim), spec.repeats)
 
     def __iter__(self) -> Iterator[str]:

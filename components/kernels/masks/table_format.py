@@ -1,9 +1,12 @@
-"""What a row of a mask table holds: patterns, a tile of the order, a flag, a count, then that many entries.
+"""What a row of a mask table holds: patterns, a tile of the order, a flag, a shift, a count, then that many entries.
 
 An entry is a streamed tile's index times `radix`, plus its kind. A pattern is a tile's index, or `NONE`, and then a bit
 for each of its scores, in words of 32 streamed tokens. It spares every head from evaluating a partial tile's mask.
 The order says which held tile to do in this one's turn, so that lengths rise or fall as a `Batch` expects them to.
 The flag says whether the mask failed a check in the row. It is there only on a GPU, for a mask that has checks.
+
+A mask that ranges can settle has rows of bounded length. Where a row's tiles would not fit, each entry stands for
+2 ** shift neighbours, which it numbers as one. The count is still of tiles.
 """
 
 from __future__ import annotations
@@ -14,6 +17,7 @@ from attnkit import dsl
 from attnkit.components.kernels.common.blocks import Blocks
 from attnkit.components.kernels.common.pairs import mask_has_bits
 from attnkit.components.kernels.common.variant import Variant
+from attnkit.components.kernels.masks.summaries import MaskEdges
 from attnkit.dsl import Tile
 from attnkit.targets import DType
 from attnkit.traits import HookMembers, leaves
@@ -47,6 +51,7 @@ class TableFormat:
     checked: bool = False
     bits: bool = False
     """Whether the mask reads a tensor that is packed into bits, which then serve every partial tile."""
+    bounded: bool = False
 
     @classmethod
     def of(cls, variant: Variant, blocks: Blocks) -> TableFormat:
@@ -55,10 +60,12 @@ class TableFormat:
         in_blocks = any(HookMembers.of(mask).block for mask in leaves(variant.blueprint.mask))
         with dsl.postponed() as required:
             visible, _, by_head = mask_anywhere(variant)
+        with dsl.when(False):
+            bounded = MaskEdges(variant, blocks, variant.site(dsl.cube_index(), dsl.cube_index())).worthwhile
         ordered = request.target.vendor == "nvidia" and not blocks.heads_packed
         bits, wide = mask_has_bits(variant), DType.int64 in dsl.loaded_types(visible)
         patterns = _PATTERNS if ordered and not (in_blocks or by_head or bits) else 0
-        return cls(blocks, patterns, ordered, wide=wide, checked=bool(required), bits=bits)
+        return cls(blocks, patterns, ordered, wide=wide, checked=bool(required), bits=bits, bounded=bounded)
 
     @property
     def radix(self) -> int:
@@ -78,8 +85,12 @@ class TableFormat:
         return self.order_at + self.ordered
 
     @property
-    def count_at(self) -> int:
+    def shift_at(self) -> int:
         return self.failed_at + self.checked
+
+    @property
+    def count_at(self) -> int:
+        return self.shift_at + self.bounded
 
     def word_at(self, pattern: Tile, word: Tile, row: Tile) -> Tile:
         """The tiles' indices come first, each at the number of its pattern."""

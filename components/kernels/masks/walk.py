@@ -67,14 +67,18 @@ class Walk:
             self.has_patterns, self.has_bits = self._form.patterns > 0, self._form.bits
             self._row = _row_of(table, blocks.work(variant, site, tile))
             self.steps = dsl.nonnegative(table.load(*self._row, self._form.count_at))
+            self._shift = dsl.nonnegative(table.load(*self._row, self._form.shift_at)) if self._form.bounded else None
 
     def _entry(self, step: Tile) -> Tile:
         assert self._table is not None
-        return dsl.nonnegative(self._table.load(*self._row, self._form.count_at + self.steps - step))
+        number = self.steps - step if self._shift is None else (self.steps - 1 - step >> self._shift) + 1
+        return dsl.nonnegative(self._table.load(*self._row, self._form.count_at + number))
 
     def first(self, step: Tile) -> Tile:
         """The first token of a step's tile."""
         index = self.steps - 1 - step if self._table is None else self._entry(step) // self._form.radix
+        if self._table is not None and self._shift is not None:
+            index = dsl.nonnegative((index << self._shift) + (self.steps - 1 - step & (1 << self._shift) - 1))
         return dsl.nonnegative(self._solved.may[0] + index * self._blocks.columns)
 
     def _piece(self, step: Tile, size: int, ahead: dsl.Value) -> Tile:
