@@ -62,8 +62,8 @@ def test_a_block_that_many_list_is_shared_among_jobs(family, deterministic):
     train(family.tensors(700, 100, heads=16, kv_heads=1, head=32), 1, 64, 4, deterministic=deterministic)
 
 
-def by_head(score, b, h, q_idx, kv_idx, *, rate, gate, table):
-    return score * rate[h] + gate[kv_idx] + table[(kv_idx - q_idx).clamp(0, 39)]
+def by_head(score, b, h, q_idx, kv_idx, *, q_pos, rate, gate, table):
+    return score * rate[h] + gate[kv_idx] + table[(q_pos - kv_idx).clamp(0, 39)]
 
 
 @pytest.mark.slow
