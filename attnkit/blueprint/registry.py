@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import attrs
+
 from attnkit._errors import InvalidConfig
 from attnkit.runtime.process import fork_waits_for
 from attnkit.traits.hooks import All, AnyOf, Not
@@ -34,6 +36,8 @@ def register(trait: str, kind: str) -> Callable[[T], T]:
     def decorate(component: T) -> T:
         if not is_standard(component):
             load_standard_components()
+        elif isinstance(component, type) and attrs.has(component):
+            component.__setstate__ = _restore  # type: ignore[attr-defined]
         # Running a definition again, as a notebook does, is the only way to change what a kind means.
         known = _KINDS[trait].get(kind.lower(), component)
         if full_name(known) != full_name(component):
@@ -42,6 +46,12 @@ def register(trait: str, kind: str) -> Callable[[T], T]:
         return component
 
     return decorate
+
+
+def _restore(component: Any, state: dict[str, Any]) -> None:
+    """Unpickle a standard component. A field that is newer than the pickle takes its default."""
+    for field in attrs.fields(type(component)):
+        object.__setattr__(component, field.name, state.get(field.name, field.default))
 
 
 def full_name(component: Any) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import attrs
 
@@ -26,14 +25,6 @@ class MatrixTile:
     """Its shape, such as "32x32x8"; the target's preferred one if None."""
     swizzled: bool = attrs.field(default=False, validator=flag, kw_only=True)
     """Where a 32-wide MFMA's 16-bit stages would be padded, swizzle them instead. That takes a few more registers."""
-
-    def __getstate__(self) -> dict[str, Any]:
-        return attrs.asdict(self, recurse=False)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A field that is newer than the pickle takes its default."""
-        for field in attrs.fields(type(self)):
-            object.__setattr__(self, field.name, state.get(field.name, field.default))
 
     def matrix_instruction(self, request: Request) -> MatrixInstruction:
         return self._find(request, "value") and self._find(request)
