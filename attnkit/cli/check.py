@@ -1,8 +1,10 @@
 """`attnkit check`."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
+from attnkit import traits
 from attnkit._errors import InvalidConfig, Unavailable
 from attnkit.blueprint import Blueprint, Config
 from attnkit.blueprint.blueprint import BLUEPRINT, IMPLEMENTATION, forced_for
@@ -12,11 +14,15 @@ from attnkit.cli.passes import Passes
 from attnkit.cli.printing import inline, print_columns, print_json, title
 from attnkit.cli.static_report import PassReport, static_rows
 from attnkit.cli.workload import Workload
+from attnkit.components import kernels
+from attnkit.dsl.ir import Work
 from attnkit.ops.attention import Attention
 from attnkit.ops.plan.program import EmittedKernel, Program
 from attnkit.targets import Target, get_target, target_names
 
 _MATHEMATICS = ("score", "mask", "state", "scale", "dropout", "query_reader", "key_reader", "value_reader", "writer")
+_EACH = {"row": "query", "column": "key", "diagonal": "distance", "score": "score"}
+_CALLERS = tuple(os.path.dirname(each.__file__ or "") for each in (kernels, traits))
 
 
 def check(blueprint: Blueprint, shape: Shape, target_name: str | None, backward: bool, as_json: bool) -> bool:
@@ -68,9 +74,19 @@ def _report(program: Program, target: Target, compiled: bool) -> dict[str, Any]:
         **_budgets(program.main, target, compiled, config.schedule_config.resident_cubes),
         "workspace_bytes": program.workspace_bytes,
     }
+    if config.blueprint.score:
+        report["score"] = {
+            name: _work(program.main.terms[key]) for key, name in _EACH.items() if key in program.main.terms
+        }
     if program.backward is not None:
         report["backward"] = {each.name: _budgets(each, target, compiled) for each in program.backward.kernels}
     return report
+
+
+def _work(work: Work) -> dict[str, Any]:
+    places = (f"{os.path.basename(each.file)}:{each.line}" for each in work.lines if not each.file.startswith(_CALLERS))
+    reads = [name.removeprefix("input_") if name.startswith("input_") else "a captured tensor" for name in work.reads]
+    return {"operations": work.operations, "reads": reads, "lines": list(dict.fromkeys(places))}
 
 
 def _static(traced: Passes) -> dict[str, Any]:
@@ -133,6 +149,9 @@ def _print_target(heading: str, report: dict[str, Any]) -> None:
     rows = [(path, origin, inline(value)) for (path, origin), value in lines.items()]
     rows.append(("one step", "", "{queries} queries x {keys} keys".format(**report["stage"])))
     print_columns([*rows, *((name, "", text) for name, text in _budget_rows(report))])
+    if "score" in report:
+        print("  the score functions, going forward")
+        print_columns(((f"for each {name}", _describe(work)) for name, work in report["score"].items()), 4)
     for name, budgets in report.get("backward", {}).items():
         print(f"  backward kernel {name}")
         print_columns(_budget_rows(budgets), 4)
@@ -141,6 +160,11 @@ def _print_target(heading: str, report: dict[str, Any]) -> None:
         print_columns(static_rows(entry), 4)
     for name, share in report.get("useful", {}).items():
         print(f"  the {name} pass does useful matrix work in {share:.0%} of its loops' cycles; modelled, not timed")
+
+
+def _describe(work: dict[str, Any]) -> str:
+    parts = [f"{work['operations']} operation{'s' * (work['operations'] != 1)}", *(f"reads {x}" for x in work["reads"])]
+    return ", ".join(parts) + (f" ({', '.join(work['lines'])})" if work["lines"] else "")
 
 
 def _budget_rows(report: dict[str, Any]) -> list[tuple[str, str]]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from attnkit.dsl import ir
@@ -26,19 +26,18 @@ def hoisting(rows: Axis, columns: Axis) -> Iterator[None]:
     before = set(builder.blocks[-1])
     yield
     traced = [node for node in builder.blocks[-1] if node not in before and is_pure(node)]
-    builder.hoistable.update(dict.fromkeys(traced, (rows, columns)))
+    builder.hoistable.append((Terms(rows, columns), traced))
 
 
 def hoist_terms(kernel: ir.Kernel) -> None:
     """Replace each costly term that something other than a term uses. The kernel must be free of dead code."""
-    marked, mover = current().hoistable, _Mover(kernel)
-    analyses = {axes: Terms(*axes) for axes in marked.values()}
+    marked, mover = {node: terms for terms, traced in current().hoistable for node in traced}, _Mover(kernel)
     nodes, users, replaced = list(ir.walk(kernel.body)), defaultdict[Node, list[Node]](list), dict[Node, Node]()
     for node in nodes:
         for arg in node.args:
             users[arg].append(node)
     for node in filter(marked.__contains__, nodes):
-        terms = analyses[marked[node]]
+        terms = marked[node]
         varies = terms.varies(node)
         lines = terms.lines.get(varies)
         if varies is Varies.FREELY or (lines and not lines.pays(kernel.target)) or not terms.is_costly(node):
@@ -56,8 +55,32 @@ def hoist_terms(kernel: ir.Kernel) -> None:
             copy.low, copy.high = node.low, node.high
             mover.insert(copy, node)
         replaced[node] = copy
+    terms, first = current().hoistable[0]
+    kernel.terms = _account(terms, [node for node in first if users[node]], replaced)
     for node in nodes:
         node.args = tuple(replaced.get(arg, arg) for arg in node.args)
+
+
+def _account(terms: Terms, traced: list[Node], replaced: Container[Node]) -> dict[str, ir.Work]:
+    """How often one tracing's work is done, leaving out its checks and what has no cost."""
+    results, found = [node for node in traced if node.dtype.is_float], defaultdict[str, list[Node]](list)
+    needed = set(ir.ancestors(results))
+    last = [node for node in results if not any(node in other.args for other in traced)]
+    in_place = set(ir.ancestors(last, lambda node: () if node in replaced else node.args))
+    for node in traced:
+        converts = node.op != "cast" or node.dtype.is_float != node.args[0].dtype.is_float
+        if node in needed and node.axes and converts and node.op not in ("identity", "detach"):
+            everywhere = len(node.axes) > 1 and node in in_place and node not in replaced
+            if everywhere or terms.varies(node) is not Varies.FREELY:
+                found[(Varies.FREELY if everywhere else terms.varies(node)).value].append(node)
+    return {
+        name: ir.Work(
+            sum(node.op != "load" for node in nodes),
+            tuple(node.attrs["tensor"].name for node in nodes if node.op == "load"),
+            tuple(dict.fromkeys(node.origin for node in nodes)),
+        )
+        for name, nodes in found.items()
+    }
 
 
 class _Mover:

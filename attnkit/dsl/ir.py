@@ -201,6 +201,15 @@ class Workspace:
     zeroed: bool
 
 
+class Work(NamedTuple):
+    """A part of a traced function."""
+
+    operations: int
+    reads: tuple[str, ...]
+    """The tensor of each load."""
+    lines: tuple[Origin, ...]
+
+
 @attrs.define(eq=False)
 class Kernel:
     """A traced kernel. `cubes` and workspace shapes depend only on what the host knows."""
@@ -222,6 +231,8 @@ class Kernel:
     """Whether results are rounded to 16 bits, so that loose nodes may use approximations good to 11."""
     flushes: bool = False
     """Whether a result below the smallest normal number may be zero, where such numbers are slow."""
+    terms: dict[str, Work] = attrs.Factory(dict)
+    """What its scores compute for each "row", "column" and "diagonal" of a tile, and for each "score"."""
 
 
 def walk(body: Sequence[Node]) -> Iterator[Node]:

@@ -24,10 +24,10 @@ class Varies(enum.Enum):
     """All that a value depends on, within a tile."""
 
     NEVER = "nothing"
-    ROW = "the row"
-    COLUMN = "the column"
-    DIAGONAL = "the row less the column"
-    FREELY = "anything"
+    ROW = "row"
+    COLUMN = "column"
+    DIAGONAL = "diagonal"
+    FREELY = "score"
 
 
 def is_pure(node: Node) -> bool:

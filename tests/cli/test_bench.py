@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from typer.testing import CliRunner
 
 import attnkit as ak
-from attnkit.cli.bench import multi_token, quantised, scale, throughput, timing, variants
+from attnkit.cli.bench import learned, multi_token, quantised, scale, throughput, timing, variants
 from attnkit.cli.bench.command import bench
 from attnkit.cli.bench.contest import Contender, contest
 from attnkit.cli.bench.memory import extra_bytes
@@ -72,7 +72,7 @@ def test_bad_arguments_are_refused_before_anything_runs(run, arguments):
 def test_quantised_and_sparse_results_are_checked_and_timed(run, monkeypatch):
     monkeypatch.setattr(quantised, "_MODES", ["qk_int8"])
     monkeypatch.setattr(variants, "_DENSITIES", [0.5])
-    monkeypatch.setattr(variants, "_flex", lambda formula, settings: Contender("Flex", scaled_dot_product_attention))
+    monkeypatch.setattr(variants, "flex", lambda *_: Contender("Flex", scaled_dot_product_attention))
     with ak.interpret():
         result, rows = run("quantised", "sparse")
     assert result.exit_code == 0
@@ -216,3 +216,15 @@ def test_few_queries_are_checked_and_timed_in_the_dtype_that_is_asked_for(run):
     result, rows = run("queries", "--bfloat16")
     assert result.exit_code == 0 and "bfloat16" in result.output
     assert [(row["group"], set(row["ratios"])) for row in rows[::2]] == [("ungrouped", {"SDPA"}), ("grouped", {"SDPA"})]
+
+
+@pytest.mark.slow
+def test_learned_variants_are_checked_with_their_parameters_gradients(run, monkeypatch):
+    every = learned._variants
+    monkeypatch.setattr(learned, "_variants", lambda *given: {"gates": every(*given)["forgetting gates"]})
+    with ak.interpret():
+        result, rows = run("learned")
+        assert result.exit_code == 0 and [set(row["ratios"]) for row in rows] == [{"plain"}] * 2
+        gradients = learned._gradients
+        monkeypatch.setattr(learned, "_gradients", lambda *given: [*(found := gradients(*given))[:-1], -found[-1]])
+        assert "WRONG: the parameters' gradient" in run("learned")[0].output

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import attnkit as ak
 from attnkit.components import Bias
@@ -104,3 +105,22 @@ def test_check_looks_at_a_backward_table(attnkit):
     Path("a.toml").write_text('format = 1\n[backward]\nstage.kind = "partitioned"')
     status, _, errors = attnkit("check a.toml --target gfx942")
     assert (status, errors.startswith("error: a.toml: backward.stage")) == (1, True), errors
+
+
+def test_check_says_how_often_each_part_of_a_score_is_computed(attnkit):
+    ak.Blueprint(score=Bias()).save("a.toml")
+    assert "for each score" in attnkit("check a.toml --target cpu --head-dim 16").output
+    report = json.loads(attnkit("check a.toml --target cpu --head-dim 16 --json").output)["targets"]["cpu"]["score"]
+    assert report["score"]["operations"] > 0 and report["score"]["lines"][0].startswith("bias.py:")
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_90", "gfx942"])
+def test_only_the_last_operations_remain_for_each_score(target):
+    def score(s, b, h, i, j, *, of_query, of_key, table):
+        return s * of_key[j].sigmoid() + of_query[i].exp() + table[(i - j).abs().sqrt().long()]
+
+    inputs = dict.fromkeys(("of_query", "of_key", "table"), torch.empty(1024))
+    terms = ak.Attention(score=score).emit(target, head_dim=64, dtype="bfloat16", inputs=inputs).main.terms
+    reads = {"row": ("input_of_query",), "column": ("input_of_key",), "diagonal": ("input_table",), "score": ()}
+    assert {name: work.reads for name, work in terms.items()} == reads
+    assert terms["score"].operations <= 4

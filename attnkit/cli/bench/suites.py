@@ -21,6 +21,7 @@ class Suite(enum.StrEnum):
     STATES = "states", "throughput.states", "{rate}, forward beside our softmax"
     QUERIES = "queries", "throughput.few_queries", "{rate}, forward, between decoding and prefill"
     VARIANTS = "variants", "variants.variants", "{rate}, user functions; Flex's block mask is built outside its time"
+    LEARNED = "learned", "learned.learned", "microseconds, causal, with the parameters' gradients; lower is better"
     HOOKS = "hooks", "hooks.hooks", "{rate}, causal, beside our kernel with no hook"
     EXTRAS = "extras", "extras.extras", "{rate} of all scores, through the drop-in for PyTorch's attention"
     DECODE = "decode", "serving.decode", "GB/s of keys and values; an fp8 cache counts as its unquantised size"

@@ -74,7 +74,7 @@ def _selecting(blocks: Tensor) -> Mask:
 def _both_passes(name: str, ours: Contender, formula: Formula, settings: Settings) -> Iterator[Row]:
     """FlexAttention has no backward pass on the CPU, so there ours stands alone."""
     shape = settings.shapes.variant
-    peer, flops = _flex(formula, settings), formula.flops(shape, settings.device)
+    peer, flops = flex(formula, shape.length, settings), formula.flops(shape, settings.device)
     for direction, backward in (("forward", False), ("backward", True)):
         row = Row(f"{shape} {name} {direction}", direction)
         # On a GPU both sides time training's forward pass, which spares Flex a second graph for inference.
@@ -86,10 +86,10 @@ def _both_passes(name: str, ours: Contender, formula: Formula, settings: Setting
         yield row
 
 
-def _flex(formula: Formula, settings: Settings) -> Contender:
+def flex(formula: Formula, length: int, settings: Settings) -> Contender:
+    """Compiled FlexAttention. Its block mask is built in its first call."""
     # Without `fullgraph`, running out of recompilations would time the unfused fallback.
     compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
-    length = settings.shapes.variant.length
 
     @functools.cache
     def blocks() -> BlockMask:

@@ -13,6 +13,7 @@ from attnkit.backends.signature import Argument
 from attnkit.backends.source import KernelSource
 from attnkit.blueprint import Config
 from attnkit.components.kernels.common.passes import KernelPass, Role, kernels_of
+from attnkit.dsl.ir import Work
 from attnkit.ops.call.views import View
 from attnkit.ops.captures.hooks import Hooks
 from attnkit.ops.plan.autograd import is_reproducible
@@ -41,6 +42,8 @@ class EmittedKernel:
     """Cubes, as a formula."""
     block: int
     shared_bytes: int
+    terms: Mapping[str, Work] = attrs.field(repr=False, hash=False)
+    """What its scores compute for each "row", "column" and "diagonal" of a tile, and for each "score"."""
     _printed: KernelSource = attrs.field(repr=False)
 
     def compile(self) -> Compiled:
@@ -98,6 +101,7 @@ def emit(
                 rule,
                 printed.block,
                 printed.shared_bytes,
+                kernel.terms,
                 printed,
             )
         )

@@ -154,7 +154,8 @@ class Walk:
         return self._table.load(*self._row, self._form.word_at(number, dsl.iota(streamed) // WORD, dsl.iota(held)))
 
     def _score(self, site: Site, products: Tile, keys: Axis, watch: Watch | None) -> Tile:
-        with dsl.hoisting(*self._blocks.order(*sorted(products.axes, key=lambda axis: axis == keys))):
+        axes = self._blocks.order(*sorted(products.axes, key=lambda axis: axis == keys))
+        with dsl.hoisting(*axes) if self._variant.blueprint.score else contextlib.nullcontext():
             with dsl.postponed() as required, self.pairs.serving(site, staged=True):
                 values = self._variant.factored_score(site, products)
             if watch:
