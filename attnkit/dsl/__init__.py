@@ -65,7 +65,7 @@ from attnkit.dsl.shifts import column_shifts, shift_between
 from attnkit.dsl.solving import Intervals, depends_on, intervals, loaded_types, symbol
 from attnkit.dsl.special import log1p, sigmoid, softplus
 from attnkit.dsl.tensor import Tensor, prefetch
-from attnkit.dsl.terms import Varies, is_on_lines
+from attnkit.dsl.terms import Varies, fetches, is_on_lines
 from attnkit.dsl.tile import Tile, as_tile
 from attnkit.dsl.tracing import cube_count, cube_index, kernel, launch, processors, scalar, target, wait_for_leader
 

@@ -109,6 +109,17 @@ def is_on_lines(tile: Tile, rows: Axis) -> bool:
     return any(terms.varies(tile._node) in terms.lines for terms in analyses)
 
 
+def fetches(score: Tile, rows: Axis, columns: Axis) -> int:
+    """The registers that a score's operands take: one for each term on a line, and two for any other load."""
+    terms = Terms(rows, columns)
+
+    def is_fetched(node: Node) -> bool:
+        return terms.varies(node) in terms.lines and terms.is_costly(node)
+
+    reached = ir.ancestors([score._node], lambda node: () if is_fetched(node) or not node.axes else node.args)
+    return sum(is_fetched(node) or 2 * (node.op == "load" and len(node.axes) > 1) for node in reached)
+
+
 def moved(node: Node, coordinates: Mapping[Axis, Node], also: Container[Node] = ()) -> Node:
     """Compute a pure value again at other coordinates. Of what they do not change, the nodes of `also` are copied."""
     copies: dict[Node, Node] = {}

@@ -110,6 +110,8 @@ class Signature:
     """Whether hooks' tensors of pairs may be read in tiles, for which the launcher must look at their strides."""
     pairs: tuple[DType, ...] = ()
     """The types of those tiles that stage memory may bring in for the scores."""
+    fetches: int = 0
+    """The registers that each score's other operands take: one for a term on a line, and two for any other lookup."""
 
     @property
     def pair_streams(self) -> list[str]:

@@ -56,7 +56,7 @@ class _Cdna:
         if request.coded("value") and 256 < row_bytes <= 512:  # fp8's 16-wide instructions are too deep
             side, planes = 32, 4
         # Narrow keys leave room in shared memory for more values than the registers can stage.
-        steps = (32, 16) if request.coded("key") and side == 16 else (64, 32, 16)
+        steps = (32, 16) if (request.coded("key") and side == 16) or request.signature.fetches > 3 else (64, 32, 16)
         fitting = [each for each in request.target.instructions if each.dtype is dtype and each.shape[0] == side]
         choices = [(each, step) for step in steps for each in fitting if each.shape[2] <= step or request.coded("key")]
         memory = RegisterStaged(ScheduleMembers.of(forced.schedule).least_buffers)

@@ -51,14 +51,16 @@ class _Hopper:
         # registers that deferring them would.
         short, apart = head <= 64 or request.coded("value"), request.coded("value")
         middling = produced and not short and head <= 128 and not signature.dropout
-        speculate = middling and not signature.page_size
+        speculate = middling and not signature.page_size and signature.fetches < 2
         schedule: Schedule = Prefetch()
         if produced:
             take_turns = short or (middling and not gathered) or request.coded("key")
             schedule = ProducerConsumer(take_turns=take_turns, overlap=not apart)
         third = short and produced and not (signature.page_size or signature.dropout or signature.pairs)
+        third &= signature.fetches < 3
         planes = 4 if signature.few_queries else 12 if third else 8
         most = 128 if head <= 128 and produced else 96 if head <= 192 and produced else 80 if produced else 64
+        most = 64 if signature.fetches > 2 else most
         if request.coded("key") and head > 192 and not produced:  # shared memory has more room than the registers
             most = 32
         batch = Persistent(paired=blueprint.mask is not None and not signature.splits, look_ahead=not apart)
@@ -92,7 +94,7 @@ class _Hopper:
             proposal = proposal.replace(schedule=ProducerConsumer(), batch=batch)
             memories = [BulkCopy()] if head > 64 else [BulkCopy(3, held_buffers=2), BulkCopy()]
         roomy = work is not None and not work.added and head <= (64 if work.keys_held else 128)
-        most = 128 if produced and roomy else 64
+        most = 128 if produced and roomy and request.signature.fetches < 2 else 64
         outputs: tuple[Place, ...] = ("shared", "registers")
         sizes = (8, most), (8, 64), (8, 48), (8, 32), (4, 64), (4, 32)
         steps: list[tuple[int, int, Place]] = [(*each, "registers") for each in sizes]

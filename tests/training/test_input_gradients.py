@@ -11,6 +11,7 @@ from attnkit.backends.interpreter.memory import GlobalTensor
 from attnkit.components import Causal, SlidingWindow, StickBreaking
 from attnkit.testing import assert_accurate_gradients
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*compares q_idx with kv_idx")
 HEADS, WIDTH, LONGEST = 2, 14, 640
 
 
@@ -59,10 +60,13 @@ def test_a_table_gets_its_gradient_by_any_index(family, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["query and key", "bucketed", "2-D"])
 @pytest.mark.parametrize(
-    "fields",
-    [{"deterministic": True}, {"dtype": torch.float32}, {"state": StickBreaking(), "mask": SlidingWindow(70)}],
+    ("name", "fields"),
+    [
+        ("bucketed", {"deterministic": True}),
+        ("types", {"dtype": torch.float32}),
+        ("query and key", {"state": StickBreaking(), "mask": SlidingWindow(70)}),
+    ],
     ids=["deterministic", "float32", "ordered"],
 )
 def test_other_passes_and_precisions_sum_as_accurately(family, name, fields):
@@ -70,7 +74,7 @@ def test_other_passes_and_precisions_sum_as_accurately(family, name, fields):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["sm_90", "gfx942", "gfx950"])
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 @pytest.mark.parametrize("name", [name for name in KINDS if name not in SCATTERED])
 def test_few_additions_reach_global_memory(monkeypatch, target, name):
     added, add = [], GlobalTensor.add

@@ -15,7 +15,7 @@ from attnkit.blueprint.registry import is_standard
 from attnkit.blueprint.selection import selection_key
 from attnkit.components import Softmax
 from attnkit.components.kernels.backward.kernel import backward_passes
-from attnkit.components.kernels.common.pairs import stageable_pairs
+from attnkit.components.kernels.common.pairs import fetches_of_score, stageable_pairs
 from attnkit.components.kernels.common.passes import KernelPass, Kind, kernels_of, outputs_of
 from attnkit.components.kernels.forward.kernel import forward_passes
 from attnkit.components.kernels.ranking.kernel import ranking_passes
@@ -37,9 +37,9 @@ class Traced:
     def __init__(self, blueprint: Blueprint, captured: list[torch.Tensor], setting: Setting) -> None:
         config, self.captures = expand(blueprint, setting.target, setting.signature), Captures(setting.device)
         with self.captures.tracing(captured, only_hooks=True, forward=True):
-            pairs = stageable_pairs(blueprint, config.request)
-        if pairs:
-            config = expand(blueprint, setting.target, attrs.evolve(setting.signature, pairs=pairs))
+            pairs, fetches = stageable_pairs(blueprint, config.request), fetches_of_score(blueprint, config.request)
+        if pairs or fetches:
+            config = expand(blueprint, setting.target, attrs.evolve(setting.signature, pairs=pairs, fetches=fetches))
         self.request, self.has_lse = config.request, config.state.has_lse
         self.ordered = StateMembers.of(config.state).ordered
         with self.captures.tracing(captured, only_hooks=is_standard(config.state), forward=True):

@@ -186,6 +186,19 @@ def stageable_pairs(blueprint: Blueprint, request: Request) -> tuple[DType, ...]
         return tuple(each.dtype for each in boxes) if dsl.known(start) == 0 else ()
 
 
+def fetches_of_score(blueprint: Blueprint, request: Request) -> int:
+    """See `Signature.fetches`."""
+    if not blueprint.score or request.target.vendor == "cpu":
+        return 0
+    with dsl.kernel("probe", request.target, 1), dsl.valid_where(lambda: False):
+        variant, axes = Variant(blueprint, request), [Axis(name, [register(2)]) for name in ("query", "key")]
+        q_idx, kv_idx = (dsl.iota(axis) + dsl.cube_index() for axis in axes)
+        site = _anywhere(variant).at(q_idx=q_idx, kv_idx=kv_idx)
+        with dsl.serving_lookups(lambda x: dsl.scalar("tile", x.tensor.dtype) if _dims(variant, x, site) else None):
+            score = variant.score(site, dsl.Variable("products", variant.dtype, *axes).get(), checked=False)
+        return dsl.fetches(score, *axes)
+
+
 def mask_has_bits(variant: Variant) -> bool:
     """Whether the mask reads a boolean tensor of pairs."""
     zero = dsl.as_tile(0)
