@@ -48,6 +48,8 @@ class Selection:
     """How many neighbouring query heads have both their lists and their keys in common."""
     as_sets: bool = False
     """Whether a repeated entry counts once. Kernels are then given each list in rising order, without repeats."""
+    by_blocks: bool = False
+    """Whether a forward job takes one block for many queries, each place of a list being a split of its row."""
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)

@@ -180,6 +180,12 @@ class Sequences:
             sound.set(~dsl.failed())
         return sound.get() | (b != self.batches)
 
+    def check_all(self) -> Tile:
+        """Check the offsets of every packed sequence, and say whether they pass."""
+        for side in filter(self.packed, get_args(Side)):
+            self._offsets(side).check_all()
+        return ~dsl.failed()
+
     def check_pages(self, b: Tile, token: Tile) -> None:
         """Check the pages of those keys that a sequence has."""
         if self._signature.keys == "paged":

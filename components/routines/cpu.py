@@ -35,8 +35,9 @@ class _Cpu:
     ) -> Iterator[Proposal]:
         plain = attrs.evolve(request, signature=attrs.evolve(request.signature, few_queries=False))
         signature = request.signature
-        if signature.selected and not (work and work.keys_held):  # rows are one query's heads, as they were
-            plain = request
+        if signature.selected and not (work and work.keys_held):  # rows are one query's heads
+            rows = 0 if signature.selection.by_blocks else signature.group_rows
+            plain = attrs.evolve(request, signature=attrs.evolve(signature, group_rows=rows))
         elif signature.selected:
             rows = next(size for size in (16, 32, 64) if size >= min(signature.selection.block, 64))
             plain = attrs.evolve(plain, signature=attrs.evolve(plain.signature, group_rows=rows))

@@ -77,6 +77,8 @@ class _Decode:
             memory = AsyncCopy(buffers) if copied else RegisterStaged()
             schedule = (Prefetch if prefetches else Sequential)(resident_cubes=resident)
             proposal = USUAL.replace(stage=stage, memory=memory, schedule=schedule, columns=columns, planes=1)
+            if signature.selection.by_blocks:  # rows are many, and planes share each tile of keys
+                proposal = proposal.replace(schedule=Prefetch(resident_cubes=2 if copied else 1), planes=4)
             for instruction in _instructions(request):
                 if instruction.shape[2] <= columns:
                     yield proposal.replace(tile=MatrixTile(instruction.name))

@@ -61,7 +61,9 @@ class GradientStage:
             return [Pass(keys_held=False, kept=of_queries, added=of_keys, inputs=inputs)]
         groups = [frozenset({name}) for name in sorted(of_keys)] if self.split else [of_keys] if of_keys else []
         passes = [Pass(keys_held=True, kept=group) for group in groups]
-        if self.fused and "key" in gradients and not (request.deterministic or selected):
+        # A query's few heads would read its blocks for longer than adding to their dQ takes.
+        fused = selection.block >= 8 * selection.heads if selected else self.fused
+        if fused and "key" in gradients and not request.deterministic:
             passes[0] = attrs.evolve(passes[0], added=of_queries, inputs=inputs)
         elif of_queries or inputs:
             passes.append(Pass(keys_held=False, kept=of_queries, inputs=inputs))

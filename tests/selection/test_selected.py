@@ -8,6 +8,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import attnkit as ak
 from attnkit import components as c
+from attnkit.ops.call import tiles
+from attnkit.ops.plan import forward
+from attnkit.ops.recent import Recent
 from attnkit.testing import assert_accurate, assert_accurate_gradients
 from tests.serving.batches import Batch, on, pack
 
@@ -60,6 +63,54 @@ def test_lists_train_whoever_shares_them(family, heads, kv_heads, groups, block,
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_block_that_many_list_is_shared_among_jobs(family, deterministic):
     train(family.tensors(700, 100, heads=16, kv_heads=1, head=32), 1, 64, 4, deterministic=deterministic)
+
+
+@pytest.fixture
+def by_blocks(monkeypatch):
+    """Sort by block however small the call is."""
+    monkeypatch.setattr(tiles, "LEAST_GATHERED", 0)
+    monkeypatch.setattr(forward, "_PLANS", plans := Recent(8))
+    yield
+    assert all(plan.call.signature.selection.by_blocks for plan in plans.values())
+
+
+@pytest.mark.slow
+@CHIPS
+@pytest.mark.parametrize(
+    ("heads", "groups", "block", "places", "dtype", "fields"),
+    [
+        (2, 2, 128, 2, torch.bfloat16, {"mask": c.SlidingWindow(120)}),
+        (3, 1, 56, 3, torch.float16, {"state": c.StickBreaking(), "mask": c.Causal()}),
+        (2, 1, 64, 1, torch.float32, {"state": c.Softmax(sinks=True), "score": c.Alibi()}),
+    ],
+    ids=["window", "ordered", "learned"],
+)
+def test_with_few_heads_a_block_serves_its_listers_together(
+    family, by_blocks, heads, groups, block, places, dtype, fields
+):
+    tensors = family.tensors(150, 300, heads=heads, kv_heads=1, head=64, dtype=dtype)
+    inputs = {name: (family.randn(heads) / 20).requires_grad_() for name in ("sinks", "slopes") if "score" in fields}
+    train(tensors, groups, block, places, inputs, **fields)
+
+
+@pytest.mark.slow
+@on("interpret-sm_90", "gpu")
+def test_by_blocks_packed_padding_gets_zeros_and_bad_input_nan(family, by_blocks, unchecked):
+    batch = Batch(family, [40, 0, 30, 5], [70, 9, 100, 8], heads=2, kv_heads=1, head=32)
+    lists, call = [draw(q, k, 2, 32, 2) for q, k in zip(batch.q, batch.k, strict=True)], batch.packed()
+    starts, keys = (each[:-1] for each in (call["sequences"].cu_seqlens_q, call["sequences"].cu_seqlens_k))
+    call |= {"sequences": ak.Packed(starts, keys), "selected": ak.Selected(pack(lists), block=32)}
+    outs = batch.split(ak.Attention()(**call), True)
+    for b in (0, 2):
+        verify(outs[b], batch.q[b], batch.k[b], batch.v[b], lists[b], 32)
+    assert not outs[3].any()
+    call["selected"].blocks[3, 1, 0] = 3
+    assert ak.Attention()(**call).isnan().any(-1).nonzero().tolist() == [[3, 1]]
+    assert unchecked.named() == {"selected"}
+    call["selected"].blocks.clamp_(max=0)
+    starts[1] = 60
+    assert ak.Attention()(**call).isnan().all()
+    assert "cu_seqlens_q" in unchecked.named()
 
 
 def by_head(score, b, h, q_idx, kv_idx, *, q_pos, rate, gate, table):

@@ -27,8 +27,12 @@ class _Case(NamedTuple):
         return f"{self.shape}, {self.places} of {self.block}"
 
 
-_GPU = (_Case(Shape(1, 16, 1, 65536, 128), 64, 16), _Case(Shape(1, 32, 8, 32768, 128), 64, 16))
-_CPU = (_Case(Shape(1, 16, 1, 4096, 64), 64, 4),)
+_GPU = (
+    _Case(Shape(1, 16, 1, 65536, 128), 64, 16),
+    _Case(Shape(1, 16, 4, 32768, 128), 64, 12),
+    _Case(Shape(1, 16, 16, 65536, 128), 512, 3),
+)
+_CPU = (_Case(Shape(1, 16, 1, 4096, 64), 64, 4), _Case(Shape(1, 4, 4, 8192, 64), 256, 3))
 _TINY = (_Case(Shape(1, 4, 1, 128, 64), 32, 2),)
 
 

@@ -22,7 +22,8 @@ def fitted_to(target: Target, threads: int, call: Call) -> Call:
     if target.vendor != "cpu":
         return call
     if call.signature.selected and not call.signature.shared_values:
-        rows = _tile_of(call.signature.selection.heads)
+        selection = call.signature.selection
+        rows = _TILE_ROWS[-1] if selection.by_blocks else _tile_of(selection.heads)
         return attrs.evolve(call, signature=attrs.evolve(call.signature, group_rows=rows))
     call = _for_training(call, threads) if call.options.gradients else _for_few_queries(call)
     signature = call.signature

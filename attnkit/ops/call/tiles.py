@@ -19,6 +19,10 @@ _SHORT_WALK = 2048
 """Keys. Against no more, a further kernel takes about as long to launch as it could save."""
 _HALF_A_TILE = 64
 _NOMINAL_PROCESSORS = 128
+LEAST_GATHERED = 2**22
+"""Keys that a selection's queries would read in all. Fewer take no longer than sorting the lists by block does."""
+_ROOM = 2**32
+"""Bytes of partial results that a moderate gain is worth."""
 _LONG_JOB, _VERY_LONG_JOB = 1024, 8192
 """Rows of queries that one tile of keys meets."""
 
@@ -35,9 +39,9 @@ def choose_tiles(arrangement: Arrangement, sizes: Mapping[str, int], gradients: 
     """`sizes` has the batch, and the queries and the keys: in all if they are packed, or else one sequence's."""
     if "selected" in arrangement.indices:
         return Tiles(few_queries=True, splits=True)
-    if (
-        gradients or arrangement.ranking
-    ):  # the backward pass must round Q·Kᵀ as this one did, or huge scores would give it other weights
+    if arrangement.ranking:
+        return Tiles()
+    if gradients:  # the backward pass must round Q·Kᵀ as this one did, or huge scores would give it other weights
         return Tiles()
     batch, queries, keys = sizes["batch"], abs(sizes["queries"]), abs(sizes["keys"])
     has_prefixes = arrangement.keys != "dense" and not (arrangement.keys == "packed" and keys <= queries)
@@ -66,6 +70,24 @@ def roles_read_ahead(
     sequences = sizes["batch"] if signature.queries == "packed" else 1
     reread = abs(sizes["queries"]) * group > 2 * _HALF_A_TILE * sequences
     return converted if reread or (signature.invariant and signature.queries == "packed") else ()
+
+
+def sorting_by_blocks(call: Call) -> Call:
+    """The same call, by blocks if a query's few heads would read its blocks for longer than partial results take."""
+    signature, selection = call.signature, call.signature.selection
+    free = not (signature.invariant or call.scalars["num_splits"])
+    if not (selection.as_sets and free and signature.keys in ("dense", "packed") and signature.value_dim <= 256):
+        return call
+    (outer, heads, queries, _), places = call.views["query"].shape, call.views["selected"].shape[3]
+    partials, gain = outer * heads * queries * places, selection.block / selection.heads
+    rows_of_block = queries * places * selection.heads * selection.block / max(call.views["key"].shape[2], 1)
+    worthwhile = gain >= 16 and partials * gain >= LEAST_GATHERED and rows_of_block >= 16
+    roomy = partials * signature.value_dim * 4 <= _ROOM or (gain >= 64 and partials < 2**31)
+    least = 1 + (signature.keys == "packed")  # it is the merge that answers for bad offsets
+    if not (worthwhile and roomy and least <= places <= 128):
+        return call
+    signature = attrs.evolve(signature, selection=attrs.evolve(selection, by_blocks=True), shared_values=False)
+    return attrs.evolve(call, signature=signature)
 
 
 def filling(processors: int, call: Call) -> Call:

@@ -9,13 +9,13 @@ import torch
 
 from attnkit.components.kernels.common.passes import Kind, Output, outputs_of
 from attnkit.components.kernels.common.totals import BINS, LOWEST_EXPONENT
-from attnkit.components.kernels.masks.listers import LISTERS
+from attnkit.components.kernels.masks.listers import BACKWARD_ROWS, LISTERS
 from attnkit.dsl import Kernel
 from attnkit.ops.call.flops import count_flops
 from attnkit.ops.call.views import View, like_queries, row_facts
 from attnkit.ops.plan.forward import Arguments, ForwardPlan, layout_of
 from attnkit.ops.plan.launches import Plan, Runnable
-from attnkit.ops.plan.selections import inverse_lists
+from attnkit.ops.plan.selections import Inversion
 from attnkit.runtime.torch_private import allocator
 from attnkit.targets import DType
 
@@ -123,9 +123,7 @@ def run_backward(
     if forward.call.signature.selected:
         arguments = arguments._replace(operands=forward.with_sorted_lists(operands))
         if any(LISTERS in kernel.tensors for kernel in runnable.kernels):
-            further |= inverse_lists(
-                forward.call.signature, dict(zip(forward.operands, arguments.operands, strict=True))
-            )
+            further |= Inversion(forward.call, BACKWARD_ROWS)(forward.named(arguments.operands))
     key = runnable, strides, None if d_lse is None else d_lse.stride(), layout_of(further) if further else ()
     plan = forward.backward_plans.get(key)
     if plan is None:

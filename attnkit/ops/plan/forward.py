@@ -14,6 +14,7 @@ import torch
 from attnkit._errors import InvalidInput
 from attnkit.blueprint import Blueprint
 from attnkit.blueprint.selection import selection_key
+from attnkit.components.kernels.masks.listers import FORWARD_ROWS
 from attnkit.ops.call.arrangement import DENSE, Arrangement
 from attnkit.ops.call.call import Call, CallOptions
 from attnkit.ops.call.describe import describe_call, scale_kind
@@ -27,7 +28,7 @@ from attnkit.ops.captures.hooks import Snapshot
 from attnkit.ops.modes import choose_executor, override
 from attnkit.ops.plan.alignment import warn_of_unequal_lengths
 from attnkit.ops.plan.launches import Plan
-from attnkit.ops.plan.selections import sorted_lists
+from attnkit.ops.plan.selections import Inversion, sorted_lists
 from attnkit.ops.plan.specialised import Specialised, Traced, specialise
 from attnkit.ops.recent import Recent
 from attnkit.runtime.torch_private import allocator
@@ -102,7 +103,9 @@ class ForwardPlan:
         """What autograd keeps for each choice of reproducibility and of operands that require a gradient."""
         self.backward_plans: Recent[Any] = Recent(8)
         flops = functools.partial(count_flops, call.signature, False)
-        self._plan = Plan(specialised.forward, self.views, call.scalars, self.device, numbers, flops)
+        self._inversion = Inversion(call, FORWARD_ROWS) if call.signature.selection.by_blocks else None
+        views = self.views | (self._inversion.views if self._inversion else {})
+        self._plan = Plan(specialised.forward, views, call.scalars, self.device, numbers, flops)
         self.workspace_bytes = self._plan.workspace_bytes
         self._dtype, self._wide = (
             getattr(torch, x.name) for x in (call.signature.dtype, specialised.request.dtype("scores"))
@@ -137,8 +140,13 @@ class ForwardPlan:
             kept.append(draw_seed(self.device) if seed is None else seed)
         lse = empty(*self._lse) if options.lse else None
         if self._output[0][1]:  # kernels take each head of k to have at least one of q
-            self._plan.run([*operands, output, *self._absent, *kept, lse], numbers, workspace)
+            listers = self._inversion(self.named(operands)).values() if self._inversion else ()
+            self._plan.run([*operands, output, *self._absent, *kept, lse, *listers], numbers, workspace)
         return output, lse, kept
+
+    def named(self, operands: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The operands, by their names in kernels."""
+        return dict(zip(self.operands, operands, strict=True))
 
     def with_sorted_lists(self, operands: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """The same operands, with any selection as the kernels expect it."""

@@ -17,6 +17,7 @@ from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.kernels.forward.pace import Pace
 from attnkit.components.kernels.forward.shapes import Shape
 from attnkit.components.kernels.forward.work_list import WorkList, merged_together, planner_planes
+from attnkit.components.kernels.masks.listers import FORWARD_ROWS, Listers, shares_extent
 from attnkit.components.kernels.masks.walk import by_length
 from attnkit.dsl import Tile
 from attnkit.targets import DType, Feature
@@ -38,9 +39,13 @@ class Cut(NamedTuple):
     splits: Tile
     slot: Tile
     """The sequence's first, among the partial results."""
+    listers: Listers | None = None
+    """If a selection goes by blocks, those of which `tile` counts the rows. Each then has a split of its own."""
 
     def share(self, steps: Tile) -> tuple[Tile, Tile]:
         """The first of its tile's steps that it takes, and how many."""
+        if self.listers:
+            return dsl.as_tile(0), steps
         each, extra = steps // self.splits, steps % self.splits
         first = self.split * each + dsl.minimum(self.split, extra)
         return dsl.nonnegative(first), each + (self.split < extra).to(DType.int32)
@@ -89,6 +94,8 @@ class Jobs:
     def _even_splits(self) -> Tile:
         """As many as fill the chip once: a second round would start only as the first drains."""
         pace, sequences, blocks, extent = self._pace, self._variant.sequences, self._shape.blocks, self._tiles
+        if self._variant.selected and self._signature.selection.by_blocks:
+            return self._variant.selected.size(3)
         if self._signature.invariant:
             alone = 1 if self._signature.selected else pace.room // dsl.maximum(extent.heads * extent.tiles, 1)
             return pace.limited(alone, self._steps, sequences.longest_query)
@@ -135,6 +142,8 @@ class Jobs:
         """What a batch order deals. With splits or a list, each piece is a job's number, and the last may be none."""
         if not self._numbered:
             return self._tiles
+        if self._signature.selection.by_blocks:
+            return shares_extent(self._variant, FORWARD_ROWS)
         one = dsl.as_tile(1)
         return Extent(one, one, self._pieces, longest_last=False, drawn=self._draw if self._queue else None)
 
@@ -153,6 +162,10 @@ class Jobs:
         if not self._numbered:
             zero = dsl.as_tile(0)
             yield Cut(*blocks.place(variant, by_length(variant, blocks, work)), zero, zero + 1, zero)
+        elif self._signature.selection.by_blocks:
+            listers = Listers(variant, dsl.nonnegative(work.tile), work.h)
+            for tile in dsl.loop(dsl.ceil_div(listers.rows, blocks.rows)):
+                yield Cut(listers.site, tile, dsl.as_tile(0), self._even, self._even_slot(listers.site.b), listers)
         elif self._list and self._signature.invariant and self._signature.splits:
             # The chip does not bound these jobs, and a piece that has none still takes time. So each may have several.
             for turn in dsl.loop(dsl.ceil_div(dsl.maximum(self._count() - work.tile, 0), self._pieces)):
@@ -173,7 +186,7 @@ class Jobs:
     def _find(self, index: Tile, listed: _Finder, even: _Finder) -> tuple[Site, Tile, Tile, Tile, Tile]:
         index, known = dsl.nonnegative(index), dsl.known(self.listed)
         if known is None:
-            variables = [dsl.Variable(name, DType.int32) for name in ("b", "h", *Cut._fields[1:])]
+            variables = [dsl.Variable(name, DType.int32) for name in ("b", "h", *Cut._fields[1:5])]
             for condition, find in (self.listed, listed), (~self.listed, even):
                 with dsl.when(condition):
                     for variable, value in zip(variables, find(index), strict=True):

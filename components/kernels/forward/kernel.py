@@ -19,6 +19,7 @@ from attnkit.components.kernels.forward.jobs import Cut, Jobs, plan_kernels
 from attnkit.components.kernels.forward.scales import Scales
 from attnkit.components.kernels.forward.shapes import Shape, tile_shapes
 from attnkit.components.kernels.forward.splits import Partials, merge_kernels
+from attnkit.components.kernels.masks.selection import OneBlock
 from attnkit.components.kernels.masks.table import table_kernels
 from attnkit.components.kernels.masks.walk import Walk
 from attnkit.components.kernels.prepare.readers import reader_kernels
@@ -78,12 +79,20 @@ class _ForwardJob:
         self._shape, self._config, self._cut, self._site, self._partials = shape, shape.config, cut, cut.site, partials
         self._scales = Scales(variant, self._site)
         self._variant = self._scales.variant
-        self._walk = Walk(self._variant, self._site, shape.blocks, cut.tile)
+        chosen = cut.listers and OneBlock(self._variant, self._site, cut.listers.block)
+        self._walk = Walk(self._variant, self._site, shape.blocks, cut.tile, chosen)
         self._skipped, self.steps = cut.share(self._walk.steps) if partials else (dsl.as_tile(0), self._walk.steps)
         self._audit = Audit(self._variant, self._walk, self._skipped, self.steps)
 
     def _rows(self, queries: Axis, ahead: dsl.Value = 0) -> Site:
+        if self._cut.listers:
+            return self._cut.listers.at(self._cut.tile, queries)[0]
         return self._shape.blocks.rows_of(self._variant, self._site, self._cut.tile, queries, ahead)
+
+    def _cut_of(self, queries: Axis) -> Cut:
+        """The cut, with each row's split. Those of the last keys come first."""
+        cut = self._cut
+        return cut._replace(split=cut.splits - 1 - cut.listers.at(cut.tile, queries)[1]) if cut.listers else cut
 
     def _keys(self, step: Tile, keys: Axis, ahead: dsl.Value = 0) -> Tile:
         return self._walk.tokens(step + self._skipped, keys, ahead)
@@ -174,8 +183,8 @@ class _ForwardJob:
         if self._partials:
             with dsl.when(self._cut.splits > 1):
                 queries, columns = work.accumulator.axes  # a stage may deal the output's rows in a way of its own
-                self._partials.store_fields(self._cut, work.rows.site, fields)
-                self._partials.store_output(self._cut, self._rows(queries), work.accumulator.get(), columns)
+                self._partials.store_fields(self._cut_of(config.queries), work.rows.site, fields)
+                self._partials.store_output(self._cut_of(queries), self._rows(queries), work.accumulator.get(), columns)
         with dsl.when(self._partials is None or self._cut.splits == 1):
             factor = close_rows(self._variant, work.state, work.rows, fields)
             if factor is not None:

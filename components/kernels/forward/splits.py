@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import attrs
@@ -109,14 +110,16 @@ def _merge_kernel(shapes: Sequence[Shape]) -> dsl.Kernel:
             variant = Variant(shape.config.blueprint, shape.config.request)
             jobs = Jobs(shape, variant)
             most, partials = dsl.maximum(most, jobs.most_merges), Partials(shape, variant, jobs)
+            # Bad offsets may leave any row's listers without a job, and so its partial results unwritten.
+            sound = not variant.request.signature.selection.by_blocks or variant.sequences.check_all()
             for merge in jobs.merges():
-                _merge(shape, Scales(variant, merge.site).variant, partials, merge)
+                _merge(shape, Scales(variant, merge.site).variant, partials, merge, sound)
         dsl.wait_for_leader()
         dsl.launch(dsl.minimum(most, dsl.processors() * _CUBES))
     return kernel
 
 
-def _merge(shape: Shape, variant: Variant, partials: Partials, merge: Merge) -> None:
+def _merge(shape: Shape, variant: Variant, partials: Partials, merge: Merge, sound: dsl.Value) -> None:
     """Each plane takes a row, or else a run of the one row's splits."""
     request, planes, site = variant.request, dsl.plane_count(), merge.site
     state, lanes = within_range(shape.config.state, request), request.target.plane_size
@@ -135,6 +138,9 @@ def _merge(shape: Shape, variant: Variant, partials: Partials, merge: Merge) -> 
                 merged = merged.then(state, rows, far, number * length < merge.splits)
             _set(fields, output, merged)
     rows = attrs.evolve(rows, site=site.at(q_idx=dsl.where(own < merge.rows, merge.first + own, site.q_len)))
+    with dsl.when(~dsl.as_tile(sound), rare=True):
+        for each in (each for each in (output, *fields.values()) if each.dtype.is_float):
+            each.set(math.nan)
     factor = close_rows(variant, state, rows, _get(fields, output).fields)
     store_output(variant, rows.site, output.get() * (1 if factor is None else factor), dsl.iota(columns))
 

@@ -1,6 +1,7 @@
-"""A selection turned round: a block of keys is held still, and the queries that list it, its listers, stream past.
+"""A selection turned round: each block of keys with the queries that list it, its listers.
 
-Some blocks are listed by every query. So each job takes a bounded share of one block's listers, and adds to its sums.
+Some blocks are listed by every query, so a job takes a bounded share of one block's. Unused places count as listers
+of the block -1, and bad ones of the block -2.
 """
 
 from __future__ import annotations
@@ -17,9 +18,11 @@ from attnkit.targets import DType
 from attnkit.traits import Extent, Selection, Site, Work
 
 LISTERS, SHARES = "listers", "shares"
-"""The tensors of queries' indices, block after block, and of a `Share` for each piece of work."""
-_ROWS_OF_SHARE = 4096
-"""Enough that adding up a job's sums is a small part of it."""
+"""The tensors of each lister's query and place in its list, block after block, and of each `Share`."""
+FORWARD_ROWS, BACKWARD_ROWS = 256, 4096
+"""Of a share. Going backward there are enough that adding up a job's sums is a small part of it."""
+SPARE_SLOTS = 3
+"""Of each sequence: for the blocks -2 and -1, and for a last one that is short."""
 
 
 class Share(NamedTuple):
@@ -32,45 +35,66 @@ class Share(NamedTuple):
     listers: Any
 
 
-def listers_of_share(selection: Selection) -> int:
-    """The most that one has."""
-    return max(_ROWS_OF_SHARE // selection.heads, 1)
+def listers_of_share(selection: Selection, rows: int) -> int:
+    """The most that one has. Each is a row for each of the heads that go together."""
+    return max(rows // selection.heads, 1)
 
 
 def slots_of(selection: Selection, keys: Any, sequences: Any) -> Any:
-    """Numbers for one group's blocks. Each sequence's start at its first key over the block size, plus its own."""
-    return keys // selection.block + sequences + 1
+    """Numbers for one group's blocks. A sequence's follow from its first key and its own number."""
+    return keys // selection.block + SPARE_SLOTS * (sequences + 1)
+
+
+def shares_extent(variant: Variant, rows: int, pieces: int = 1) -> Extent:
+    """So many pieces of work for each share, and that for each head of keys that its group reads."""
+    assert variant.selected is not None
+    sequences, (outer, groups, tokens, places) = variant.sequences, map(variant.selected.size, range(4))
+    selection, keys = variant.request.signature.selection, outer.to(DType.int64) * sequences.longest_key
+    entries = outer.to(DType.int64) * groups * tokens * places
+    shares = groups * slots_of(selection, keys, sequences.batches) + entries // listers_of_share(selection, rows)
+    heads = sequences.heads // groups // variant.together
+    return Extent(dsl.as_tile(1), heads, shares.to(DType.int32) * pieces, longest_last=False)
+
+
+class Listers:
+    """The share of this number, for one of that extent's heads. Its rows are (lister, head) pairs."""
+
+    def __init__(self, variant: Variant, number: Tile, head: Tile) -> None:
+        assert variant.selected is not None
+        shares = dsl.Tensor(SHARES, DType.int32, [None, len(Share._fields)])
+        share = Share(*(shares.load(number, at, bounded=(0,)) for at in range(len(Share._fields))))
+        b, group, self._first, self._count = map(dsl.nonnegative, (share.b, share.group, share.first, share.listers))
+        self._heads, self.block = variant.request.signature.selection.heads, share.block
+        self.site = variant.site(b, group * (variant.sequences.heads // variant.selected.size(1)) + head * self._heads)
+        self.rows = dsl.nonnegative(self._count * self._heads)
+
+    def at(self, tile: Tile, axis: Axis) -> tuple[Site, Tile]:
+        """The heads and queries of a tile of rows, and the block's place in their lists. Padding lies past the end."""
+        heads, row = self._heads, dsl.iota(axis)
+        if axis.size % heads:
+            lister, member = dsl.divide(dsl.nonnegative(tile * axis.size) + row, heads)
+        else:
+            lister, member = dsl.nonnegative(tile * (axis.size // heads)) + row // heads, row % heads
+        listers, present = dsl.Tensor(LISTERS, DType.int32, [None, 2], unit_stride=True), lister < self._count
+        query, place = (listers.load(self._first + lister, column, where=present) for column in range(2))
+        query = dsl.nonnegative(dsl.where(present, query, self.site.q_len))
+        return self.site.at(h=self.site.h + member, q_idx=query), place
 
 
 def walks_listers(variant: Variant, blocks: Blocks) -> bool:
-    """Whether a pass does."""
+    """Whether a backward pass does: it holds a block still, and adds to its gradients."""
     return variant.selected is not None and blocks.keys_held
-
-
-def _shares() -> dsl.Tensor:
-    return dsl.Tensor(SHARES, DType.int32, [None, len(Share._fields)])
 
 
 def _tiles_of_block(variant: Variant, blocks: Blocks) -> int:
     return -(-variant.request.signature.selection.block // blocks.rows)
 
 
-def _heads_of_group(variant: Variant) -> Tile:
-    assert variant.selected is not None
-    return variant.sequences.heads // variant.selected.size(1)
-
-
 def walk_extent(variant: Variant, blocks: Blocks) -> Extent:
-    """A backward pass's jobs. A share has one for each tile of its block, and each head of keys of its group."""
+    """A backward pass's jobs."""
     if not walks_listers(variant, blocks):
         return blocks.extent(variant)
-    assert variant.selected is not None
-    sequences, (outer, groups, tokens, places) = variant.sequences, map(variant.selected.size, range(4))
-    selection, keys = variant.request.signature.selection, outer.to(DType.int64) * sequences.longest_key
-    entries = outer.to(DType.int64) * groups * tokens * places
-    shares = groups * slots_of(selection, keys, sequences.batches) + entries // listers_of_share(selection)
-    tiles = shares.to(DType.int32) * _tiles_of_block(variant, blocks)
-    return Extent(dsl.as_tile(1), _heads_of_group(variant) // variant.together, tiles, longest_last=False)
+    return shares_extent(variant, BACKWARD_ROWS, _tiles_of_block(variant, blocks))
 
 
 def begin_walk(variant: Variant, blocks: Blocks, work: Work) -> tuple[Site, Walk]:
@@ -79,47 +103,32 @@ def begin_walk(variant: Variant, blocks: Blocks, work: Work) -> tuple[Site, Walk
         site, tile = blocks.place(variant, by_length(variant, blocks, work))
         return site, Walk(variant, site, blocks, tile)
     number, tile = dsl.divide(dsl.nonnegative(work.tile), _tiles_of_block(variant, blocks))
-    b, group, block, first, count = (
-        dsl.nonnegative(_shares().load(number, at, bounded=(0,))) for at in range(len(Share._fields))
-    )
-    site = variant.site(b, group * _heads_of_group(variant) + work.h * variant.together)
-    return site, _ListersWalk(variant, site, blocks, tile, block, first, count)
+    listers = Listers(variant, number, work.h)
+    return listers.site, _ListersWalk(variant, listers, blocks, tile)
 
 
 class _ListersWalk(Walk):
-    """A step's rows are (lister, head) pairs. Each step evaluates the mask, as a selection's always do."""
+    """Each step evaluates the mask, as a selection's always do."""
 
-    def __init__(
-        self, variant: Variant, site: Site, blocks: Blocks, tile: Tile, block: Tile, first: Tile, count: Tile
-    ) -> None:
-        super().__init__(variant, site, blocks, tile)
-        size, self._first, self._count = variant.request.signature.selection.block, first, count
-        start = block * size + tile * blocks.rows
-        end = dsl.minimum(dsl.minimum(start + blocks.rows, (block + 1) * size), site.kv_len)
-        self.top = dsl.nonnegative(dsl.maximum(start, keys_before_windows(variant, site)))
-        self.bottom, self.heads = dsl.where(count > 0, end, 0), 1
-        self.steps = dsl.where(
-            self.top < end, dsl.ceil_div(dsl.nonnegative(count * variant.together), blocks.columns), 0
-        )
+    def __init__(self, variant: Variant, listers: Listers, blocks: Blocks, tile: Tile) -> None:
+        super().__init__(variant, listers.site, blocks, tile)
+        size, block, self._listers = variant.request.signature.selection.block, listers.block, listers
+        self.top, self.heads = dsl.nonnegative(dsl.maximum(block, 0) * size + tile * blocks.rows), 1
+        end = dsl.minimum(dsl.minimum(self.top + blocks.rows, (block + 1) * size), listers.site.kv_len)
+        self.bottom = dsl.where(listers.rows > 0, end, 0)
+        self.steps = dsl.where(self.top < end, dsl.ceil_div(listers.rows, blocks.columns), 0)
 
     def held(self, axis: Axis) -> tuple[Site, Tile]:
+        """The next block's keys, and those before every window, count as past the end."""
         site, tokens = super().held(axis)
-        if self._variant.request.signature.selection.block % self._blocks.rows:  # the next block's keys are not seen
-            tokens = dsl.nonnegative(dsl.where(tokens < self.bottom, tokens, site.kv_len))
+        unseen = keys_before_windows(self._variant, site)
+        if self._variant.request.signature.selection.block % self._blocks.rows or dsl.known(unseen) != 0:
+            tokens = dsl.nonnegative(dsl.where((tokens >= unseen) & (tokens < self.bottom), tokens, site.kv_len))
         return site, tokens
 
     def streamed(self, site: Site, step: Tile, axis: Axis) -> tuple[Site, Tile]:
-        heads = self._variant.request.signature.selection.heads
-        if axis.size % heads:
-            lister, member = dsl.divide(dsl.nonnegative(step * axis.size) + dsl.iota(axis), heads)
-        else:
-            lister, member = (
-                dsl.nonnegative(step * (axis.size // heads)) + dsl.iota(axis) // heads,
-                dsl.iota(axis) % heads,
-            )
-        present = lister < self._count
-        query = dsl.Tensor(LISTERS, DType.int32, [None], unit_stride=True).load(self._first + lister, where=present)
-        return site.at(h=site.h + member), dsl.nonnegative(dsl.where(present, query, site.q_len))
+        rows = self._listers.at(step, axis)[0]
+        return site.at(h=rows.h), rows.q_idx
 
     def partial(self, step: Tile) -> Tile:
         return dsl.as_tile(True)

@@ -19,17 +19,18 @@ class SelectedList:
         self.block = variant.request.signature.selection.block
         outer, row = variant.sequences.place("query", site.b, query)
         self._at = outer, site.h // (variant.sequences.heads // self._lists.size(1)), row
+        self._count = self._lists.size(3)
 
-    def start(self, step: int) -> Tile:
-        """A multiple of `step` before which no place is used. Sorting has put the unused ones first."""
+    def span(self, step: int, stop: Tile) -> tuple[Tile, Tile]:
+        """The places to walk, of those up to `stop`, from a multiple of `step`. Sorting has put unused ones first."""
         if not self._variant.request.signature.selection.as_sets:
-            return dsl.as_tile(0)
-        entries, count = spread_over_plane("entry"), self._lists.size(3)
+            return dsl.as_tile(0), stop
+        entries, count = spread_over_plane("entry"), self._count
         first = dsl.Variable.of("first_used", count.broadcast(entries))
         for ahead in dsl.loop(0, count, entries.size):
             index = ahead + dsl.iota(entries)
             first.set(dsl.minimum(first.get(), dsl.where(self._entry(index) == -1, count, index)))
-        return dsl.nonnegative(dsl.reduce_min(first.get(), entries) * self.block) // step * step
+        return dsl.nonnegative(dsl.reduce_min(first.get(), entries) * self.block) // step * step, stop
 
     def keys_at(self, places: Tile, *, checked: bool = False) -> Tile:
         """The keys at any places."""
@@ -45,7 +46,7 @@ class SelectedList:
     def _keys(self, places: Tile, checked: bool) -> Tile:
         site, (index, offset) = self._site, dsl.divide(places, self.block)
         chosen, blocks = self._entry(index), dsl.ceil_div(site.kv_len, self.block)
-        used = index < self._lists.size(3)
+        used = index < self._count
         if checked:
             dsl.check(
                 ((chosen >= -1) & (chosen < blocks)) | ~used | ~dsl.as_tile(self._variant.sequences.exists(site.b)),
@@ -59,3 +60,19 @@ class SelectedList:
         """Keys before every window may hold NaN, so they are not read either."""
         unseen = keys_before_windows(self._variant, self._site)
         return keys if dsl.known(unseen) == 0 else dsl.nonnegative(dsl.where(keys >= unseen, keys, self._site.kv_len))
+
+
+class OneBlock(SelectedList):
+    """A list of one place, which many queries have in common."""
+
+    def __init__(self, variant: Variant, site: Site, block: Tile) -> None:
+        super().__init__(variant, site, dsl.as_tile(0))
+        self._chosen, self._count = block, dsl.as_tile(1)
+
+    def span(self, step: int, stop: Tile) -> tuple[Tile, Tile]:
+        """A bad block has a place, so that it is checked."""
+        keys = dsl.minimum(self._site.kv_len - self._chosen * self.block, self.block)
+        return dsl.as_tile(0), dsl.nonnegative(dsl.where(self._chosen < 0, -1 - self._chosen, keys))
+
+    def _entry(self, index: Tile) -> Tile:
+        return self._chosen

@@ -48,13 +48,16 @@ class Walk:
     Tiles of keys start at the first that may be visible, so that nothing before a window is ever read.
     """
 
-    def __init__(self, variant: Variant, site: Site, blocks: Blocks, tile: Tile) -> None:
+    def __init__(
+        self, variant: Variant, site: Site, blocks: Blocks, tile: Tile, chosen: SelectedList | None = None
+    ) -> None:
+        """`chosen` stands in for the list of the tile's own query."""
         self._variant, self._blocks, self._solved = variant, blocks, blocks.solve(variant, site, tile)
         self.top, self.bottom, _ = blocks.span(variant, site, tile)
         self._begin = blocks.band(variant, site, tile).may[0] if blocks.page_run > 1 else dsl.as_tile(0)
-        self._list = SelectedList(variant, site, self.top) if variant.selected else None
+        self._list = chosen or (SelectedList(variant, site, self.top) if variant.selected else None)
         if self._list:
-            self._solved = self._solved._replace(may=(self._list.start(blocks.columns), self._solved.may[1]))
+            self._solved = self._solved._replace(may=self._list.span(blocks.columns, self._solved.may[1]))
         self._tile, self.heads = tile, variant.together if blocks.keys_held else 1
         """How many times a job takes the steps, with another query head each time."""
         self.columns, (start, stop) = blocks.columns, self._solved.may
