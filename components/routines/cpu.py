@@ -1,6 +1,7 @@
 """SIMD on the host, and the matrix instructions of those processors that have them."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import attrs
 
@@ -33,14 +34,9 @@ class _Cpu:
     def propose_backward(
         self, request: Request, forced: Implementation, blueprint: Blueprint, work: Pass | None
     ) -> Iterator[Proposal]:
-        plain = attrs.evolve(request, signature=attrs.evolve(request.signature, few_queries=False))
         signature = request.signature
-        if signature.selected and not (work and work.keys_held):  # rows are one query's heads
-            rows = 0 if signature.selection.by_blocks else signature.group_rows
-            plain = attrs.evolve(request, signature=attrs.evolve(signature, group_rows=rows))
-        elif signature.selected:
-            rows = next(size for size in (16, 32, 64) if size >= min(signature.selection.block, 64))
-            plain = attrs.evolve(plain, signature=attrs.evolve(plain.signature, group_rows=rows))
+        shape = _for_selection(request, forced, work) if signature.selected else {"few_queries": False}
+        plain = attrs.evolve(request, signature=attrs.evolve(signature, **shape))
         # By FMA, dQ's product has its lanes along the head, and is a loss unless that fills half of them.
         fills = _takes_matrices(request, forced) or signature.head_dim % (request.target.plane_size // 2) == 0
         fused = signature.whole_heads and fills
@@ -48,6 +44,17 @@ class _Cpu:
         for proposal in self.propose(plain, forced, blueprint):
             for columns in (proposal.columns, 16):
                 yield proposal.replace(stage=GradientStage(fused=fused), batch=batch, columns=columns)
+
+
+def _for_selection(request: Request, forced: Implementation, work: Pass | None) -> dict[str, Any]:
+    """The fields of a signature by which a backward pass holds one block's keys, or else one query's heads."""
+    selection, keys_held = request.signature.selection, bool(work and work.keys_held)
+    rows = 0 if selection.by_blocks else request.signature.group_rows
+    if keys_held:
+        rows = next(size for size in (16, 32, 64) if size >= min(selection.block, 64))
+    if work and work.added and _takes_matrices(request, forced):  # the instruction sums over 32 of them
+        rows = 32 if rows <= 32 else 64
+    return {"few_queries": not keys_held, "group_rows": rows}
 
 
 def _takes_matrices(request: Request, forced: Implementation) -> bool:

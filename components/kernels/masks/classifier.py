@@ -25,7 +25,7 @@ FAILED = NONE - 1
 """Until its row is compacted, the mark of a block in which a check failed is subtracted from this."""
 MOST_ENTRIES = 1024
 """In a row of bounded length."""
-LONG = 384
+LONG = 160
 """Tiles along both sides, past which a table is not small."""
 _MOST_SHIFTS = 31
 
