@@ -25,6 +25,8 @@ class MatrixTile:
     """Its shape, such as "32x32x8"; the target's preferred one if None."""
     swizzled: bool = attrs.field(default=False, validator=flag, kw_only=True)
     """Where a 32-wide MFMA's 16-bit stages would be padded, swizzle them instead. That takes a few more registers."""
+    split: bool = attrs.field(default=False, validator=flag, kw_only=True)
+    """Multiply float32 as three terms of bfloat16, in six of NVIDIA's mma.sync. The result is as precise as FMA's."""
 
     def matrix_instruction(self, request: Request) -> MatrixInstruction:
         return self._find(request, "value") and self._find(request)
@@ -33,6 +35,11 @@ class MatrixTile:
         """The instruction that multiplies this role's dtype. In 8 bits, the values' may have any depth."""
         target, dtype = request.target, request.dtype(role)
         usable = [each for each in target.instructions if each.dtype is dtype]
+        if self.split:
+            halves = (each for each in target.instructions if each.dtype is DType.bfloat16 and each.family == "mma")
+            if dtype is not DType.float32 or (narrow := next(halves, None)) is None:
+                raise Unavailable(f"tile: only float32 is split, and only for mma.sync; got {dtype} on {target}.")
+            usable = [attrs.evolve(narrow, dtype=dtype)]
         if role == "value" and 1 in (dtype.bytes, request.dtype("key").bytes):
             first = self._find(request)
             for each in usable:
@@ -111,6 +118,8 @@ class MatrixTileConfig:
 
     @property
     def _depth(self) -> tuple[Digit, ...]:
+        if self.first.family == "mma" and self.first.dtype.bytes == 4:  # rows padded for `combine` then serve here too
+            return register(8), lane(4)
         if self.first.asynchronous or not (self._swapped or self.first.dtype.bytes == 1):
             return self.first.k
         # A sum may be taken in any order, so each lane takes 16 adjacent bytes.
