@@ -13,9 +13,8 @@ from attnkit.components import Causal, MatrixTile, RegisterTile, StickBreaking
 @pytest.mark.parametrize(("head", "value"), [(64, 64), (72, 19), (128, 128)])
 @pytest.mark.parametrize("fields", [{}, {"state": StickBreaking()}], ids=["softmax", "ordered"])
 def test_split_products_obey_the_accuracy_rule(quick, head, value, fields):
-    quick.train(
-        *quick.tensors(70, 150, kv_heads=1, head=head, value=value, dtype=torch.float32), mask=Causal(), **fields
-    )
+    tensors = quick.tensors(70, 150, kv_heads=1, head=head, value=value, dtype=torch.float32)
+    quick.train(*tensors, mask=Causal(), **fields)
 
 
 @pytest.mark.gpu

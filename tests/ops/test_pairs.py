@@ -55,6 +55,16 @@ def test_captured_tensors_of_pairs_combine_with_a_band(family, band):
     family.train(*tensors(family, keys), score=score, mask=band & (lambda b, h, q_idx, kv_idx: shown[kv_idx, q_idx]))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("head", [64, 20])
+def test_a_writers_gate_is_read_in_rows(family, head):
+    def gated(value, b, h, token, column, *, gate, shift):
+        return value * gate[b, token, h, column].sigmoid() + shift[token, column]
+
+    inputs = {"gate": family.randn(2, 70, 3, head, dtype=torch.bfloat16), "shift": family.randn(head + 3, 70).T}
+    family.train(*family.tensors(70, batch=2, heads=3, head=head), inputs=inputs, writer=gated)
+
+
 def emitted(attend, target="sm_90", **inputs):
     return attend.emit(target, head_dim=64, dtype=torch.bfloat16, batch=2, heads=8, inputs=inputs, backward=True)
 

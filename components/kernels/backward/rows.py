@@ -10,6 +10,7 @@ import attrs
 from attnkit import dsl
 from attnkit.blueprint import Config
 from attnkit.components.kernels.common.blocks import ROW_ALIGNMENT
+from attnkit.components.kernels.common.pairs import by_rows
 from attnkit.components.kernels.common.totals import BINS, Total, scatter
 from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.readers.sequences import side_of
@@ -97,7 +98,8 @@ def _through_writer(strip: Strip, attended: Tile, gradient: Tile, wanted: Collec
     variant, (_, _, token, column) = strip.variant, strip.at
     counted = (token < strip.length) & (column < variant.columns("output"))
     counted = counted & variant.sequences.exists(strip.site.b)
-    written = variant.written(strip.site, attended, token, column).broadcast(*attended.axes)
+    with by_rows(variant.request, token, column):
+        written = variant.written(strip.site, attended, token, column).broadcast(*attended.axes)
     scatter(Pullback([written], [gradient], [attended]), wanted, variant.request, lambda g: dsl.where(counted, g, 0))
     (through,) = dsl.vjp([written], [gradient], [attended])
     return dsl.where(counted, 0.0 if through is None else through, 0).to(variant.request.signature.dtype)

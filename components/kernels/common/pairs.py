@@ -26,12 +26,15 @@ _WORD, _PLANES = 32, 4
 _BITS = "bits"
 
 
+def _pays(request: Request) -> bool:
+    """The CPU's back end finds the runs in any load."""
+    signature = request.signature
+    return signature.tiled_pairs and not (signature.few_queries or signature.selected or request.target.vendor == "cpu")
+
+
 def _dims(variant: Variant, lookup: Lookup, site: Site) -> tuple[int, int] | None:
     """Which dimensions the query and the key index, if a lookup is of pairs and worth serving."""
-    signature, rank = variant.request.signature, lookup.tensor.ndim
-    if variant.request.target.vendor == "cpu":  # its back end finds the runs in any load
-        return None
-    if not signature.tiled_pairs or signature.few_queries or signature.selected or rank < 2:
+    if not _pays(variant.request) or (rank := lookup.tensor.ndim) < 2:
         return None
     if any(dsl.depends_on(each, index) for each in lookup.positions[:-2] for index in (site.q_idx, site.kv_idx)):
         return None
@@ -63,6 +66,19 @@ def _rows(lookup: Lookup, down: Tile, across: Tile) -> Tile:
     name = f"{ALIGNED}{lookup.tensor.name}"
     tensor = dsl.Tensor(name, dtype, [None] * rank, unit_stride=True, alignment=vector, multiple=vector, narrow=True)
     return tensor.load(*_leading(tensor, lookup), down, across, bounded=(rank - 2, rank - 1))
+
+
+def by_rows(request: Request, token: Tile, column: Tile) -> contextlib.AbstractContextManager[object]:
+    """Serve a writer's floats that are indexed by its own token and column, such as a gate, by wide loads too."""
+
+    def serve(lookup: Lookup) -> Tile | None:
+        others = range(lookup.tensor.ndim - 1)
+        has_both = any(lookup.is_at(dim, token) for dim in others) and lookup.is_at(-1, column)
+        if not (has_both and lookup.tensor.dtype.is_float and _pays(request)):
+            return None
+        return _rows(lookup, lookup.positions[-2], column)
+
+    return dsl.serving_lookups(serve)
 
 
 class Pairs:

@@ -4,6 +4,7 @@ import math
 
 from attnkit import dsl
 from attnkit.components.kernels.common.dropout import boost
+from attnkit.components.kernels.common.pairs import by_rows
 from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.readers import float8
 from attnkit.dsl import Tile
@@ -33,7 +34,8 @@ def close_rows(variant: Variant, state: RunningState, rows: Rows, fields: Fields
 def store_output(variant: Variant, site: Site, tile: Tile, column: Tile) -> None:
     """Store finished rows, through the writer."""
     sequences, at, stored = variant.sequences, (site.b, site.h, site.q_idx, column), variant.request.signature.output
-    result = variant.written(site, tile, site.q_idx, column)
+    with by_rows(variant.request, site.q_idx, column):
+        result = variant.written(site, tile, site.q_idx, column)
     if stored is not None:
         result = float8.encode(
             dsl.as_tile(result / dsl.scalar("out_scale", variant.dtype)).to("float32"), stored.format
