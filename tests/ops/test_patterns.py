@@ -14,17 +14,19 @@ def by_head(b, h, q_idx, kv_idx):
 
 
 def shared(b, h, q_idx, kv_idx, *, visible):
-    return visible[b, q_idx, kv_idx]
+    """Booleans would be packed into bits, and need no patterns."""
+    return visible[b, q_idx, kv_idx] != 0
 
 
 @pytest.mark.parametrize(
     ("mask", "inputs", "drawn"),
     [
-        (shared, {"visible": torch.ones(1, 256, 256, dtype=torch.bool)}, True),
+        (shared, {"visible": torch.ones(1, 256, 256, dtype=torch.uint8)}, True),
+        (shared, {"visible": torch.ones(1, 256, 256, dtype=torch.bool)}, False),
         (by_head, {}, False),
         (BlockSparse(128), {"blocks": torch.ones(2, 2, dtype=torch.bool)}, False),
     ],
-    ids=["shared", "by head", "in blocks"],
+    ids=["shared", "in bits", "by head", "in blocks"],
 )
 def test_patterns_are_drawn_only_where_they_save_work(mask, inputs, drawn):
     program = ak.Attention(mask=mask).emit("sm_90", head_dim=64, q_len=256, dtype=torch.bfloat16, inputs=inputs)
@@ -38,7 +40,7 @@ def test_tiles_beyond_the_patterns_evaluate_the_mask(family, queries, keys):
     visible = torch.rand(2, queries, keys) < 0.5
     visible[0, :, 256:384], visible[0, 256:384], visible[1, :, 512:640] = True, True, False
     tensors = family.tensors(queries, keys, batch=2)
-    family.train(*tensors, mask=shared, inputs={"visible": visible.to(family.device)})
+    family.train(*tensors, mask=shared, inputs={"visible": visible.to(family.device, torch.uint8)})
 
 
 @pytest.mark.slow
@@ -58,12 +60,12 @@ def test_every_bit_of_a_pattern_is_its_own_score_s(quick):
     q, k, v = quick.tensors(150)
     chosen = torch.randperm(150, device=quick.device)
     visible = chosen[:, None] == torch.arange(150, device=quick.device)
-    assert torch.equal(ak.Attention(mask=shared)(q, k, v, inputs={"visible": visible[None]}), v[:, :, chosen])
+    assert torch.equal(ak.Attention(mask=shared)(q, k, v, inputs={"visible": visible[None].byte()}), v[:, :, chosen])
 
 
 def test_both_passes_agree_on_the_table_of_a_few_queries(quick):
     visible = torch.rand(1, 3, 200, device=quick.device) < 0.5
-    quick.train(*quick.tensors(3, 200, head=32), mask=shared, inputs={"visible": visible})
+    quick.train(*quick.tensors(3, 200, head=32), mask=shared, inputs={"visible": visible.byte()})
 
 
 @pytest.mark.parametrize("by_heads", [False, True])

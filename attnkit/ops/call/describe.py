@@ -173,7 +173,7 @@ def describe_unchecked(
     scalars: dict[str, float] = {"scale": float(scale), "group": max(q.shape[1] // max(k.shape[1], 1), 1)}
 
     sizes = _sizes(q, k, arrangement)
-    specs, input_views, input_scalars = describe_inputs(blueprint, inputs, dtype, q.device, sizes)
+    specs, input_views, input_scalars = describe_inputs(blueprint, inputs, dtype, q.device, sizes, options.gradients)
     views, scalars = views | input_views, scalars | input_scalars
     views |= {name: View.of(tensor) for name, tensor in arrangement.indices.items()}
     scalars |= {"num_splits": arrangement.num_splits or 0, "out_scale": arrangement.out_scale or 1.0}

@@ -23,7 +23,12 @@ _FEW = 4
 
 
 def describe_inputs(
-    blueprint: Blueprint, inputs: Mapping[str, Any], dtype: DType, device: torch.device, sizes: Mapping[str, int]
+    blueprint: Blueprint,
+    inputs: Mapping[str, Any],
+    dtype: DType,
+    device: torch.device,
+    sizes: Mapping[str, int],
+    gradients: bool,
 ) -> tuple[tuple[InputSpec, ...], dict[str, View], dict[str, float]]:
     """What kernels know of the inputs, and then the tensors and the numbers by their names in kernels."""
     specs, views, scalars = [], {}, {}
@@ -32,7 +37,7 @@ def describe_inputs(
         given = inputs[name]
         if isinstance(given, torch.Tensor):
             views[f"input_{name}"] = view = _input_view(wanted[name], given, device, sizes)
-            repeats = _repeats(wanted[name], given, view)
+            repeats = _repeats(wanted[name], given, view, gradients)
             spoilable = wanted[name].spoilable and given.dtype is torch.bool
             specs.append(InputSpec(name, DType.of(given.dtype), len(view.shape), repeats, spoilable))
         else:
@@ -41,13 +46,13 @@ def describe_inputs(
     return tuple(specs), views, scalars
 
 
-def _repeats(wanted: Input, tensor: torch.Tensor, view: View) -> tuple[int, ...]:
+def _repeats(wanted: Input, tensor: torch.Tensor, view: View, gradients: bool) -> tuple[int, ...]:
     """The dimension of the queries, if only the keys tell its elements apart."""
     if wanted.dims is None or not {"queries", "keys"} <= set(wanted.dims):
         return ()
     down, across = map(wanted.dims.index, ("queries", "keys"))
     own = ([1] * len(view.shape) + list(tensor.shape))[down - len(view.shape)]
-    if tensor.is_floating_point() and own > 1:  # each of its rows has a gradient, though they be one in memory
+    if gradients and tensor.is_floating_point() and own > 1:  # each row has its own gradient
         return ()
     return (down,) if view.shape[down] > _FEW and not view.strides[down] and view.strides[across] else ()
 

@@ -17,7 +17,7 @@ from attnkit.components.readers.sequences import side_of
 from attnkit.dsl import Tile
 from attnkit.layout import Axis, spread
 from attnkit.targets import DType
-from attnkit.traits import DifferentiableState, InvalidConfig, Pullback, Request, Site, Work
+from attnkit.traits import DifferentiableState, HookMembers, InvalidConfig, Pullback, Request, Site, Work
 
 _ROWS = 32
 
@@ -47,12 +47,14 @@ class Strip:
 
 
 @contextlib.contextmanager
-def _strips(name: str, config: Config, request: Request, role: str, kernels: list[dsl.Kernel]) -> Iterator[Strip]:
-    """Trace a kernel over the rows of a tensor."""
+def _strips(
+    name: str, config: Config, request: Request, role: str, kernels: list[dsl.Kernel], scatters: bool = False
+) -> Iterator[Strip]:
+    """Trace a kernel over the rows of a tensor. Where it `scatters`, a plane's atomics must be adjacent to be quick."""
     target, on_cpu = request.target, request.target.vendor == "cpu"
-    planes, vector = (1, 1) if on_cpu else (4, 16 // request.signature.dtype.bytes)
+    planes, vector = (1, 1) if on_cpu else (4, 2 if scatters else 16 // request.signature.dtype.bytes)
     with dsl.kernel(name, target, planes) as kernel:
-        side, step = side_of(role), target.plane_size if on_cpu else 8 * vector
+        side, step = side_of(role), target.plane_size if on_cpu else max(8 * vector, 32)
         variant, cube = Variant(config.blueprint, request, side), dsl.cube_index()
         size = -(-variant.columns(role) // step) * step
         axes = spread(("token", _ROWS), ("column", size), planes=planes, lanes=target.plane_size, vector=vector)
@@ -133,7 +135,8 @@ def prepare_kernel(
 ) -> tuple[dsl.Kernel, list[str]]:
     """The kernel that prepares every row, and the fields' names."""
     kernels: list[dsl.Kernel] = []
-    with _strips("prepare_rows", config, request, "output", kernels) as strip:
+    scatters = not HookMembers.of(config.blueprint.writer).verbatim and bool({*wanted} - {"query", "key", "value"})
+    with _strips("prepare_rows", config, request, "output", kernels, scatters) as strip:
         fields = prepare(strip, config, saved, wanted, measured)
     return kernels[0], fields
 

@@ -21,7 +21,7 @@ from attnkit.traits import Extent, GradientConfig, Site, Work
 
 _ROUNDS = 4
 """Jobs for each processor. Under a causal mask the longest is then half of a processor's share."""
-_FEWEST_STEPS, _CHEAP_STEPS = 8, 64
+_FEWEST_STEPS, _CHEAP_STEPS = 8, 32
 """Of a split: where cubes would otherwise idle, and where it only evens out their work."""
 _PLANES, _ROWS = 4, 16
 
@@ -75,8 +75,12 @@ class KeySplits:
         """A tile's splits are adjacent, so the longest still come first."""
         return attrs.evolve(self._tiles, tiles=self._tiles.tiles * self._most)
 
-    def _count(self, site: Site, steps: Tile) -> Tile:
-        even = dsl.ceil_div(steps, dsl.maximum(dsl.ceil_div(self._longest(site.q_len), self._most), _CHEAP_STEPS))
+    def _count(self, site: Site, walk: Walk, steps: Tile) -> Tile:
+        """Tiles that meet the last query, as causal ones do, differ in length, and short splits fill the gaps that
+        long ones leave. Under a window they are alike."""
+        share = dsl.ceil_div(self._longest(site.q_len), self._most)
+        to_the_end = walk.first(dsl.as_tile(0)) + walk.columns >= site.q_len
+        even = dsl.where(to_the_end, steps // _CHEAP_STEPS, dsl.ceil_div(steps, dsl.maximum(share, 2 * _CHEAP_STEPS)))
         return clamp(dsl.maximum(even, dsl.minimum(self._idle, steps // _FEWEST_STEPS)), 1, self._most)
 
     def _walk(self, work: Work) -> tuple[Site, Walk, Tile]:
@@ -87,8 +91,8 @@ class KeySplits:
     def of(self, piece: Work) -> Iterator[tuple[Work, Split]]:
         """The job of a piece of the extent, from within a branch: a short tile has fewer splits than it has pieces."""
         work, index = attrs.evolve(piece, tile=piece.tile // self._most), piece.tile % self._most
-        site, _, steps = self._walk(by_length(self._variant, self._blocks, work))
-        count = self._count(site, steps)
+        site, walk, steps = self._walk(by_length(self._variant, self._blocks, work))
+        count = self._count(site, walk, steps)
         each, extra = steps // count, steps % count
         with dsl.when(index < count):
             first = dsl.nonnegative(index * each + dsl.minimum(index, extra))
@@ -102,7 +106,7 @@ class KeySplits:
         head = index // extent.tiles
         work = Work(head // extent.heads, head % extent.heads, index % extent.tiles)
         site, walk, steps = self._walk(work)
-        count, lanes = self._count(site, steps), variant.request.target.plane_size
+        count, lanes = self._count(site, walk, steps), variant.request.target.plane_size
         with dsl.when(count > 1):
             sums = {}
             for name in self.partials:

@@ -47,9 +47,9 @@ class Block:
         across = Axis("streamed", [lane(lanes // side, side), register(-(-self.blocks.columns * side // lanes))])
         return dsl.iota(down), dsl.iota(across)
 
-    def _across(self) -> Tile:
+    def _in_lanes(self, count: int) -> Tile:
         lanes = self.variant.request.target.plane_size
-        return dsl.iota(Axis("streamed", [lane(lanes), register(-(-self.blocks.columns // lanes))]))
+        return dsl.iota(Axis("across", [lane(lanes), register(-(-count // lanes))]))
 
     def bound(self) -> tuple[Tile, Tile]:
         """Whether some of it may be visible, and whether all of it must be. That settles most blocks."""
@@ -62,17 +62,19 @@ class Block:
         sure = functools.reduce(operator.and_, (dsl.verdict(each.holds)[1] for each in required), dsl.as_tile(True))
         with dsl.when(~sure, rare=True):
             for row in dsl.loop(self.bottom - self.top):
-                self._mask(row, self._across())
+                self._mask(row, self._in_lanes(self.blocks.columns))
 
     def classify(self, some: dsl.Variable, every: dsl.Variable) -> None:
         """Look at every position, until both a visible and a hidden one have been found."""
-        down = Axis("held", [register(_ROWS_AT_ONCE)])
-        # Each look spans the block's height, and the first two take in its top and bottom rows.
-        looks = dsl.ceil_div(dsl.nonnegative(dsl.maximum(self.bottom - self.top, 0)), _ROWS_AT_ONCE)
+        blocks, down = self.blocks, Axis("down", [register(_ROWS_AT_ONCE)])
+        # Lanes run along the keys, as a tensor of pairs does. Each look spans the queries, and the first two take in
+        # the first and the last.
+        height = dsl.as_tile(blocks.columns) if blocks.keys_held else dsl.maximum(self.bottom - self.top, 0)
+        looks, keys = dsl.ceil_div(height, _ROWS_AT_ONCE), self._in_lanes(blocks.order(blocks.rows, blocks.columns)[1])
+        looks = dsl.where(self.top < self.bottom, looks, 0)
         for look in dsl.loop(looks):
             with dsl.when(every.get() | ~some.get()):
-                visible = self.visible(
-                    dsl.iota(down) * looks + dsl.where(look == 0, looks - 1, look - 1), self._across()
-                )
+                queries = dsl.iota(down) * looks + dsl.where(look == 0, looks - 1, look - 1)
+                visible = self.visible(*blocks.order(queries, keys))
                 some.set(some.get() | dsl.any_in_plane(visible))
                 every.set(every.get() & ~dsl.any_in_plane(~visible))

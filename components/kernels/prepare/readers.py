@@ -22,7 +22,7 @@ from attnkit.layout import spread
 from attnkit.targets import DType
 from attnkit.traits import Pullback, Request, Site
 
-_PLANES, _ELEMENTS = 4, 2048
+_PLANES, _ELEMENTS = 4, 1024
 _HEADS = 4
 """That a GPU's cube reads together, so that they share what the reader finds for a position, such as its angles."""
 _MOST_SHIFTS = 8
