@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from attnkit.ops.serving.merge import merge
     from attnkit.ops.serving.prepare import prepare_serving
     from attnkit.ops.top_k import TopK, top_k
+    from attnkit.traits.row import KeySum, RowMax, RowSum
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,11 +35,14 @@ __all__ = [
     "CompileError",
     "InvalidConfig",
     "InvalidInput",
+    "KeySum",
     "LaunchError",
     "Packed",
     "Paged",
     "Problem",
     "Ring",
+    "RowMax",
+    "RowSum",
     "Selected",
     "Slots",
     "TopK",
@@ -58,10 +62,13 @@ __all__ = [
 _HOMES = {
     "Attention": "ops.attention",
     "Blueprint": "blueprint",
+    "KeySum": "traits.row",
     "Packed": "ops.sequences",
     "Paged": "ops.sequences",
     "Problem": "ops.problem",
     "Ring": "ops.ring.group",
+    "RowMax": "traits.row",
+    "RowSum": "traits.row",
     "Selected": "ops.sequences",
     "Slots": "ops.sequences",
     "TopK": "ops.top_k",

@@ -18,7 +18,7 @@ import attnkit as ak
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]}
 # These need processes or a model, or are run by a test that looks at their results too.
-SPECIAL = {"context-parallelism.md", "transformers.md", "selection.md", "serving.md", "testing.md"}
+SPECIAL = {"context-parallelism.md", "transformers.md", "rows.md", "selection.md", "serving.md", "testing.md"}
 PACKAGES = re.findall(r"\[`(attnkit[a-z_.]*)`\]", PAGES["reference.md"].read_text(encoding="utf-8"))
 
 

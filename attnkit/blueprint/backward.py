@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol, runtime_checkable
 
 import attrs
@@ -72,8 +72,10 @@ def _inherited(ahead: Implementation) -> Implementation:
     return Implementation(tile=ahead.tile, partitioner=partitioner, routine=ahead.routine if serves else None)
 
 
-def _expand(config: Config, wanted: frozenset[str], deterministic: bool, fields: int) -> list[PassConfig]:
-    blueprint, request = config.blueprint, attrs.evolve(config.request, deterministic=deterministic)
+def backward_proposer(
+    blueprint: Blueprint, request: Request
+) -> tuple[Request, Implementation, Callable[[Pass | None], Iterable[Proposal]]]:
+    """The request as the backward pass sees it, what is forced on that pass, and what gives its proposals."""
     signature = attrs.evolve(request.signature, **_FORWARD_ONLY, few_queries=request.signature.selected)
     request = attrs.evolve(request, signature=signature)
     ahead = forced_for(blueprint, request.target.name)
@@ -84,7 +86,12 @@ def _expand(config: Config, wanted: frozenset[str], deterministic: bool, fields:
         raise InvalidConfig("precision: gradients need query, key, value and weights in one dtype. Set them alike.")
     routine = select(request, forced, blueprint, BackwardRoutine)
     assert isinstance(routine, BackwardRoutine)
-    propose = functools.partial(routine.propose_backward, request, forced, blueprint)
+    return request, forced, functools.partial(routine.propose_backward, request, forced, blueprint)
+
+
+def _expand(config: Config, wanted: frozenset[str], deterministic: bool, fields: int) -> list[PassConfig]:
+    blueprint, request = config.blueprint, attrs.evolve(config.request, deterministic=deterministic)
+    request, forced, propose = backward_proposer(blueprint, request)
     stage = forced.stage or next(iter(propose(None))).components.stage
     if not isinstance(stage, GradientAttention):
         raise InvalidConfig(f"stage: {stage!r} serves the forward pass. Use GradientStage.")
@@ -99,7 +106,7 @@ def _expand(config: Config, wanted: frozenset[str], deterministic: bool, fields:
             last = expand_pass(passes[-1]).implementation
             return _expand_pass(request, work, last, verbatim, fields, next(iter(propose(passes[-1]))))
         proposals, build = list(propose(work)), functools.partial(_expand_pass, request, work, forced, verbatim, fields)
-        usual, blocks = first_valid(proposals, build), [] if signature.selected else mask_blocks(blueprint)
+        usual, blocks = first_valid(proposals, build), [] if request.signature.selected else mask_blocks(blueprint)
         tile = usual.stage_config.held.size, usual.stage_config.streamed.size
         smaller = fitted(proposals, tile, [(keys, queries) for queries, keys in blocks] if work.keys_held else blocks)
         return first_valid([*smaller, *proposals], build) if smaller else usual

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from attnkit._errors import InvalidConfig
+from attnkit._errors import InvalidConfig, Unavailable
 from attnkit.blueprint import files
 from attnkit.blueprint.forms import TOP_LEVEL, Component, Items, Record, Targets
 from attnkit.blueprint.limits import few_masks, few_readers, few_scores
@@ -34,8 +34,9 @@ from attnkit.traits import (
     Tiling,
     Writer,
 )
-from attnkit.traits.hooks import COORDINATES, All, Stack, keywords, leaves, stacked
+from attnkit.traits.hooks import All, Stack, inputs_taken_by, leaves, stacked
 from attnkit.traits.messages import brief
+from attnkit.traits.row import RowProgram, Statistic, named_statistics
 
 T = TypeVar("T")
 
@@ -172,8 +173,8 @@ class Blueprint(Implementation):
     """Applied in order, to the scaled score."""
     mask: MaskFunction | Mask | None = attrs.field(default=None, converter=_mask, validator=few_masks)
     """True where a key is visible. Given a list, a key must pass them all."""
-    state: RunningState | None = attrs.field(default=None, validator=_satisfies(RunningState))
-    """Softmax, if None."""
+    state: RunningState | RowProgram | None = attrs.field(default=None, validator=_satisfies(RunningState, Callable))
+    """A running state or a row program; softmax, if None."""
     scale: float | None = None
     """One over the square root of the head size, if None."""
     dropout: float = 0.0
@@ -186,6 +187,8 @@ class Blueprint(Implementation):
     value_reader: Reader | None = attrs.field(default=None, converter=_reader, validator=few_readers)
     writer: Writer | None = None
     """Applied to each element of the output, before it is stored."""
+    statistics: tuple[Statistic, ...] = attrs.field(default=(), converter=named_statistics)
+    """What `return_statistics` gives. Given as a mapping from names to `RowSum`, `RowMax` and `KeySum`."""
     target: tuple[tuple[str, Implementation], ...] = attrs.field(default=(), converter=_targets)
     """Given as a mapping from a target's name."""
     tuned: tuple[Tuned, ...] = attrs.field(
@@ -242,6 +245,7 @@ TOP_LEVEL[BLUEPRINT] = TOP_LEVEL[IMPLEMENTATION] = {
     "mask": Items(Component("mask")),
     "target": Targets(IMPLEMENTATION),
     "stage": Component("stage"),
+    "state": Component("state"),
     **dict.fromkeys(READERS, Items(Component("reader"))),
 }
 
@@ -255,11 +259,33 @@ def hooks_of(blueprint: Blueprint) -> Iterator[Callable[..., Any]]:
         yield blueprint.writer
 
 
+def row_program_of(blueprint: Blueprint) -> RowProgram | None:
+    """Its state, if that is a function of the whole row."""
+    state = blueprint.state
+    return None if state is None or isinstance(state, RunningState) else state
+
+
+def running_state_of(blueprint: Blueprint) -> RunningState | None:
+    """Its state, for kernels that take one pass."""
+    if blueprint.state is None or isinstance(blueprint.state, RunningState):
+        return blueprint.state
+    raise Unavailable("state: this takes a running state, such as a Normaliser, and not a row program.")
+
+
+def has_lse(blueprint: Blueprint) -> bool:
+    """Whether its state says that it has an LSE."""
+    return blueprint.state is None or (isinstance(blueprint.state, RunningState) and blueprint.state.has_lse)
+
+
 def inputs_of(blueprint: Blueprint) -> dict[str, Input]:
     """The run-time inputs that a blueprint takes, by name."""
-    wanted = [each for hook in hooks_of(blueprint) for name, each in keywords(hook).items() if name not in COORDINATES]
+    program = row_program_of(blueprint)
+    hooks = [*hooks_of(blueprint), *([] if program is None else [program])]
+    wanted = [each for hook in hooks for each in inputs_taken_by(hook).values()]
+    of_statistics = (x for each in blueprint.statistics for hook in each.hooks for x in inputs_taken_by(hook).values())
+    wanted += [attrs.evolve(each, required=False) for each in of_statistics]
     found: dict[str, Input] = {}
-    for each in [*wanted, *StateMembers.of(blueprint.state).inputs.values()]:
+    for each in [*wanted, *StateMembers.of(blueprint.state if program is None else None).inputs.values()]:
         known = found.setdefault(each.name, each)
         if known.dims != each.dims and None not in (known.dims, each.dims):
             raise InvalidConfig(f"two components take the input {each.name!r}, in different shapes. Rename one.")

@@ -12,7 +12,7 @@ import attrs
 
 from attnkit._errors import AttnkitError, InvalidConfig, Unavailable
 from attnkit.blueprint.block_fit import fitted, mask_blocks
-from attnkit.blueprint.blueprint import READERS, Blueprint, Implementation, forced_for, overlay
+from attnkit.blueprint.blueprint import READERS, Blueprint, Implementation, forced_for, overlay, running_state_of
 from attnkit.blueprint.config import Config
 from attnkit.blueprint.cpu_operands import unwidened_precisions
 from attnkit.blueprint.eight_bit import check_eight_bit, eight_bit_precision
@@ -209,7 +209,7 @@ def _expand(
         request=request,
         routine=routine.name,
         implementation=attrs.evolve(chosen, tiling=tiling, precision=request.precision),
-        state=blueprint.state or kinds("state")["softmax"](),
+        state=running_state_of(blueprint) or kinds("state")["softmax"](),
         stage=chosen.stage,
         stage_config=stage,
         memory=chosen.memory,

@@ -19,7 +19,7 @@ from attnkit.targets import DType
 
 _HERE = os.path.dirname(__file__) + os.sep
 _PLUMBING = (_HERE, contextlib.__file__)
-_RELAYS = ("torch.", "attnkit.ops.captures.")
+_RELAYS = ("torch.", "attnkit.ops.captures.", "attnkit.traits.row")
 _active: contextvars.ContextVar[Builder | None] = contextvars.ContextVar("attnkit_builder", default=None)
 
 
@@ -58,6 +58,8 @@ class Builder:
         """The nodes of each tracing of a score, with their `terms.Terms`."""
         self.positions: dict[Node, Node] = {}
         """For each index of a hook's tensor, what the hook wrote, before it was wrapped round and kept in range."""
+        self.postpones = True
+        """Whether `postponed` may list requirements. If not, each is checked where it is traced."""
         self._known: list[dict[Any, Node]] = [{}]
         self._visible: set[Node] = set()
         self._aside = False
@@ -144,3 +146,8 @@ def building(kernel: ir.Kernel) -> Iterator[Builder]:
     """Send traced operations to this kernel."""
     with setting(_active, Builder(kernel)):
         yield current()
+
+
+def resuming(builder: Builder) -> contextlib.AbstractContextManager[object]:
+    """Send them to a builder that outlives the block."""
+    return setting(_active, builder)

@@ -75,10 +75,15 @@ def require(holds: Tile, message: str, surely: Tile | None = None) -> None:
     """Check what user code needs, at the positions that `valid_where` leaves."""
     if known(holds):
         return
-    at, listed = origin(), _postponed.get()
-    message = f"{os.path.basename(at.file)}:{at.line}, in {at.function}: {message}"
+    at = origin()
+    require_as(holds, f"{os.path.basename(at.file)}:{at.line}, in {at.function}: {message}", surely)
+
+
+def require_as(holds: Tile, message: str, surely: Tile | None = None) -> None:
+    """The same, with a message that already says where."""
+    listed = _postponed.get()
     requirement = Requirement(holds, message, _conditions.get(), holds if surely is None else surely)
-    if listed is None:
+    if listed is None or not current().postpones:
         check(functools.reduce(lambda passes, valid: passes | ~valid, _validity(requirement), holds), message)
     else:
         listed.append(requirement)

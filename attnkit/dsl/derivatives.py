@@ -108,6 +108,11 @@ def _pull_back(node: Node, cotangent: _Cotangent, active: Collection[Node]) -> l
     return pulled
 
 
+def slopes_of(node: Node, factor: Tile, sources: Collection[Node]) -> list[tuple[Node, Tile]]:
+    """A factor times the derivative by each of these sources. That serves tangents as it does cotangents."""
+    return [(source, product.value()) for source, product in _pull_back(node, _Cotangent(factor), sources)]
+
+
 def vjp(outputs: Sequence[Tile], cotangents: Sequence[Value], wrt: Sequence[Tile]) -> list[Tile | None]:
     """The cotangent of each tile of `wrt`, or None where the outputs do not depend on it.
 

@@ -155,19 +155,20 @@ def build(op: str, *operands: Operand) -> Node:
     if op in ("floordiv", "mod") and dtype.is_integer and current().narrowing:
         current().narrowing.check_divisor(args[1])
     if op in ir.COMPARISONS:
-        return _make(op, args, DType.bool)
-    return cast(_shift(op, *args) if op in ("shl", "shr") else _make(op, args, computed), dtype)
+        return make(op, args, DType.bool)
+    return cast(_shift(op, *args) if op in ("shl", "shr") else make(op, args, computed), dtype)
 
 
 def _shift(op: str, value: Node, count: Node) -> Node:
     """As in torch, a count out of range shifts every bit out; hardware would take it modulo the width."""
     dtype, last = value.dtype, 8 * value.dtype.bytes - 1
     within = build("and", build("le", 0, count), build("le", count, last))
-    shifted = _make(op, [value, build("select", within, count, last)], dtype)
+    shifted = make(op, [value, build("select", within, count, last)], dtype)
     return shifted if op == "shr" and dtype is not DType.uint32 else build("select", within, shifted, 0)
 
 
-def _make(op: str, args: Sequence[Node], dtype: DType) -> Node:
+def make(op: str, args: Sequence[Node], dtype: DType) -> Node:
+    """An operation on operands that already have its types."""
     if all(arg.op == "const" for arg in args):
         values = [evaluate.convert(arg.attrs["value"], arg.dtype) for arg in args]
         return constant(evaluate.apply(op, dtype, values).item(), dtype)
@@ -214,18 +215,18 @@ def _fuse(op: str, args: Sequence[Node], dtype: DType) -> Node | None:
     if not (a.loose or b.loose):
         return None
     if op == "div" and a.axes and not b.axes and not b.loose and (b.op != "const" or 1e-30 < abs(b.low) < 1e30):
-        return _make("mul", [a, _make("div", [constant(1, dtype), b], dtype)], dtype)
+        return make("mul", [a, make("div", [constant(1, dtype), b], dtype)], dtype)
     if op == "mul" and a.op == "mul" and a.axes and not b.axes and not a.args[1].axes:
-        joint = _make("mul", [a.args[1], b], dtype)
+        joint = make("mul", [a.args[1], b], dtype)
         if joint.op != "const" or 1e-30 < abs(joint.low) < math.inf:
-            return _make("mul", [a.args[0], joint], dtype)
+            return make("mul", [a.args[0], joint], dtype)
     if op in ("add", "sub"):
         for product, other in ((b, a), (a, b)):
             if product.op == "mul" and len(product.axes) >= len(other.axes) and (product.loose or other.op != "mul"):
                 x, y = product.args
                 if op == "sub" and product is a:
-                    other = _make("neg", [other], dtype)
+                    other = make("neg", [other], dtype)
                 elif op == "sub":
-                    y = _make("neg", [y], dtype)
-                return _make("fma", [x, y, other], dtype)
+                    y = make("neg", [y], dtype)
+                return make("fma", [x, y, other], dtype)
     return None

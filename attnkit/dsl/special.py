@@ -58,7 +58,12 @@ def softplus(x: Tile) -> Tile:
     """log(1 + eˣ), which does not overflow."""
     small = exp2(abs(x) * -math.log2(math.e))
     y = maximum(x, 0) + _finite_log1p(small)
-    return composite("softplus", y, [x], lambda g: g * (where(x < 0, small, 1) / (1 + small)))
+
+    def slope() -> Tile:
+        share = where(x < 0, small, 1) / (1 + small)
+        return composite("sigmoid", share, [x], lambda g: g * (share * (1 - share)))  # abs has no slope at 0
+
+    return composite("softplus", y, [x], lambda g: g * slope())
 
 
 @floating

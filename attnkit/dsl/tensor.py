@@ -146,7 +146,7 @@ class Tensor:
         nodes = [node_of(index) for index in indices]
         if not all(node.dtype.is_integer for node in nodes):
             raise fail(f"the indices of {self.name!r} must be integers.")
-        parts = [_separate(node_of(Tile(node), DType.int32)) for node in nodes]
+        parts = [separate(node_of(Tile(node), DType.int32)) for node in nodes]
         limits = [parts[dim][1] < self.size(dim) - parts[dim][0] for dim in bounded]
         masks = [mask for whole in (where, *limits) for mask in conjuncts(node_of(whole, DType.bool))]
         return [*(start._node for start, _ in parts), *(offset._node for _, offset in parts), *masks]
@@ -161,13 +161,13 @@ def prefetch(tile: Tile) -> None:
         current().emit("prefetch", load.args, load.dtype, load.axes, tensor=load.attrs["tensor"])
 
 
-def _separate(index: Node) -> tuple[Tile, Tile]:
+def separate(index: Node) -> tuple[Tile, Tile]:
     """Split an index into a scalar, which goes into the base address, and the rest."""
     zero = full(0, DType.int32)
     if not index.axes:
         return Tile(index), zero
     if index.op == "add" and not index.static:
-        (a, b), (c, d) = map(_separate, index.args)
+        (a, b), (c, d) = map(separate, index.args)
         return a + c, b + d
     return zero, Tile(index)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -14,9 +14,10 @@ from attnkit._errors import AttnkitError, InvalidConfig, InvalidInput
 from attnkit.blueprint import Blueprint, files
 from attnkit.blueprint.blueprint import BLUEPRINT
 from attnkit.components import Causal
+from attnkit.ops.by_pairs import Wishes
 from attnkit.ops.captures.closures import copy_closures
 from attnkit.ops.captures.hooks import Hooks, replaced
-from attnkit.ops.eager import eager_call
+from attnkit.ops.eager import eager_call, eager_call_by_pairs
 from attnkit.ops.modes import choose_executor, override
 from attnkit.ops.plan.autograd import is_reproducible
 from attnkit.ops.plan.hook_trace import Setting, identify
@@ -28,7 +29,17 @@ from attnkit.runtime.torch_private import break_graph, children_of, in_export, o
 from attnkit.targets import Target, get_target
 
 _FIELDS = [name for name in attrs.fields_dict(Blueprint) if not name.startswith("_")]
-_OF_A_CALL = ("causal", "inputs", "return_lse", "sequences", "selected", "num_splits", "batch_invariant", "out_scale")
+_OF_A_CALL = (
+    "causal",
+    "inputs",
+    "return_lse",
+    "return_statistics",
+    "sequences",
+    "selected",
+    "num_splits",
+    "batch_invariant",
+    "out_scale",
+)
 
 
 @attrs.frozen
@@ -112,13 +123,14 @@ class Attention(torch.nn.Module):
 
     def forward(
         self,
-        q: torch.Tensor,
-        k: torch.Tensor,
+        q: torch.Tensor | Sequence[torch.Tensor],
+        k: torch.Tensor | Sequence[torch.Tensor],
         v: torch.Tensor,
         *,
         inputs: Mapping[str, Any] | None = None,
         scale: float | None = None,
         return_lse: bool = False,
+        return_statistics: bool = False,
         sequences: Packed | Paged | None = None,
         selected: Selected | torch.Tensor | None = None,
         num_splits: int | None = None,
@@ -130,6 +142,8 @@ class Attention(torch.nn.Module):
         """Attend over [batch, heads, seq, dim] tensors; fewer heads in k and v mean grouped queries.
 
         Returns the output, or with `return_lse` also the natural log of each row's sum, shaped as the output's rows.
+        With `return_statistics`, a dictionary of the blueprint's statistics comes last. Tuples of queries and of keys
+        give several products.
 
         `sequences` describes packed or paged tensors. `selected` lists the only keys, or blocks of them,
         that each query sees. `num_splits` forces how many cubes share a row's keys; `batch_invariant` gives a sequence
@@ -138,6 +152,9 @@ class Attention(torch.nn.Module):
         """
         plain = not batch_invariant and sequences is selected is num_splits is out is out_scale is workspace is None
         options = sequences, selected, num_splits, batch_invariant, out, out_scale, workspace
+        if return_statistics or type(q) in (tuple, list) or self._hooks.row_program is not None:
+            wishes = Wishes(lse=bool(return_lse), statistics=bool(return_statistics))
+            return self._by_pairs((q, k, v), inputs, scale, wishes, options)
         # The flag is set for an eager call too, if another thread is compiling.
         if torch.compiler.is_compiling():
             from attnkit.ops.compiled import dynamo  # importing Dynamo takes seconds
@@ -150,6 +167,30 @@ class Attention(torch.nn.Module):
                 return dynamo.compiled_call(self, (q, k, v), inputs, scale, return_lse, options)
         hooks = self._current_hooks()
         return eager_call(hooks, self.training, q, k, v, inputs, scale, return_lse, None if plain else options)
+
+    def weights(
+        self,
+        q: torch.Tensor | Sequence[torch.Tensor],
+        k: torch.Tensor | Sequence[torch.Tensor],
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        scale: float | None = None,
+        sequences: Packed | Paged | None = None,
+    ) -> torch.Tensor:
+        """The weights themselves, before dropout, as [batch, heads, queries, keys]; zero where a key is hidden.
+
+        Packed queries give [total, heads, keys]. Packed keys are counted as they lie, and cached ones within their
+        sequence, up to the most that its table has room for.
+        """
+        options = sequences, None, None, False, None, None, None
+        return self._by_pairs((q, k, None), inputs, scale, Wishes(output=False, weights=True), options)
+
+    def _by_pairs(self, tensors: tuple[Any, Any, Any], inputs: Any, scale: Any, wishes: Wishes, options: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            from attnkit.ops.compiled import dynamo
+
+            return dynamo.compiled_call_by_pairs(self, tensors, inputs, scale, wishes, options)
+        return eager_call_by_pairs(self._current_hooks(), self.training, *tensors, inputs, scale, wishes, options)
 
     def _drops(self) -> bool:
         return self.training and self.blueprint.dropout > 0

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from attnkit._errors import InvalidInput
+from attnkit.ops.by_pairs import Graphs, Wishes, call_by_pairs, in_order, operands_of
 from attnkit.ops.call.arrangement import (
     DENSE,
     Arrangement,
@@ -21,11 +22,12 @@ from attnkit.ops.call.arrangement import (
 from attnkit.ops.call.call import CallOptions
 from attnkit.ops.call.describe import autocast, with_contiguous_rows
 from attnkit.ops.captures.hooks import Hooks, Snapshot
-from attnkit.ops.plan.autograd import differentiable_call, refuse_transforms
+from attnkit.ops.plan.autograd import differentiable_call, is_wrapped
 from attnkit.ops.plan.forward import find_plan
 from attnkit.ops.plan.hook_trace import identify_in_call
+from attnkit.ops.plan.pairs.call import Operands
 from attnkit.ops.warm import Arrival, arrival, remember, repeat
-from attnkit.ops.watchers import needs_operator
+from attnkit.ops.watchers import needs_operator, show
 from attnkit.runtime.torch_private import in_autocast, profiled
 
 
@@ -49,6 +51,32 @@ def eager_call(
     return results if lse else results[0]
 
 
+def eager_call_by_pairs(
+    hooks: Hooks, training: bool, q: Any, k: Any, v: Any, inputs: Any, scale: Any, wishes: Wishes, options: Any
+) -> Any:
+    """The same, for a call that may be more than the usual kernels compute."""
+    operands = operands_of(q, k, v, inputs, scale, options)
+    found = _by_pairs(hooks, training, operands, wishes)
+    if options[4] is not None:
+        torch.autograd.graph.increment_version(options[4])
+    return in_order(found, wishes, operands.arrangement, hooks.blueprint.statistics)
+
+
+def _by_pairs(hooks: Hooks, training: bool, operands: Operands, wishes: Wishes) -> dict[str, Any]:
+    def usual(quick: Hooks, given: Operands, lse: bool) -> Sequence[Any]:
+        tensors = given.queries[0], given.keys[0], given.value
+        return _checked_call(quick, quick.snapshot(), training, tensors, *given[3:5], lse, given.arrangement, None)
+
+    graphs = None
+    if needs_operator(operands.queries[0], *operands.named()[0].values(), *hooks.snapshot().tensors):
+        from attnkit.ops.compiled.hook_states import observe
+        from attnkit.ops.plan.pairs import library  # noqa: F401  it has the formula for counters
+
+        graphs = Graphs(*observe(hooks))
+        show(hooks, graphs.state)
+    return call_by_pairs(hooks, training, operands, wishes, usual, graphs)
+
+
 def _checked_call(
     hooks: Hooks,
     seen: Snapshot,
@@ -67,6 +95,9 @@ def _checked_call(
         inputs = {}
     elif type(inputs) is not dict and not isinstance(inputs, Mapping):
         raise InvalidInput(f"inputs: expected a mapping from names to tensors or numbers; got {type(inputs).__name__}.")
+    if is_wrapped((q, k, v, *inputs.values(), *seen.tensors)):
+        found = _by_pairs(hooks, training, Operands([q], [k], v, inputs, scale, arrangement), Wishes(lse=lse))
+        return found["output"], found.get("lse") if lse else None
     destinations = arrangement.out, arrangement.workspace
     if needs_operator(q, k, v, *inputs.values(), *seen.tensors, *arrangement.indices.values(), *destinations):
         from attnkit.ops.compiled.recording import watched_call  # registering the operators takes time
@@ -76,7 +107,6 @@ def _checked_call(
 
     blueprint, reachable = hooks.blueprint, len(seen.tensors)
     check_destinations(arrangement)
-    refuse_transforms((q, k, v), inputs, seen.tensors)
     seen = identify_in_call(blueprint, seen, q, k, v, inputs, arrangement)
     gradients = torch.is_grad_enabled() and any(
         getattr(each, "requires_grad", False) for each in (q, k, v, *inputs.values(), *seen.tensors)

@@ -31,6 +31,7 @@ MODULE_PLUMBING = frozenset(vars(torch.nn.Module())) - {
 
 in_autocast = torch._C._is_any_autocast_enabled
 in_transform = torch._C._are_functorch_transforms_active
+without_transforms = torch._C._DisableFuncTorch
 without_autocast = torch._C._DisableAutocast
 without_torch_function = torch._C.DisableTorchFunction
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -82,6 +83,11 @@ def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
 def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
     """`record_function`, which is slow even when no profiler runs."""
     return torch.profiler.record_function(name) if profiler._is_profiler_enabled else _NOTHING
+
+
+def with_forward_gradients() -> contextlib.AbstractContextManager[Any]:
+    """Autograd switches them off within a custom function's `jvp`."""
+    return forward_ad._set_fwd_grad_enabled(True)
 
 
 def in_forward_ad() -> bool:

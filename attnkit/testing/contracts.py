@@ -40,7 +40,7 @@ _PROTOCOLS: dict[str, Any] = {
     "tile": TileAttention,
 }
 _FIRST_PARAMETERS = {"score": "score", "b": "mask", "load": "reader", "value": "writer"}
-_TRAITS = (*_PROTOCOLS, "score", "reader", "writer")
+_TRAITS = (*_PROTOCOLS, "score", "reader", "writer", "row_program")
 
 
 def check(
@@ -56,7 +56,7 @@ def check(
 
     `target` and `compiled` are as for a `Harness`. `problem` gives the dtype, the head sizes, the largest shape to
     try, and the values of inputs whose dimensions the component does not declare. A function's `trait` is inferred
-    from the name of its first parameter. Without `gradients`, the backward pass is left out.
+    from the names of its first parameters. Without `gradients`, the backward pass is left out.
     """
     __tracebackhide__ = True
     if importlib.util.find_spec("hypothesis") is None:
@@ -92,6 +92,8 @@ def _trait_of(component: Any) -> str:
             return trait
     parameters = inspect.signature(getattr(component, "forward", component)).parameters if callable(component) else {}
     first = next(iter(parameters), "")
+    if [*parameters][1:2] == ["row"]:
+        return "row_program"
     if first not in _FIRST_PARAMETERS:
         raise InvalidConfig(
             f"component: {component!r} satisfies no trait, and is not a function whose first parameter is "
@@ -103,6 +105,8 @@ def _trait_of(component: Any) -> str:
 def _forcing(component: Any, trait: str) -> Blueprint:
     if trait == "reader":
         trait = "query_reader" if keywords(component).keys() & {"q_pos", "q_token"} else "key_reader"
+    if trait == "row_program":
+        return Blueprint(state=component)
     if isinstance(component, GradientAttention):
         return Blueprint(backward=Implementation(stage=component))
     backward = Implementation(**{trait: component}) if trait in ("memory", "schedule", "batch") else None
@@ -122,6 +126,7 @@ def _contracts(component: Any, trait: str, gradients: bool) -> list[Callable[[An
             what.is_independent_of_chunking,
             what.merges_associatively,
         ],
+        "row_program": [what.survives_large_scores],
         "tile": [how.multiplies],
         "partitioner": [how.covers_each_element_once],
         "stage": [],
@@ -129,11 +134,12 @@ def _contracts(component: Any, trait: str, gradients: bool) -> list[Callable[[An
         "schedule": [how.delivers_tiles_without_racing],
         "batch": [how.deals_each_piece_once],
     }
-    contracts = [*own[trait], how.attends_accurately] + [what.attends_at_every_precision] * (trait == "state")
+    weighs = trait in ("state", "row_program")
+    contracts = [*own[trait], how.attends_accurately] + [what.attends_at_every_precision] * weighs
     forward_only = isinstance(component, StageAttention) or (
         trait == "state" and not isinstance(component, DifferentiableState)
     )
     if gradients and not forward_only:
-        contracts += [what.gradients_match_finite_differences] * (trait in ("score", "reader", "writer", "state"))
-        contracts += [how.trains_accurately] + [what.trains_at_every_precision] * (trait == "state")
+        contracts += [what.gradients_match_finite_differences] * (weighs or trait in ("score", "reader", "writer"))
+        contracts += [how.trains_accurately] + [what.trains_at_every_precision] * weighs
     return contracts

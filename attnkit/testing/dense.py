@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from attnkit._errors import InvalidConfig, InvalidInput, Unavailable
 from attnkit.blueprint import Blueprint
-from attnkit.blueprint.blueprint import inputs_of
+from attnkit.blueprint.blueprint import has_lse, inputs_of, row_program_of
 from attnkit.components import Softmax
 from attnkit.ops.attention import Attention
 from attnkit.ops.call.describe import check_tensors
@@ -104,7 +104,9 @@ class Dense:
             keys, values = (torch.where(seen, x[chunk[0], h.flatten() // self._group], 0) for x in (self._k, self._v))
             scores = self._modified(site, self._rounded(queries @ keys.mT * self.scale), visible)
             rows = site.at(kv_idx=None)
-            weights, lse = dense_weights(self.state, rows, scores, visible)
+            weights, lse = dense_weights(
+                self.state, rows if row_program_of(self.blueprint) is None else site, scores, visible
+            )
             summed = self._rounded(weights) @ values
             return Piece(
                 rows, visible, queries, keys, values, scores, weights, summed, self.written(chunk, summed), lse
@@ -237,7 +239,7 @@ def reference(
     inputs = widened(inputs or {}) if dtype is torch.float64 else inputs or {}
     dense = Dense(blueprint_of(attention), (q, k, v), inputs, scale, dtype)
     out = q.new_zeros(dense.shape, dtype=dtype)
-    lse = q.new_full(dense.shape[:3], -math.inf, dtype=dense.wide) if dense.state.has_lse else None
+    lse = q.new_full(dense.shape[:3], -math.inf, dtype=dense.wide) if has_lse(dense.blueprint) else None
 
     def attend(chunk: Chunk) -> tuple[Tensor, Tensor | None]:
         piece = dense.piece(chunk)

@@ -11,11 +11,13 @@ from torch import Tensor
 from attnkit.components import Normaliser, Softmax
 from attnkit.layout import Axis, register
 from attnkit.targets import DType
+from attnkit.testing.dense_rows import DenseRow
 from attnkit.testing.eager import DenseTile
 from attnkit.traits import Rows, RunningState, Scores, Site
+from attnkit.traits.row import call_with_coordinates
 
 
-def dense_weights(state: RunningState, site: Site, scores: Tensor, visible: Tensor) -> tuple[Tensor, Tensor | None]:
+def dense_weights(state: Any, site: Site, scores: Tensor, visible: Tensor) -> tuple[Tensor, Tensor | None]:
     """The final weights, and the LSE or None, of [batch, heads, queries, keys] scores that are zero where hidden."""
     keys = scores.shape[-1]
     if not keys:  # reductions need an element
@@ -26,6 +28,9 @@ def dense_weights(state: RunningState, site: Site, scores: Tensor, visible: Tens
         return weights[..., :keys], sums
     # An empty row divides by zero, which would give NaN gradients even where the quotient is not used.
     empty = ~visible.any(-1, keepdim=True)
+    if not isinstance(state, RunningState):
+        found = call_with_coordinates(site, state, scores, DenseRow(visible | empty, scores.dtype))
+        return torch.where(visible, found, 0).to(scores.dtype)[..., :keys], None
     if isinstance(state, Normaliser):
         unscaled, factor = _declared(state, site, scores, visible | empty)
         return torch.where(empty, 0, unscaled * factor)[..., :keys], None
@@ -37,7 +42,7 @@ def dense_weights(state: RunningState, site: Site, scores: Tensor, visible: Tens
     return torch.where(empty, 0, weights)[..., :keys], lse
 
 
-def slopes(state: RunningState, site: Site, scores: Tensor, visible: Tensor, weights: Tensor) -> list[Tensor]:
+def slopes(state: Any, site: Site, scores: Tensor, visible: Tensor, weights: Tensor) -> list[Tensor]:
     """What dP and D are multiplied by in a score's gradient. The weights, unless the state declares more."""
     if not isinstance(state, Normaliser) or not scores.numel():
         return [weights.detach()] * 2

@@ -11,6 +11,7 @@ import torch
 from hypothesis import strategies as st
 from torch import Tensor
 
+from attnkit.blueprint.blueprint import has_lse
 from attnkit.ops.attention import Attention
 from attnkit.ops.modes import interpret
 from attnkit.testing import hook_kernels
@@ -18,6 +19,7 @@ from attnkit.testing.accuracy import assert_accurate, assert_accurate_gradients
 from attnkit.testing.dense import reference, widened
 from attnkit.testing.subject import Shape, Subject, assert_same
 
+_LARGE_SCORE = 200
 _MOST_KEYS = 256
 """The widest one-hot values that every target takes."""
 _STATE_KEYS = 12
@@ -73,7 +75,7 @@ def blocks_agree_with_the_predicate(subject: Subject) -> None:
 
 def gradients_match_finite_differences(subject: Subject) -> None:
     """In float64, and so in the CPU's interpreter, along a random direction for each tensor."""
-    attend, has_lse = Attention(subject.blueprint), subject.blueprint.state is None or subject.blueprint.state.has_lse
+    attend, with_lse = Attention(subject.blueprint), has_lse(subject.blueprint)
 
     def test(shape: Shape) -> None:
         inputs = {name: x.detach().cpu() if isinstance(x, Tensor) else x for name, x in subject.inputs(shape).items()}
@@ -85,8 +87,8 @@ def gradients_match_finite_differences(subject: Subject) -> None:
         def loss(**changed: Tensor) -> Tensor:
             q, k, v, *others = {**values, **changed}.values()
             with interpret():
-                result = attend(q, k, v, inputs=dict(zip(inputs, others, strict=True)), return_lse=has_lse)
-            joined = torch.cat([result[0], result[1].nan_to_num(neginf=0)[..., None]], -1) if has_lse else result
+                result = attend(q, k, v, inputs=dict(zip(inputs, others, strict=True)), return_lse=with_lse)
+            joined = torch.cat([result[0], result[1].nan_to_num(neginf=0)[..., None]], -1) if with_lse else result
             return (joined * upstream[..., : joined.shape[-1]]).sum()
 
         leaves = {name: values[name].clone().requires_grad_() for name in varied}
@@ -211,6 +213,24 @@ def attends_at_every_precision(subject: Subject, *, gradients: bool = False) -> 
             (assert_accurate_gradients if gradients else assert_accurate)(out, attend, q, k, v, inputs=inputs)
         except AssertionError as error:
             raise AssertionError(f"as {target} rounds {dtype}, with scores of about {spread}, {error}") from error
+
+
+def survives_large_scores(subject: Subject) -> None:
+    """Of either sign, and so large that their exponentials leave float32, though not float64."""
+    attend, shape = Attention(subject.blueprint), Shape(1, subject.problem.heads, 5, min(subject.problem.kv_len, 70))
+    subject.generator.manual_seed(0)
+    inputs = {name: x.detach().cpu() if isinstance(x, Tensor) else x for name, x in subject.inputs(shape).items()}
+    for offset in (_LARGE_SCORE, -_LARGE_SCORE):
+        q, k, v = subject.operands(shape, torch.float32)
+        q[..., 0], k[..., 0] = offset, q.shape[3] ** 0.5
+        if not reference(attend, q, k, v, inputs=inputs)[0].float().isinf().any():  # no kernel could store that
+            with interpret(), torch.no_grad():
+                out = attend(q, k, v, inputs=inputs)
+            exact = reference(attend, q, k, v, inputs=inputs)[0].float()
+            try:
+                assert_same(out, exact, "the output", "float64's", tolerance=1e-2)
+            except AssertionError as error:
+                raise AssertionError(f"with scores near {offset}, {error} Subtract the row's maximum first.") from error
 
 
 def trains_at_every_precision(subject: Subject) -> None:

@@ -31,6 +31,7 @@ from attnkit.traits.inputs import SPOILT, AtLeast, CallSizes, Input, OneOr, Shap
 from attnkit.traits.messages import brief
 from attnkit.traits.pipeline import Buffers, Job, Phase, Read, Schedule, ScheduleConfig, StageMemory, Step, Stream
 from attnkit.traits.request import GemmSignature, InputSpec, Request, Selection, Signature, Stored
+from attnkit.traits.row import KeySum, Row, RowMax, RowSum, Statistic
 from attnkit.traits.stage import Shortcut, StageAttention, StageConfig, StageWork
 from attnkit.traits.state import Fields, Observation, Rows, RunningState, Scores, Summary
 from attnkit.traits.tile import PartitionConfig, Partitioner, TileAttention, TileConfig
@@ -71,6 +72,7 @@ __all__ = [
     "Read",
     "Reader",
     "Request",
+    "Row",
     "Rows",
     "RunningState",
     "Schedule",
@@ -89,6 +91,7 @@ __all__ = [
     "StageMemory",
     "StageWork",
     "StateMembers",
+    "Statistic",
     "Step",
     "Stored",
     "Stream",

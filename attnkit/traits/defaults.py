@@ -96,6 +96,11 @@ class StateMembers(Members):
     bounds_weights: bool = False
     """Whether it keeps its weights under `Rows.ceiling` and 2¹⁵, with a row's largest not far below 1. Any other
     state's are scaled into range before they are rounded to float16."""
+    row_program: Callable[[Tile, Any], tuple[Tile, Tile | None]] | None = None
+    """`row_program(score, row)` gives its weights, and its LSE if it has one, in terms of a `Row`'s reductions.
+    Statistics, several products, `torch.func` and further derivatives need it."""
+    tallies: int = 0
+    """How many numbers for each row it gives in `Summary.tallies`."""
     with_sinks: Callable[[str], Any] | None = None
     """Gives the same state with sinks from the input of this name, or None if it has sinks already."""
     suspend: Callable[..., None] | None = None

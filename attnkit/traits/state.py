@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
 import attrs
@@ -49,6 +49,8 @@ class Scores:
     """`hide(tile, fill)` puts `fill` where keys are hidden. It costs nothing on tiles that have none."""
     total: Callable[[Tile], Tile]
     """`total(tile)` is the partial sum of a tile over the visible keys."""
+    site: Site | None = None
+    """Their coordinates, in attention's forward pass."""
     factors: tuple[Tile, Tile] | None = None
     """If it is set, a tile and a positive number for each row, whose product is `values`. A state may ignore it."""
     hopeful: bool = False
@@ -80,6 +82,8 @@ class Summary:
     """The natural logarithm of the sum of the exponentials, if the state has one."""
     saved: Fields = attrs.Factory(dict)
     """One value for each row, kept for the backward pass."""
+    tallies: Sequence[Tile] = ()
+    """Further values for each row. The LSE's tensor has them after itself, each like one more batch."""
 
 
 @runtime_checkable

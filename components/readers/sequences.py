@@ -24,7 +24,11 @@ BAD_ROW = "rows: a sequence's row is not among the block table's, or with no tab
 
 def side_of(name: str) -> Side:
     """Whether a tensor has a row for each query, or for each key."""
-    return "key" if name.removeprefix("read_").removesuffix("_gradient") in ("key", "value") else "query"
+    return (
+        "key"
+        if name.removeprefix("read_").removesuffix("_gradient").rstrip("0123456789") in ("key", "value")
+        else "query"
+    )
 
 
 class Bounds(NamedTuple):

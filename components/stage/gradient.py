@@ -125,7 +125,7 @@ class GradientStage:
 
         widths = {name: tile.width(*size) for name, size in columns.items()}
         leaving = [name for name in sorted(work.kept) if name in verbatim and self.output == "shared"]
-        lay_out = _transposed_gradient if transposed else _streamed_gradient
+        lay_out = _transposed_gradient if transposed else streamed_gradient
         return GradientConfig(
             request=request,
             work=work,
@@ -162,7 +162,7 @@ def _factor(name: str, dtype: DType, held: Axis, streamed: Axis, placed: MemoryL
     return Stream(name=f"factor_of_{name}", dtype=dtype, tokens=extent(held), columns=extent(streamed), layout=placed)
 
 
-def _streamed_gradient(
+def streamed_gradient(
     request: Request, tile: TileConfig, held: Axis, streamed: Axis, width: tuple[str, int], name: str
 ) -> StreamedGradient:
     rows = Axis("", tile.rows)

@@ -19,6 +19,7 @@ from attnkit.traits import (
     InvalidConfig,
     Observation,
     Pullback,
+    Row,
     Rows,
     Scores,
     Summary,
@@ -141,6 +142,18 @@ class Normaliser:
             return Gradient(scores=d_scores, inputs=Pullback(outputs, cotangents, [score]))
 
         return scores.hide(weight * factor, 0), gradient
+
+    def row_program(self, score: Tile, row: Row) -> tuple[Tile, None]:
+        site = row.site.at(kv_idx=None)
+        if self.least_shift is not None:
+            shift = row.max(score, max(self.least_shift, -row.largest)).detach()
+            site = site.at(inputs={**site.inputs, "shift": shift})
+        weight = dsl.as_tile(site.call(self.weight, score)).to(score.dtype)
+        if self.factor is None:
+            return weight, None
+        total = row.sum(0 if self.term is None else site.call(self.term, score))
+        factor = dsl.as_tile(site.call(self.factor, total)).to(score.dtype)
+        return weight * dsl.where((total == 0) & (abs(factor) == math.inf), 0, factor), None
 
 
 def _usable(state: Fields) -> Tile | None:

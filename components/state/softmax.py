@@ -12,7 +12,7 @@ from attnkit.components._validators import flag, number, text
 from attnkit.components.state.rescaling import LOG2_E, Reference
 from attnkit.components.state.sums import add_to_total, empty_total, merge_totals, scale_total
 from attnkit.dsl import Tile
-from attnkit.traits import Fields, Gradient, Input, Observation, Pullback, Rows, Scores, Summary
+from attnkit.traits import Fields, Gradient, Input, Observation, Pullback, Row, Rows, Scores, Summary
 
 
 @register("state", "softmax")
@@ -94,6 +94,14 @@ class Softmax:
         # Products summed in another order than going forward differ in their last bit, which a huge score magnifies.
         weights = dsl.exp2(exponent if rows.coarse else dsl.where(exponent > 0, 0, exponent))
         return weights, lambda d_weights: Gradient(scores=weights * (d_weights - fields["delta"]))
+
+    def row_program(self, score: Tile, row: Row) -> tuple[Tile, Tile]:
+        weights, lse = row.softmax(score), row.logsumexp(score)
+        if not self.sinks:
+            return weights, lse
+        sink = row.site.inputs[self.sinks_input][row.site.h].to(score.dtype)
+        lead = dsl.where(lse == -math.inf, -math.inf, lse - sink)
+        return weights * dsl.sigmoid(lead), dsl.where(lead > 0, lse + dsl.softplus(-lead), sink + dsl.softplus(lead))
 
     def _sink(self, rows: Rows, saved: Fields) -> tuple[Tile, Tile]:
         """The sink, and how far the keys' LSE lies above it."""

@@ -9,7 +9,7 @@ import attrs
 from attnkit import dsl
 from attnkit.blueprint import register
 from attnkit.dsl import Tile
-from attnkit.traits import Fields, Gradient, Observation, Pullback, Rows, Scores, Summary
+from attnkit.traits import Fields, Gradient, Observation, Pullback, Row, Rows, Scores, Summary
 
 
 @register("state", "stick_breaking")
@@ -64,6 +64,9 @@ class StickBreaking:
             return Gradient(scores=terms - shares * owed, fields=carry)
 
         return weights, gradient
+
+    def row_program(self, score: Tile, row: Row) -> tuple[Tile, None]:
+        return dsl.sigmoid(score) * dsl.exp(-row.sum_after(dsl.softplus(score))), None
 
 
 def _break(rows: Rows, spent: Tile, scores: Scores) -> tuple[Tile, Tile, Tile]:

@@ -23,7 +23,7 @@ def add_to_total(state: Fields, term: Tile) -> Fields:
     """The state, with a term added to its total."""
     if "lost" not in state:
         return {**state, "total": state["total"] + term}
-    total, lost = _add(state["total"], term + state["lost"])
+    total, lost = compensated(state["total"], term + state["lost"])
     return {**state, "total": total, "lost": lost}
 
 
@@ -47,11 +47,12 @@ def settle(settled: Variable, recent: Variable, step: Tile, terms: int) -> None:
     """Every few steps, of so many terms each, move an accumulator's contents to its settled part."""
     period = max(_RUN // terms, _LEAST_STEPS)
     with dsl.when(step % period == period - 1):
-        total, lost = _add(settled.get(), recent.get())
+        total, lost = compensated(settled.get(), recent.get())
         settled.set(total)
         recent.set(lost)
 
 
-def _add(total: Tile, term: Tile) -> tuple[Tile, Tile]:
+def compensated(total: Tile, term: Tile) -> tuple[Tile, Tile]:
+    """The rounded sum, and what that rounding lost."""
     rounded = total + term
     return rounded, dsl.where(abs(rounded) < math.inf, term - (rounded - total), 0)

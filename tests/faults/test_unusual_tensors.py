@@ -44,15 +44,9 @@ def test_a_tensor_that_kernels_cannot_read_is_refused_even_by_a_warm_call(spoil,
             ak.merge([q], [spoil(q[..., 0])])
 
 
-def test_function_transforms_are_refused():
+def test_batched_upstream_gradients_are_refused():
     q = torch.ones(1, 1, 1, 8, 8)
     with ak.interpret():
-        for transformed in (
-            torch.vmap(ak.attention),
-            torch.func.grad(lambda *x: ak.attention(*(y[0] for y in x)).sum()),
-        ):
-            with pytest.raises(ak.Unavailable, match=r"q: .*torch\.func"):
-                transformed(q, q, q)
         out = ak.attention(q[0].requires_grad_(), q[0], q[0])
         with pytest.raises(ak.Unavailable, match="upstream gradient"):
             torch.autograd.grad(out, out.grad_fn.saved_tensors[0], q, is_grads_batched=True)

@@ -56,7 +56,6 @@ def test_nan_in_an_lse_shows_in_its_row_alone(family):
         (torch.zeros(2, 3, 8), torch.zeros(3, 3), "got 3 for 2"),
         ([torch.zeros(3, 8)], [torch.zeros(8)], r"lses\[0\]: expected torch.float32 of shape \[3\]"),
         ([torch.zeros(3, 8), torch.zeros(3, 8).half()], [torch.zeros(3)] * 2, r"outputs\[1\]"),
-        ([torch.zeros(3, 8, requires_grad=True)], [torch.zeros(3)], "no backward pass"),
     ],
 )
 def test_mistakes_are_named(outputs, lses, message):

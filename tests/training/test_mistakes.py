@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 
 import attnkit as ak
 from attnkit import dsl
@@ -168,23 +167,6 @@ def test_a_state_with_no_gradient_serves_inference_and_refuses_training():
     with torch.no_grad():
         torch.testing.assert_close(attend(q, k, v), v.mean(2, keepdim=True).expand_as(q))
     assert "Mean" in message_of(lambda: attend(q, k, v), "has none.*Normaliser.*no_grad")
-
-
-@pytest.mark.parametrize("loss", [torch.sum, lambda out: out.square().sum()], ids=["linear", "square"])
-def test_a_second_derivative_is_refused(loss):
-    q, k, v = problem()
-    (gradient,) = torch.autograd.grad(loss(ak.attention(q, k, v)), q, create_graph=True)
-    assert torch.equal(gradient, torch.autograd.grad(loss(ak.attention(q, k, v)), q)[0])
-    penalty = gradient.square().sum() + k.sum()
-    message_of(lambda: torch.autograd.grad(penalty, k), "second derivative.*detach")
-
-
-@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
-def test_forward_mode_is_refused():
-    q, k, v = (each.detach() for each in problem())
-    with forward_ad.dual_level():
-        assert forward_ad.unpack_dual(ak.attention(q, k, v)).tangent is None
-        message_of(lambda: ak.attention(q, k, forward_ad.make_dual(v, v)), "forward-mode.*backward")
 
 
 def test_a_tensor_that_changes_between_the_passes_is_noticed():

@@ -32,6 +32,7 @@ class Suite(enum.StrEnum):
     QUANTISED = "quantised", "quantised.quantised", "{rate}, forward from codes and scales"
     SPARSE = "sparse", "variants.block_sparse", "{rate} of selected blocks; Flex's block mask is built outside its time"
     SELECTION = "selection", "selection.selection", "milliseconds, and how many times as long the other way takes"
+    ROWS = "rows", "rows.rows", "milliseconds, causal; lower is better"
     GEMM = "gemm", "gemm.gemm", "{rate}, M x N x K, beside torch.matmul"
     MULTI_TOKEN = "multi-token", "multi_token.multi_token", "millions of visible scores a second, of 16 channels"
     MODEL = "model", "model.model", "tokens/s by the wall clock, in Transformers, with random weights"

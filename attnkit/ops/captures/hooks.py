@@ -10,7 +10,7 @@ import attrs
 import torch
 
 from attnkit.blueprint import Blueprint
-from attnkit.blueprint.blueprint import Implementation, hooks_of
+from attnkit.blueprint.blueprint import Implementation, hooks_of, row_program_of
 from attnkit.ops.captures.fingerprint import Walk
 from attnkit.ops.recent import Recent
 
@@ -35,10 +35,15 @@ class Hooks:
 
     def __init__(self, blueprint: Any) -> None:
         self.blueprint = blueprint
-        every = (*hooks_of(blueprint), blueprint.state) if isinstance(blueprint, Blueprint) else ()
+        every: list[Any] = []
+        self.row_program = row_program_of(blueprint) if isinstance(blueprint, Blueprint) else None
+        if isinstance(blueprint, Blueprint):
+            every = [*hooks_of(blueprint), blueprint.state, *(x for each in blueprint.statistics for x in each.hooks)]
         self.modules = list(dict.fromkeys(each for each in every if isinstance(each, torch.nn.Module)))
         self.graph_states: Recent[Any] = Recent(64)
         """What compiled graphs know of these hooks. It lives as long as they do."""
+        self.derived: Recent[Any] = Recent(64)
+        """What calls have worked out from the blueprint alone."""
         self._mathematics: list[Any] = []
         self._implementation: list[Any] = []
         structure = Walk()
@@ -76,7 +81,7 @@ class Hooks:
     @property
     def _state(self) -> Any:
         """A module that serves as the state is not called, but has methods that are."""
-        return self.blueprint.state if isinstance(self.blueprint, Blueprint) else None
+        return self.blueprint.state if isinstance(self.blueprint, Blueprint) and self.row_program is None else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Hooks, (self.blueprint,)

@@ -20,16 +20,18 @@ from torch._higher_order_ops.flex_attention import flex_attention
 from torch.overrides import TorchFunctionMode
 
 from attnkit._errors import InvalidInput
+from attnkit.ops.by_pairs import Wishes, operands_of
 from attnkit.ops.call.arrangement import arrange, repacked
 from attnkit.ops.captures.fingerprint import Walk
 from attnkit.ops.captures.usage import Usage, usage_of
 from attnkit.ops.compiled.by_value import call_encoded
-from attnkit.ops.compiled.recording import attend
+from attnkit.ops.compiled.recording import attend, attend_by_pairs
 from attnkit.ops.compiled.subgraphs import inputs_of_subgraph, named_inputs, split
 
 T = TypeVar("T")
 
 torch.compiler.allow_in_graph(attend)
+torch.compiler.allow_in_graph(attend_by_pairs)
 torch.compiler.allow_in_graph(call_encoded)
 
 
@@ -138,6 +140,25 @@ def compiled_call(
     if arrangement.queries == "packed":
         results = [repacked(each) for each in results]
     return (results[0], results[1]) if lse else results[0]
+
+
+def compiled_call_by_pairs(
+    attention: Any, tensors: tuple[Any, Any, Any], inputs: Any, scale: Any, wishes: Wishes, options: tuple[Any, ...]
+) -> Any:
+    """The same, for a call that may be more than the usual kernels compute."""
+    observed: Any = None
+    comptime(_observe)
+    operands = operands_of(*tensors, inputs, scale, options)
+    given = [*operands[:5]], [*wishes], attention.training, *operands.arrangement
+    results: Any = attend_by_pairs(observed[0], observed[1:], *given)
+    if wishes.statistics:
+        names, first = at_compile_time(_statistic_names, attention), wishes.output + wishes.lse
+        results = [*results[:first], dict(zip(names, results[first:], strict=True))]
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _statistic_names(attention: Any) -> tuple[str, ...]:
+    return tuple(each.name for each in attention.blueprint.statistics)
 
 
 def _observe(context: ComptimeContext) -> None:

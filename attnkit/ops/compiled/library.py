@@ -47,7 +47,9 @@ def _attention_shapes(name: str, operands: list[Tensor], *rest: Any) -> list[Ten
     return [
         q.new_empty_strided(*rows, dtype=result_dtype(*operands[:3]))
         if result in ("output", "attended")
-        else q.new_empty(q.shape[:3], dtype=call.spec.wide)
+        else q.new_empty(
+            (q.shape[0] * (1 + call.spec.tallies * (result == "lse")), *q.shape[1:3]), dtype=call.spec.wide
+        )
         for result in call.results
     ]
 

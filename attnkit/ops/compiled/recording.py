@@ -6,28 +6,27 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import attrs
 import torch
 from torch import Tensor
 
 from attnkit._errors import InvalidConfig, InvalidInput, Unavailable
 from attnkit.blueprint import Blueprint, files
 from attnkit.blueprint.blueprint import BLUEPRINT, inputs_of
+from attnkit.ops.by_pairs import Graphs, Wishes, call_by_pairs, in_order
 from attnkit.ops.call.arrangement import DENSE, Arrangement, refuse_destinations
 from attnkit.ops.call.call import CallOptions
-from attnkit.ops.call.describe import autocast, check_tensors, describe_unchecked
-from attnkit.ops.call.input_shapes import check_input_shapes
+from attnkit.ops.call.describe import autocast, check_tensors
 from attnkit.ops.captures.hooks import Hooks
 from attnkit.ops.compiled.graph_calls import GraphCall, ResultSpec
 from attnkit.ops.compiled.hook_states import STATES, observe
 from attnkit.ops.compiled.library import attention, attention_into
-from attnkit.ops.modes import choose_executor, running_on
-from attnkit.ops.plan.autograd import is_reproducible, refuse_transforms
+from attnkit.ops.modes import running_on
+from attnkit.ops.plan.autograd import is_reproducible, is_wrapped
 from attnkit.ops.plan.forward import draw_seed, require_lse, split_arguments
-from attnkit.ops.plan.hook_trace import Setting, identify
+from attnkit.ops.plan.hook_trace import identify, setting_of
+from attnkit.ops.plan.pairs.call import Operands
 from attnkit.ops.watchers import show
 from attnkit.runtime.torch_private import in_export, without_dispatch_modes
-from attnkit.targets import get_target
 
 if TYPE_CHECKING:
     from attnkit.ops.compiled.dtensors import Sharding
@@ -47,9 +46,8 @@ def watched_call(
 ) -> list[Tensor]:
     """An eager call, through the operator. It gives the output and, if it is wanted, the LSE."""
     state, _ = observe(hooks)
-    setting = _setting(hooks.blueprint, tensors, inputs, scale, training)
+    setting = setting_of(hooks.blueprint, tensors, inputs, scale, training)
     captured = identify(hooks.blueprint, hooks.snapshot(), setting).tensors
-    refuse_transforms(tensors, inputs, captured)
     show(hooks, state)
     return attend(state.name, captured, tensors, inputs, scale, lse, training, *arrangement)
 
@@ -66,6 +64,15 @@ def attend(
 ) -> list[Tensor]:
     """`fields` are those of an arrangement. Dynamo does not look inside; AOTAutograd runs it on fake tensors."""
     arrangement, sharding = Arrangement(*fields), None
+    if is_wrapped([*tensors, *inputs.values(), *captured]):
+        found = _by_pairs(
+            name,
+            captured,
+            Operands(tensors[:1], tensors[1:2], tensors[2], inputs, scale, arrangement),
+            Wishes(lse=lse),
+            training,
+        )
+        return [found[name] for name in ("output", "lse")[: 1 + lse]]
     if any(map(_is_dtensor, tensors)):
         from attnkit.ops.compiled.dtensors import Sharding  # importing DTensor takes a second
 
@@ -78,6 +85,43 @@ def attend(
         return [arrangement.out, attention_into(call.name, *rest, arrangement.out)][: 1 + lse]
     results = attention(call.name, *rest)[: 1 + lse]
     return results if sharding is None else [*map(sharding.whole, results)]
+
+
+def attend_by_pairs(
+    name: str,
+    captured: Sequence[Tensor],
+    tensors: Sequence[Any],
+    wished: Sequence[bool],
+    training: bool,
+    *fields: Any,
+) -> list[Tensor]:
+    """The same for a call that may be more than the usual kernels compute. `tensors` are the first fields of its
+    `Operands`. The results come as the call returns them, but with its statistics one by one."""
+    operands, wishes = Operands(*tensors, Arrangement(*fields)), Wishes(*wished)  # type: ignore[call-arg]
+    found = _by_pairs(name, captured, operands, wishes, training)
+    with without_dispatch_modes():
+        statistics = STATES[name].holder().blueprint.statistics
+    results = in_order(found, wishes, operands.arrangement, statistics)
+    listed = results if isinstance(results, tuple) else [results]
+    return [tensor for each in listed for tensor in (each.values() if isinstance(each, dict) else [each])]
+
+
+def _by_pairs(
+    name: str, captured: Sequence[Tensor], operands: Operands, wishes: Wishes, training: bool
+) -> dict[str, Any]:
+    state = STATES[name]
+
+    def usual(quick: Hooks, given: Operands, lse: bool) -> list[Tensor]:
+        with without_dispatch_modes():
+            stand_ins = dict(zip(map(id, hooks.snapshot().tensors), captured, strict=True))
+            own, reached = observe(quick)
+        tensors = given.queries[0], given.keys[0], given.value
+        return attend(own.name, [stand_ins[id(x)] for x in reached], tensors, *given[3:5], lse, training, *given[5])
+
+    with running_on(state.executor):
+        with without_dispatch_modes():
+            hooks = state.holder()
+        return call_by_pairs(hooks, training, operands, wishes, usual, Graphs(state, captured))
 
 
 def _is_dtensor(value: Any) -> bool:
@@ -103,7 +147,7 @@ def record(
     state = STATES[name]
     with without_dispatch_modes(), running_on(state.executor):
         hooks = state.holder()
-        setting = _setting(hooks.blueprint, (q, k, v), inputs, scale, training)
+        setting = setting_of(hooks.blueprint, (q, k, v), inputs, scale, training)
         if setting not in state.recorded:
             state.recorded[setting] = ResultSpec(state, hooks, setting, len(captured))
     spec = state.recorded[setting]
@@ -168,26 +212,3 @@ def _why_unsaved(blueprint: Blueprint) -> str | None:
     except InvalidConfig as error:
         return str(error)
     return None
-
-
-def _setting(
-    blueprint: Blueprint, tensors: Sequence[Tensor], inputs: Mapping[str, Any], scale: Any, training: bool
-) -> Setting:
-    """That of a dense call like this one, whatever its lengths."""
-    rows, device = [(int(each.shape[3]), each.dtype) for each in tensors], tensors[0].device
-    with without_dispatch_modes():
-        q, k, v = (torch.empty(1, 1, 1, size, dtype=dtype, device="meta") for size, dtype in rows)
-        stand_ins = {key: _stand_in(value) for key, value in inputs.items()}
-        options = CallOptions(dropout=training and blueprint.dropout > 0)
-        call = describe_unchecked(blueprint, q, k, v, stand_ins, _stand_in(scale), options, DENSE)
-        check_input_shapes(blueprint, call, only_ranks=True)
-    target = get_target("cpu") if device.type == "meta" else choose_executor(device).target
-    return Setting(attrs.evolve(call.signature, few_queries=False, splits=False), target, device)
-
-
-def _stand_in(value: Any) -> Any:
-    """A value of the same kind, with nothing symbolic about it."""
-    if isinstance(value, Tensor):
-        return torch.empty([1] * value.ndim, dtype=value.dtype, device="meta")
-    kinds: dict[type, Any] = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
-    return kinds.get(type(value), value)

@@ -17,6 +17,7 @@ from attnkit.ops.plan.backward import run_backward
 from attnkit.ops.plan.forward import Arguments, ForwardPlan
 from attnkit.ops.plan.launches import Runnable
 from attnkit.ops.plan.mask_tables import keeping, kept_tables
+from attnkit.ops.plan.pairs.second import differentiable_again
 from attnkit.runtime.torch_private import in_forward_ad, in_transform, profiled
 
 _requires_grad = operator.attrgetter("requires_grad")
@@ -40,14 +41,21 @@ def differentiable_call(
             return plan.run(arguments)[:2]
         backward = plan.specialised.backward(blueprint, captured, wanted, reproducible, plan.call)
         plan.backward_passes.keep(choice, backward)
-    apply = _Attend.apply if in_transform() else _apply
-    return apply((plan, backward, reproducible, arguments.numbers), *arguments.operands)
+    return _apply((plan, backward, reproducible, arguments.numbers, blueprint), *arguments.operands)
 
 
 def wanted_operands(plan: ForwardPlan, operands: Sequence[torch.Tensor]) -> frozenset[str]:
     """The names of those that require a gradient now."""
     return frozenset(
         itertools.compress(plan.operands, map(_requires_grad, operands)) if torch.is_grad_enabled() else ()
+    )
+
+
+def is_wrapped(values: Iterable[Any]) -> bool:
+    """Whether `torch.func` is at work, or forward-mode AD has given any of these a tangent."""
+    return in_transform() or (
+        in_forward_ad()
+        and any(isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values)
     )
 
 
@@ -92,7 +100,9 @@ class _Final(torch.autograd.Function):
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernels: tuple[ForwardPlan, Runnable, bool, Any], *operands: torch.Tensor) -> tuple[Any, ...]:
+    def forward(
+        ctx: Any, kernels: tuple[ForwardPlan, Runnable, bool, Any, Blueprint], *operands: torch.Tensor
+    ) -> tuple[Any, ...]:
         output, lse, kept = kernels[0].run(Arguments(operands, kernels[3]))
         ctx.kernels, ctx.tables = kernels, kept_tables.get()
         ctx.save_for_backward(*operands, output, *kept)
@@ -101,7 +111,7 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_output: torch.Tensor | None, d_lse: torch.Tensor | None) -> tuple[Any, ...]:
-        _, runnable, reproducible, _ = ctx.kernels
+        plan, runnable, reproducible, numbers, blueprint = ctx.kernels
         if not reproducible and runnable.adds_atomically and torch.are_deterministic_algorithms_enabled():
             raise Unavailable(
                 "deterministic algorithms were switched on between attention's forward and backward passes. "
@@ -112,13 +122,15 @@ class _Attend(torch.autograd.Function):
             return None, *_gradients(ctx, saved, d_output, d_lse)
         with torch.no_grad(), keeping(ctx.tables):
             gradients = _gradients(ctx, saved, d_output, d_lse)
-        return None, *final(gradients, (*saved[: len(gradients)], d_output, d_lse))
+        if not torch.is_grad_enabled():
+            return None, *gradients
+        return None, *differentiable_again(plan, blueprint, reproducible, numbers, saved, (d_output, d_lse), gradients)
 
 
 def _gradients(
     ctx: Any, saved: Sequence[torch.Tensor], d_output: torch.Tensor | None, d_lse: torch.Tensor | None
 ) -> list[torch.Tensor | None]:
-    (plan, runnable, _, numbers), needed = ctx.kernels, ctx.needs_input_grad[1:]
+    (plan, runnable, _, numbers, _), needed = ctx.kernels, ctx.needs_input_grad[1:]
     # Saved-tensor hooks, such as those that offload to the CPU, may hand back another layout.
     tensors, count = plan.restored(saved), len(plan.operands)
     arguments = Arguments(tensors[:count], numbers)

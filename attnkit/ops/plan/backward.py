@@ -80,11 +80,12 @@ class BackwardPlan:
             written.append(tensor)
         self._plan.run([*operands, *results, *upstream, *written], numbers)
         for place, index in self._totals:
-            gradients[place] = _summed(written[index]).to(operands[place].dtype)
+            gradients[place] = value_of_total(written[index]).to(operands[place].dtype)
         return gradients
 
 
-def _summed(total: torch.Tensor) -> torch.Tensor:
+def value_of_total(total: torch.Tensor) -> torch.Tensor:
+    """Its floats, if it is kept exactly."""
     if total.is_floating_point():
         return total
     exponents = torch.arange(BINS - 1, dtype=torch.float64, device=total.device) * 32 + LOWEST_EXPONENT

@@ -51,7 +51,7 @@ def forward_views(traced: Traced, call: Call, captured: Mapping[str, torch.Tenso
         views[name] = View((*rows.shape, columns), output.strides) if name == "attended" else rows
     if options.dropout:
         views["seed"] = View.contiguous(1)
-    return views | {"lse": View.contiguous(batch, heads, tokens * options.lse)}
+    return views | {"lse": View.contiguous(batch * (1 + traced.tallies), heads, tokens * options.lse)}
 
 
 def draw_seed(device: torch.device) -> torch.Tensor:

@@ -7,23 +7,27 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
 import torch
+from torch import Tensor
 
 from attnkit import dsl
 from attnkit._errors import TraceError
 from attnkit.blueprint import Blueprint
-from attnkit.blueprint.blueprint import forced_for, hooks_of
+from attnkit.blueprint.blueprint import forced_for, hooks_of, running_state_of
 from attnkit.blueprint.expansion import make_request
 from attnkit.components.kernels.common.variant import Variant
+from attnkit.components.kernels.sweep.trace import Asked, TracedPairs
 from attnkit.dsl.ir import walk
 from attnkit.dsl.tile import node_of
 from attnkit.layout import Axis, lane, register
-from attnkit.ops.call.arrangement import Arrangement
-from attnkit.ops.call.describe import describe_call
+from attnkit.ops.call.arrangement import DENSE, Arrangement
+from attnkit.ops.call.call import CallOptions
+from attnkit.ops.call.describe import describe_call, describe_unchecked
+from attnkit.ops.call.input_shapes import check_input_shapes
 from attnkit.ops.call.inputs import number_kind
 from attnkit.ops.captures.hooks import Hooks, Snapshot
 from attnkit.ops.captures.mode_queries import refusing_mode_queries
@@ -31,8 +35,9 @@ from attnkit.ops.captures.tensors import Captures, Facts, hold
 from attnkit.ops.modes import choose_executor, override
 from attnkit.ops.plan.mask_tables import digest
 from attnkit.ops.recent import Recent
-from attnkit.targets import DType, Target
-from attnkit.traits import DifferentiableState, Rows, Scores, Signature
+from attnkit.runtime.torch_private import without_dispatch_modes, without_transforms
+from attnkit.targets import DType, Target, get_target
+from attnkit.traits import DifferentiableState, Request, Rows, Scores, Signature, Site
 from attnkit.traits.defaults import HookMembers
 
 _SHAPES_KEPT = 16
@@ -46,6 +51,11 @@ class Setting(NamedTuple):
     signature: Signature
     target: Target
     device: torch.device
+    asked: Asked | None = None
+    """What is wanted of a call that is traced into programs over its pairs."""
+
+    def request(self, blueprint: Blueprint) -> Request:
+        return make_request(self.target, self.signature.in_place, forced_for(blueprint, self.target.name).precision)
 
 
 def identify(blueprint: Blueprint, seen: Snapshot, setting: Setting) -> Snapshot:
@@ -96,12 +106,17 @@ def identify_in_call(
 
 def _trace(blueprint: Blueprint, tensors: list[torch.Tensor], setting: Setting) -> tuple[bytes, Facts]:
     """A digest of the hooks, and the sizes that they read. Tensors that only a trace can find are added to the list."""
-    signature, target, device = setting
-    request = make_request(target, signature.in_place, forced_for(blueprint, target.name).precision)
-    captures = Captures(device, finds_tensors=True)
-    with captures.tracing(tensors), dsl.kernel("hooks", target, 1) as kernel, dsl.valid_where(lambda: False):
-        results = [node_of(each) for each in _results(Variant(blueprint, request)) if each is not None]
-        code = digest(kernel.body, results), [node.origin for node in walk(kernel.body)]
+    request, captures = setting.request(blueprint), Captures(setting.device, finds_tensors=True)
+    with captures.tracing(tensors), dsl.kernel("hooks", setting.target, 1) as kernel:
+        if setting.asked is None:
+            with dsl.valid_where(lambda: False):
+                body, results = (
+                    kernel.body,
+                    [node_of(x) for x in _results(Variant(blueprint, request)) if x is not None],
+                )
+        else:
+            body, results = TracedPairs(blueprint, request, setting.asked).code()
+        code = digest(body, results), [node.origin for node in walk(body)]
     members = [attrs.evolve(HookMembers.of(hook), input_shapes=None) for hook in hooks_of(blueprint)]
     return hashlib.sha256(repr((code, members, captures.summary())).encode()).digest(), captures.facts
 
@@ -122,12 +137,14 @@ def _results(variant: Variant) -> Iterator[Any]:
         yield variant.written(site, values, row, token)
     if Hooks(blueprint.state).snapshot().fixed is not None:
         rows = variant.rows(site.at(kv_idx=None), queries, keys, variant.scale)
-        yield from _state_results(blueprint.state, rows, values, row < token)
+        yield from _state_results(running_state_of(blueprint), rows, values, site)
 
 
-def _state_results(state: Any, rows: Rows, values: dsl.Tile, visible: dsl.Tile) -> Iterator[Any]:
+def _state_results(state: Any, rows: Rows, values: dsl.Tile, site: Site) -> Iterator[Any]:
+    visible = site.q_idx < site.kv_idx
     scores = Scores(
         values=values,
+        site=site,
         hide=lambda tile, fill: dsl.where(visible, tile, fill),
         total=lambda tile: dsl.reduce_sum(dsl.where(visible, tile, 0), rows.keys, partial=True),
     )
@@ -143,7 +160,7 @@ def _state_results(state: Any, rows: Rows, values: dsl.Tile, visible: dsl.Tile) 
         yield from (weights, seen.correction, seen.changed, seen.doubt and seen.doubt(weights))
     merged, *factors = state.merge(rows, fields, carried(after))
     summary = state.finish(rows, carried(merged))
-    yield from (*factors, summary.factor, summary.lse, state.has_lse)
+    yield from (*factors, summary.factor, summary.lse, *summary.tallies, state.has_lse)
     if isinstance(state, DifferentiableState):
         upstream = carried({"delta": rows.full(0), "d_lse": rows.full(0)})
         prepared, pullback = state.prepare_gradient(rows, carried(summary.saved), *upstream.values())
@@ -151,3 +168,26 @@ def _state_results(state: Any, rows: Rows, values: dsl.Tile, visible: dsl.Tile) 
         gradient = differentiate(dsl.Variable.of("d_weights", values).get())
         yield from (weights, gradient.scores, *gradient.fields.values(), state.ordered)
         yield from (*pullback.outputs, *pullback.cotangents, *gradient.inputs.outputs, *gradient.inputs.cotangents)
+
+
+def setting_of(
+    blueprint: Blueprint, tensors: Sequence[Tensor], inputs: Mapping[str, Any], scale: Any, training: bool
+) -> Setting:
+    """That of a dense call like this one, whatever its lengths."""
+    rows, device = [(int(each.shape[3]), each.dtype) for each in tensors], tensors[0].device
+    with without_dispatch_modes(), without_transforms():
+        q, k, v = (torch.empty(1, 1, 1, size, dtype=dtype, device="meta") for size, dtype in rows)
+        stand_ins = {key: _stand_in(value) for key, value in inputs.items()}
+        options = CallOptions(dropout=training and blueprint.dropout > 0)
+        call = describe_unchecked(blueprint, q, k, v, stand_ins, _stand_in(scale), options, DENSE)
+        check_input_shapes(blueprint, call, only_ranks=True)
+    target = get_target("cpu") if device.type == "meta" else choose_executor(device).target
+    return Setting(attrs.evolve(call.signature, few_queries=False, splits=False), target, device)
+
+
+def _stand_in(value: Any) -> Any:
+    """A value of the same kind, with nothing symbolic about it."""
+    if isinstance(value, Tensor):
+        return torch.empty([1] * value.ndim, dtype=value.dtype, device="meta")
+    kinds: dict[type, Any] = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
+    return kinds.get(type(value), value)

@@ -53,10 +53,10 @@ class Sizing:
 
     def __init__(self, kernels: Sequence[Kernel]) -> None:
         self._kernels = kernels
-        self._cubes = [host_function(kernel.cubes) for kernel in kernels if kernel.cubes]
+        self._cubes = [*map(functools.cache(host_function), (kernel.cubes for kernel in kernels if kernel.cubes))]
         self._shapes = {
             name: (workspace, [host_function(size) for size in workspace.shape])
-            for kernel in kernels
+            for kernel in dict.fromkeys(kernels)
             for name, workspace in kernel.workspaces.items()
         }
         sizes = [size for workspace, _ in self._shapes.values() for size in workspace.shape]
@@ -100,11 +100,11 @@ class Runnable:
         self.kernels, self.executor, self.sizing = kernels, executor, Sizing(kernels)
         if call is not None and device is not None:
             self.check_size(call, device)
-        self.adds_atomically = any(node.op == "atomic_add" for kernel in kernels for node in walk(kernel.body))
+        self.adds_atomically = any(node.op == "atomic_add" for kernel in set(kernels) for node in walk(kernel.body))
         self.digests = {
             name: digest(each.body) for each in kernels if (name := table_built_by(each)) in each.workspaces
         }
-        self.loaded = [executor.load(kernel) for kernel in kernels]
+        self.loaded = [*map(functools.cache(executor.load), kernels)]  # a root finder's come many times
 
     def check_size(self, call: Call, device: torch.device) -> None:
         """Refuse a call that is too large, if that can be told without its captured tensors."""

@@ -76,8 +76,8 @@ def with_contiguous_rows(tensor: Tensor) -> Tensor:
     return tensor if not tensor.ndim or tensor.stride(-1) == 1 or tensor.shape[-1] <= 1 else tensor.contiguous()
 
 
-def check_dense(tensors: Mapping[str, Any]) -> None:
-    """Refuse all but dense tensors on the first one's device."""
+def check_dense(tensors: Mapping[str, Any], transformed: bool = False) -> None:
+    """Refuse all but dense tensors on the first one's device, which may be `transformed` by `torch.func`."""
     leader = next(iter(tensors))
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor) or tensor.is_nested or tensor.layout is not torch.strided:
@@ -86,7 +86,7 @@ def check_dense(tensors: Mapping[str, Any]) -> None:
             raise InvalidInput(
                 f"{name}: it is on {tensor.device}, but {leader} is on {tensors[leader].device}. Move it with .to()."
             )
-    if is_traced(tensors[leader]):
+    if is_traced(tensors[leader]) or (transformed and in_transform()):
         return  # a traced tensor has no storage to check
     if in_transform() or any(x.is_neg() or not x.data_ptr() for x in tensors.values()):
         check_storage(tensors.items())

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import attrs
 import torch
 
 from attnkit.blueprint import Blueprint, Config
 from attnkit.blueprint.backward import differentiable, expand_backward
+from attnkit.blueprint.blueprint import running_state_of
 from attnkit.blueprint.expansion import expand, expand_beside
 from attnkit.blueprint.registry import is_standard
 from attnkit.blueprint.selection import selection_key
@@ -41,7 +42,7 @@ class Traced:
         if pairs or fetches:
             config = expand(blueprint, setting.target, attrs.evolve(setting.signature, pairs=pairs, fetches=fetches))
         self.request, self.has_lse = config.request, config.state.has_lse
-        self.ordered = StateMembers.of(config.state).ordered
+        self.ordered, self.tallies = StateMembers.of(config.state).ordered, StateMembers.of(config.state).tallies
         with self.captures.tracing(captured, only_hooks=is_standard(config.state), forward=True):
             self.passes = self._trace_forward(config)
             self.unaligned = compares_indices(config)
@@ -52,7 +53,7 @@ class Traced:
 
     def config(self, blueprint: Blueprint) -> Config:
         """The config of a blueprint that traces as the first one did."""
-        return attrs.evolve(self._config, blueprint=blueprint, state=blueprint.state or self._config.state)
+        return attrs.evolve(self._config, blueprint=blueprint, state=running_state_of(blueprint) or self._config.state)
 
     def _trace_forward(self, config: Config) -> list[KernelPass]:
         if config.request.signature.ranked_heads:
@@ -73,6 +74,9 @@ class Traced:
 
 class Specialised(Traced):
     """The same, ready to run."""
+
+    hooks_key: Hashable = None
+    """What its hooks traced to."""
 
     def __init__(
         self, blueprint: Blueprint, captured: list[torch.Tensor], call: Call, executor: Executor, device: torch.device
@@ -108,4 +112,7 @@ def specialise(
     """Find or build the kernels of hooks that have been identified. None is compiled for a call that is too large."""
     executor = choose_executor(device)
     key = seen.key, call.signature, executor, selection_key(), kind
-    return _KNOWN.get(key) or _KNOWN.keep(key, kind(blueprint, seen.tensors, call, executor, device))
+    if (known := _KNOWN.get(key)) is None:
+        known = kind(blueprint, seen.tensors, call, executor, device)
+        known.hooks_key = seen.key
+    return _KNOWN.keep(key, known)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from attnkit._errors import InvalidInput
 from attnkit.components.kernels.forward.merge_results import merge_results_kernel
 from attnkit.ops.call.describe import FLOATS
 from attnkit.ops.call.views import View
 from attnkit.ops.plan import small_kernels
+from attnkit.ops.plan.autograd import is_wrapped
 from attnkit.ops.plan.launches import Plan
 from attnkit.ops.watchers import is_traced
 from attnkit.runtime.executor import Executor
+from attnkit.runtime.torch_private import with_forward_gradients
 from attnkit.targets import DType
 
 _MOST_UNSTACKED = 4
@@ -28,8 +32,10 @@ def merge(outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -
     of either sign, has seen no key, and its output is ignored; a row that is empty in every part gives 0 and −∞.
     """
     parts = _stacks(outputs, lses)
-    small_kernels.refuse_gradients("merge", parts)
-    return _operator(parts) if is_traced(parts[0]) else _merge(parts)
+    if is_traced(parts[0]):
+        return _operator(parts)
+    tracked = torch.is_grad_enabled() and any(each.requires_grad for each in parts)
+    return _Merge.apply(*parts) if tracked or is_wrapped(parts) else _merge(parts)
 
 
 def _results(parts: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -43,8 +49,65 @@ def _merge(parts: list[Tensor]) -> tuple[Tensor, Tensor]:
     return output, lse
 
 
+def _shares(parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Each part's share of its row, and how far its output lies from the merged one. An empty part has neither."""
+    outputs, lses = torch.cat([*parts[::2]]), torch.cat([*parts[1::2]])
+    empty = lses.isinf()
+    shares = lses.masked_fill(empty, torch.finfo(lses.dtype).min).softmax(0).masked_fill(empty, 0)
+    outputs = outputs.masked_fill(empty[..., None], 0)
+    return shares, outputs - (shares[..., None] * outputs).sum(0)
+
+
+def _gradients(ctx: Any, d_output: Tensor, d_lse: Tensor) -> list[Tensor]:
+    parts = ctx.saved_tensors
+    (shares, offsets), counts = _shares(parts), [len(each) for each in parts[::2]]
+    of_outputs, of_lses = (
+        (shares[..., None] * d_output).to(d_output.dtype),
+        shares * ((offsets * d_output).sum(-1) + d_lse),
+    )
+    return [each for pair in zip(of_outputs.split(counts), of_lses.split(counts), strict=True) for each in pair]
+
+
+class _Merge(torch.autograd.Function):
+    @staticmethod
+    def forward(*parts: Tensor) -> tuple[Tensor, Tensor]:
+        return _merge([*parts])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
+        ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, ...]:
+        return tuple(_gradients(ctx, *upstream))
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> tuple[Tensor, Tensor]:
+        with with_forward_gradients():  # or a further tangent would take this one for a constant
+            (shares, offsets), of_outputs = _shares([*map(_primal, ctx.saved_tensors)]), torch.cat(tangents[::2])
+            of_lses = torch.where(shares == 0, 0, torch.cat(tangents[1::2]))
+            moved = torch.where(shares[..., None] == 0, 0, of_outputs) + of_lses[..., None] * offsets
+            return (shares[..., None] * moved).sum(0).to(of_outputs.dtype), (shares * of_lses).sum(0)
+
+    @staticmethod
+    def vmap(info: Any, dims: Sequence[int | None], *parts: Tensor) -> tuple[Any, ...]:
+        count = info.batch_size
+        moved = [
+            x[:, None].expand(-1, count, *x.shape[1:]) if dim is None else x.movedim(dim, 1)
+            for x, dim in zip(parts, dims, strict=True)
+        ]
+        joined = _Merge.apply(*(small_kernels.with_contiguous_rows(each.flatten(1, 2)) for each in moved))
+        return tuple(each.unflatten(0, moved[0].shape[1:3]) for each in joined), (0, 0)
+
+
+def _primal(tensor: Tensor) -> Tensor:
+    return forward_ad.unpack_dual(tensor).primal
+
+
 _operator = torch.library.custom_op("attnkit::merge", _merge, mutates_args=())
 _operator.register_fake(_results)
+_operator.register_autograd(_gradients, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[0]))
 
 
 def _stacks(outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> list[Tensor]:
@@ -67,7 +130,7 @@ def _check(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
     if not len(outputs) == len(lses) > 0:
         raise InvalidInput(f"merge takes one LSE for each of one or more outputs; got {len(lses)} for {len(outputs)}.")
     named = {f"{name}[{i}]": x for name, parts in (("outputs", outputs), ("lses", lses)) for i, x in enumerate(parts)}
-    small_kernels.check_dense(named)
+    small_kernels.check_dense(named, transformed=True)
     first = outputs[0]
     if first.dtype not in FLOATS or not 2 <= first.ndim <= 4 or not first.shape[-1]:
         raise InvalidInput(

@@ -64,13 +64,13 @@ def _strips(
     kernels.append(kernel)
 
 
-def row_fields(variant: Variant, count: int) -> dsl.Tensor:
+def row_fields(variant: Variant, count: int, name: str = "rows") -> dsl.Tensor:
     """The workspace of what the state prepares for each row: [outer, heads, fields, queries]."""
     sequences = variant.sequences
     outer, heads, tokens = sequences.shape("query")
     tokens += ROW_ALIGNMENT * (sequences.batches + 1) if sequences.packed("query") else 0
     shape: list[dsl.Value] = [outer, heads, count, dsl.ceil_div(tokens, _ROWS) * _ROWS]
-    return dsl.Tensor.workspace("rows", variant.dtype, shape, alignment=16 // variant.dtype.bytes)
+    return dsl.Tensor.workspace(name, variant.dtype, shape, alignment=16 // variant.dtype.bytes)
 
 
 def field_place(variant: Variant, b: Tile, token: Tile) -> tuple[dsl.Value, Tile]:

@@ -46,6 +46,9 @@ class Blocks:
     page_run: int = 1
     """Tiles of keys start at a multiple of this, so that a copy engine can take them in pieces of pages."""
 
+    each_head: bool = False
+    """Whether held keys meet one query head, and not their whole group."""
+
     @property
     def side(self) -> Side:
         """What is held."""
@@ -54,7 +57,7 @@ class Blocks:
     @property
     def grouped(self) -> bool:
         """Whether a tile serves every query head of a group."""
-        return self.keys_held or self.heads_packed
+        return (self.keys_held and not self.each_head) or self.heads_packed
 
     @property
     def table(self) -> str:

@@ -25,6 +25,17 @@ def close_rows(variant: Variant, state: RunningState, rows: Rows, fields: Fields
         if value is not None:
             tensor = dsl.Tensor(name, variant.dtype, [None] * 3, unit_stride=True, writable=True)
             variant.sequences.write(tensor, "query", dsl.where(passed, value, math.nan), site.b, site.h, site.q_idx)
+    for number, value in enumerate(summary.tallies, 1):
+        sequences, tensor = (
+            variant.sequences,
+            dsl.Tensor("lse", variant.dtype, [None] * 3, unit_stride=True, writable=True),
+        )
+        outer, row = sequences.place("query", site.b, site.q_idx)
+        at, own = (
+            (outer + number * sequences.shape("query")[0], site.h, row),
+            sequences.holds("query", site.b, site.q_idx),
+        )
+        tensor.store(dsl.where(passed, value, math.nan), *at, where=own, bounded=(2,))
     if summary.factor is None and not variant.dropout and not required:
         return None
     factor = (rows.full(1) if summary.factor is None else summary.factor) * boost(variant.dropout)

@@ -169,6 +169,7 @@ class Walk:
         """The scores of a tile that is not partial."""
         return Scores(
             values=self._score(site, products, keys, watch),
+            site=site,
             hide=lambda tile, fill: dsl.as_tile(tile).broadcast(*products.axes),
             total=lambda tile: dsl.reduce_sum(dsl.as_tile(tile).broadcast(*products.axes), keys, partial=True),
         )
@@ -233,4 +234,4 @@ class Walk:
                 result.set(dsl.reduce_sum(tile, keys, partial=True))
             return result.get()
 
-        return Scores(values=self._score(site, products, keys, watch), hide=hide, total=total)
+        return Scores(values=self._score(site, products, keys, watch), hide=hide, total=total, site=site)

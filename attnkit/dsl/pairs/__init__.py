@@ -1,0 +1,31 @@
+"""Programs over the visible (query, key) pairs: traced once, differentiated at will, and cut into sweeps."""
+
+from attnkit.dsl.ir import Node
+from attnkit.dsl.pairs.graph import KEY, PAIRS, QUERY, ROWS, Domain, Graph, Operand, Term
+from attnkit.dsl.pairs.patterns import is_proportional, is_same, softmax_in, without_nan
+from attnkit.dsl.pairs.planner import schedule
+from attnkit.dsl.pairs.program import Program
+from attnkit.dsl.pairs.replay import Predicate, Replay
+from attnkit.dsl.pairs.sweep import Addend, Sweep
+
+__all__ = [
+    "KEY",
+    "PAIRS",
+    "QUERY",
+    "ROWS",
+    "Addend",
+    "Domain",
+    "Graph",
+    "Node",
+    "Operand",
+    "Predicate",
+    "Program",
+    "Replay",
+    "Sweep",
+    "Term",
+    "is_proportional",
+    "is_same",
+    "schedule",
+    "softmax_in",
+    "without_nan",
+]

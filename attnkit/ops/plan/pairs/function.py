@@ -1,0 +1,143 @@
+"""A program as a node of autograd, and under `torch.func`. Its derivatives are programs, and so such nodes in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnkit.dsl.pairs import Program
+from attnkit.ops.plan.pairs.launch import PairCall, Tensors, empty_result, run
+from attnkit.runtime.torch_private import in_forward_ad, in_transform
+
+_OF_SEQUENCES = ("query", "key", "value", "output", "attended", "lse", "known_lse", "weights", "row_")
+"""How the names begin of the tensors whose first dimension is the batch."""
+
+
+class Shortcut(NamedTuple):
+    """A quicker way to a program's outputs."""
+
+    run: Callable[[Tensors], Mapping[str, Tensor]]
+    leaves: tuple[str, ...] = ()
+    """What else it gives, for the program's derivatives."""
+    back: Callable[[Program, frozenset[str]], Shortcut | None] | None = None
+    """Gives one for the program's pullback from these outputs."""
+
+
+class _Step(NamedTuple):
+    call: PairCall
+    program: Program
+    given: tuple[str, ...]
+    shortcut: Shortcut | None
+
+    @property
+    def leaves(self) -> Sequence[str]:
+        return self.shortcut.leaves if self.shortcut else [*self.call.programs.kept(self.program, self.given)]
+
+
+class _Opaque:
+    """`torch.func` would look inside a tuple."""
+
+    def __init__(self, step: _Step) -> None:
+        self.step = step
+
+
+def evaluate(call: PairCall, program: Program, tensors: Tensors, shortcut: Shortcut | None = None) -> dict[str, Tensor]:
+    """A program's outputs, differentiable to any order."""
+    if not program.outputs:
+        return {}
+    tracked = torch.is_grad_enabled() and any(each.requires_grad for each in tensors.values())
+    apply = _Evaluate.apply if tracked or in_transform() or in_forward_ad() else _Evaluate.forward
+    results = apply(_Opaque(_Step(call, program, tuple(tensors), shortcut)), *tensors.values())
+    return dict(zip(program.outputs, results, strict=False))
+
+
+def pull_back(
+    call: PairCall,
+    program: Program,
+    tensors: Tensors,
+    upstream: Mapping[str, Tensor | None],
+    wanted: Sequence[bool],
+    shortcut: Shortcut | None = None,
+) -> list[Tensor | None]:
+    """The gradients of the first few tensors, where they are `wanted`, from those of some outputs."""
+    given = {name: each for name, each in upstream.items() if each is not None and name in program.outputs}
+    names = [name if needed else None for name, needed in zip(tensors, wanted, strict=False)]
+    pullback = program.pullback(frozenset(given), frozenset(filter(None, names)))
+    quick = shortcut and shortcut.back and shortcut.back(pullback, frozenset(given))
+    found = evaluate(call, pullback, {**tensors, **{program.gradient_of(x): g for x, g in given.items()}}, quick)
+    return [found.get(program.gradient_of(name)) if name else None for name in names]
+
+
+class _Evaluate(torch.autograd.Function):
+    @staticmethod
+    def forward(opaque: _Opaque, *given: Tensor) -> tuple[Tensor, ...]:
+        call, program, names, shortcut = opaque.step
+        tensors = dict(zip(names, given, strict=True))
+        if shortcut:
+            found = shortcut.run(tensors)
+            return tuple(found[name] for name in (*program.outputs, *shortcut.leaves))
+        if call.recorded is None:
+            return tuple(run(call, program, tensors))
+        from attnkit.ops.plan.pairs.library import run_in_view  # registering an operator takes time
+
+        return tuple(run_in_view(call, program, tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
+        ctx.step, given = inputs[0].step, inputs[1:]
+        leaves = results[len(ctx.step.program.outputs) :]
+        ctx.mark_non_differentiable(*leaves)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*given, *leaves)
+        ctx.save_for_forward(*given, *leaves)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, program, _, shortcut = ctx.step
+        of_outputs = dict(zip(program.outputs, upstream, strict=False))
+        return None, *pull_back(call, program, _saved(ctx), of_outputs, ctx.needs_input_grad[1:], shortcut)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        (call, program, names, _), tensors = ctx.step, _saved(ctx)
+        given = {name: each for name, each in zip(names, tangents, strict=True) if each is not None}
+        moved = {program.tangent_of(name): each.to(tensors[name].dtype) for name, each in given.items()}
+        found = evaluate(call, program.tangent(frozenset(given)), tensors | moved)
+
+        def tangent(name: str) -> Tensor:
+            if program.tangent_of(name) in found:
+                return found[program.tangent_of(name)]
+            return empty_result(program, name, tensors, getattr(torch, program.outputs[name].dtype.name)).zero_()
+
+        return *map(tangent, program.outputs), *(None for _ in ctx.step.leaves)
+
+    @staticmethod
+    def vmap(info: Any, dims: Sequence[int | None], opaque: _Opaque, *given: Tensor) -> tuple[Any, ...]:
+        """The mapped dimension joins the batch, unless that would change what a hook sees or is credited with."""
+        (call, program, names, _), count, dims = opaque.step, info.batch_size, dims[1:]
+
+        def of_sequences(name: str) -> bool:
+            return program.graph.origins.get(name, name).startswith(_OF_SEQUENCES)
+
+        mapped = [
+            x.expand(count, *x.shape) if dim is None else x.movedim(dim, 0) for x, dim in zip(given, dims, strict=True)
+        ]
+        moving = [*program.outputs, *(name for name, dim in zip(names, dims, strict=True) if dim is not None)]
+        if call.programs.traced.ignores_sequence and not call.arrangement.indices and all(map(of_sequences, moving)):
+            triples = zip(names, given, mapped, strict=True)
+            joined = _Evaluate.apply(
+                opaque, *(x.flatten(0, 1) if of_sequences(name) else own for name, own, x in triples)
+            )
+            results = [each.unflatten(0, (count, mapped[0].shape[1])) for each in joined]
+        else:
+            some = [x if count else x.new_zeros((1, *x.shape[1:])) for x in mapped]
+            samples = [_Evaluate.apply(opaque, *sample) for sample in zip(*(x.unbind() for x in some), strict=True)]
+            results = [torch.stack(each)[:count] for each in zip(*samples, strict=True)]
+        return tuple(results), (0,) * len(results)
+
+
+def _saved(ctx: Any) -> dict[str, Tensor]:
+    return dict(zip((*ctx.step.given, *ctx.step.leaves), ctx.saved_tensors, strict=True))

@@ -1,0 +1,89 @@
+"""The derivative of the gradients that the usual backward kernels have found."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnkit._errors import Unavailable
+from attnkit.blueprint import Blueprint
+from attnkit.components.kernels.sweep.trace import Asked
+from attnkit.ops.call.arrangement import Arrangement
+from attnkit.ops.captures.hooks import Hooks
+from attnkit.ops.modes import running_on
+from attnkit.ops.plan.forward import ForwardPlan
+from attnkit.ops.plan.hook_trace import identify, identify_in_call
+from attnkit.ops.plan.pairs.call import Operands, pair_call
+from attnkit.ops.plan.pairs.function import pull_back
+from attnkit.ops.plan.pairs.loaded import programs_of
+
+_INDICES = ("cu_seqlens_k", "cu_seqlens_q", "selected")
+
+
+def differentiable_again(
+    plan: ForwardPlan,
+    blueprint: Blueprint,
+    reproducible: bool,
+    numbers: Sequence[Any],
+    saved: Sequence[Tensor],
+    upstream: Sequence[Tensor | None],
+    gradients: Sequence[Tensor | None],
+) -> list[Tensor | None]:
+    """The same gradients, under `create_graph`. Nothing is traced unless they are in fact differentiated."""
+    tensors = {name: x for name, x in zip(plan.saved_order, saved, strict=True) if name in (*plan.operands, "seed")}
+    tensors |= {f"d0_{name}": each for name, each in zip(("output", "lse"), upstream, strict=True) if each is not None}
+    found = {name: each for name, each in zip(plan.operands, gradients, strict=True) if each is not None}
+    how = plan, blueprint, reproducible, dict(zip(plan.numbers, numbers, strict=True)), tuple(tensors), found
+    attached = dict(zip(found, _Gradients.apply(how, *tensors.values()), strict=True)) if found else {}
+    return [attached.get(name) for name in plan.operands]
+
+
+class _Gradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, how: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.how = *how[:-1], tuple(how[-1])
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        return tuple(each.detach() for each in how[-1].values())
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        plan, blueprint, reproducible, numbers, names, found = ctx.how
+        saved, signature = dict(zip(names, ctx.saved_tensors, strict=True)), plan.call.signature
+        named = {**saved, **numbers}
+        inputs = {name.removeprefix("input_"): each for name, each in named.items() if name.startswith("input_")}
+        indices = {name: saved[name] for name in _INDICES if name in saved}
+        arrangement = Arrangement(signature.queries, signature.keys, indices=indices)
+        q, k, v = saved["query"], saved["key"], saved["value"]
+        operands, seen = (
+            Operands([q], [k], v, inputs, numbers.get("scale"), arrangement).checked(),
+            Hooks(blueprint).snapshot(),
+        )
+        with running_on(plan.specialised.forward.executor if q.is_cpu else None):
+            if identify_in_call(blueprint, seen, q, k, v, inputs, arrangement).key != plan.specialised.hooks_key:
+                raise Unavailable(
+                    "a second derivative needs the hooks as the forward pass saw them, but a value that they capture "
+                    "has changed. Pass it in `inputs`."
+                )
+            setting = operands.setting(blueprint, signature.dropout, Asked(output=True, lse="d0_lse" in saved))
+            seen = identify(blueprint, seen, setting)
+            programs = programs_of(blueprint, seen, setting)
+            call = pair_call(programs, lambda: blueprint, operands, reproducible)
+        if programs.traced.writer is not None:
+            raise Unavailable("writer: create_graph does not reach through it. Apply it outside, or use torch.func.")
+        # The two traces may number the tensors that hooks capture differently.
+        before, now = plan.specialised.captures.varying(), programs.captures.varying()
+        renamed = {name: name for name in names if not name.startswith("captured_")}
+        renamed |= {name: now[each] for each, name in before.items() if each in now}
+        tensors = {new: saved[old] for old, new in renamed.items()}
+        tensors |= programs.captures.tensors(seen.tensors, {each: saved[name] for each, name in before.items()})
+        program, wanted = programs.traced.program, dict(zip(names, ctx.needs_input_grad[1:], strict=True))
+        given = frozenset(name for name in program.outputs if program.gradient_of(name) in saved)
+        of_found = {renamed[name]: each for name, each in zip(found, upstream, strict=True) if each is not None}
+        first = program.pullback(given, frozenset(of_found))
+        again = {program.gradient_of(name): each for name, each in of_found.items()}
+        results = dict(zip(renamed, pull_back(call, first, tensors, again, [wanted[x] for x in renamed]), strict=True))
+        return None, *map(results.get, names)

@@ -1,0 +1,287 @@
+"""One job of a sweep: a held tile against every streamed tile that it meets.
+
+A step projects each of the sweep's dots, replays the graph on them, and adds the results to the job's sums.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from attnkit import dsl
+from attnkit.components.kernels.common.blocks import Blocks
+from attnkit.components.kernels.common.variant import Variant
+from attnkit.components.kernels.forward.audit import Audit
+from attnkit.components.kernels.masks.walk import Walk, by_length
+from attnkit.components.kernels.sweep.layout import SweepLayout
+from attnkit.components.kernels.sweep.places import Places, varies_with
+from attnkit.components.kernels.sweep.sums import Accumulator, HeldSum, Maximum, crossing_scale
+from attnkit.components.readers.offsets import spread_over_plane
+from attnkit.components.stage.layouts import pick
+from attnkit.components.stage.ring import Position
+from attnkit.dsl import Pending, Tile, Variable
+from attnkit.dsl.pairs import Addend, Graph, Node, Operand, Replay, Sweep, Term
+from attnkit.layout import Axis, register
+from attnkit.targets import DType
+from attnkit.traits import Phase, Read, Site, Step, Work
+
+
+class SweepTrace:
+    """What the jobs of one kernel share."""
+
+    def __init__(
+        self, graph: Graph, sweep: Sweep, layout: SweepLayout, variant: Variant, blocks: Blocks, places: Places
+    ) -> None:
+        self.graph, self.sweep, self.layout = graph, sweep, layout
+        self.variant, self.blocks, self.places = variant, blocks, places
+        self.turn = Position("crossing", 2)
+        self.factors = [dsl.SharedBuffer(x.factor.name, x.factor.dtype, x.factor.layout, 2) for x in layout.crossings]
+
+
+@attrs.define(eq=False)
+class _Sum:
+    """The parts of a combination that share an accumulator."""
+
+    leaf: Node
+    addend: Addend
+    """Any of theirs. They differ only in their values."""
+    parts: list[tuple[Node, Operand]]
+    accumulator: Accumulator
+
+
+class SweepJob:
+    """See `Job`."""
+
+    def __init__(self, trace: SweepTrace, work: Work) -> None:
+        self._trace, self._graph, self._sweep, self._layout = trace, trace.graph, trace.sweep, trace.layout
+        variant, blocks = trace.variant, trace.blocks
+        self._site, tile = blocks.place(variant, by_length(variant, blocks, work))
+        self._walk = Walk(variant, self._site, blocks, tile)
+        self._operands = {stream.name: operand for (operand, _), stream in trace.layout.streams.items()}
+        self._streamed_side = "query" if blocks.keys_held else "key"
+        self.steps, self._fields = self._walk.steps, self._sweep.fields(self._graph)
+        if (needless := self._sweep.needless) is not None:
+            rows = spread_over_plane("query")
+            needed = Variable.of("needed", False)
+            for start in dsl.loop(0, blocks.rows, rows.size):
+                token = dsl.minimum(self._walk.top + start + dsl.iota(rows), self._walk.bottom - 1)
+                skips = trace.places.replay(self._site.at(q_idx=dsl.nonnegative(dsl.maximum(token, 0))))(needless)
+                needed.set(needed.get() | dsl.any_in_plane(~skips))
+            self.steps = dsl.where(needed.get(), self.steps, 0)
+
+    def _at(self, side: str, token: Tile) -> Site:
+        return self._site.at(q_idx=token) if side == "query" else self._site.at(kv_idx=token)
+
+    def read(self, stream: str, step: Tile) -> Read:
+        if stream not in self._operands:
+            return functools.partial(self._read_fields, self._walk.first(step))
+        operand = self._operands[stream]
+        first = self._walk.first(step) if operand.domain.side == self._streamed_side else self._walk.top
+        return functools.partial(self._read, operand, first)
+
+    def _read_fields(self, first: Tile, fields: Axis, queries: Axis) -> Tile:
+        tensor, before, start = self._trace.places.fields(self._site.at(q_idx=first), len(self._fields))
+        return tensor.load(*before, dsl.iota(fields), start + dsl.iota(queries), bounded=(3,))
+
+    def _read(self, operand: Operand, first: Tile, tokens: Axis, columns: Axis) -> Tile:
+        replay = self._trace.places.replay(self._at(operand.domain.side, first + dsl.iota(tokens)), dsl.iota(columns))
+        for holds, message in self._graph.checks.get(operand, ()):
+            dsl.check(replay(holds), message)
+        return replay(operand.value).broadcast(tokens, columns)
+
+    def begin(self) -> Sequence[Phase]:
+        graph, sweep, layout, trace = self._graph, self._sweep, self._layout, self._trace
+        self._tokens = self._walk.top + dsl.iota(layout.held)
+        self._rows = self._at(trace.blocks.side, self._tokens)
+        self._audit = None if trace.blocks.keys_held else Audit(trace.variant, self._walk, 0, self.steps)
+        if self._audit:
+            self._audit.begin(self._rows)
+        self._registers = {
+            each: Variable.of(
+                "held", self._read(each, self._walk.top, layout.held, layout.depth(each)).to(self._operand)
+            )
+            for each in sweep.projected(graph)
+            if (each, False) not in layout.streams
+        }
+        self._fixed = trace.places.replay(self._rows).invariants(sweep.of_pairs(), self._is_fixed)
+        self._carries = {x: Variable.of("carry", dsl.full(0, graph.dtype, layout.held)) for x in sweep.scans(graph)}
+        self._maxima: dict[Node, Maximum] = {}
+        self._totals: dict[Node | Term, HeldSum] = {}
+        for leaf in sweep.reduced:
+            if (reduction := graph.reduction(leaf)).kind == "sum":
+                self._totals[leaf] = HeldSum(layout)
+            else:
+                self._maxima[leaf] = Maximum(layout, reduction.least, located=reduction.kind == "argmax")
+        for term in sweep.terms:
+            if term.domain.kind == "pair" and not varies_with(term.place, self._streamed_side):
+                self._totals[term] = HeldSum(layout)
+        sums: dict[object, _Sum] = {}
+        self._crossing: list[tuple[Node, Node, Operand]] = []
+        for leaf, parts in sweep.combined.items():
+            for addend, rows in parts:
+                if rows.domain.side != self._streamed_side:
+                    self._crossing.append((leaf, addend.value, rows))
+                    continue
+                if (key := (leaf, addend.factor, addend.follows)) not in sums:
+                    sums[key] = _Sum(leaf, addend, [], Accumulator(layout, rows.domain.width))
+                sums[key].parts.append((addend.value, rows))
+        self._sums = list(sums.values())
+        return list(self._phases())
+
+    @property
+    def _operand(self) -> DType:
+        return self._layout.request.dtype("key")
+
+    def _is_fixed(self, node: Node) -> bool:
+        """Whether it is the same in every step."""
+        waits = not self._sweep.reduced.keys().isdisjoint(self._graph.behind([node]))
+        return not varies_with(node, self._streamed_side) and not waits
+
+    def _streams(self, operands: Sequence[Operand], across: bool) -> tuple[str, ...]:
+        streams = self._layout.streams
+        return tuple(dict.fromkeys(streams[each, across].name for each in operands if (each, across) in streams))
+
+    def _phases(self) -> Iterator[Phase]:
+        dots = {f"project_{number}": leaf for number, leaf in enumerate(self._sweep.dots(self._graph))}
+        for name, leaf in dots.items():
+            operands = [each for pair in self._graph.pairs(leaf) for each in pair]
+            yield Phase(name, functools.partial(self._project, leaf), reads=self._streams(operands, False))
+        yield Phase("locate", self._locate)
+        weigh = functools.partial(self._weigh, dots)
+        yield Phase("weigh", weigh, needs=("locate", *dots), reads=("rows",) * bool(self._fields))
+        for number, each in enumerate(self._sums):
+            reads = self._streams([rows for _, rows in each.parts], True)
+            yield Phase(f"combine_{number}", functools.partial(self._combine, each), needs=("weigh",), reads=reads)
+        if self._crossing:
+            reads = self._streams([rows for *_, rows in self._crossing], True)
+            yield Phase("cross", self._cross, needs=("locate", "weigh"), reads=reads)
+
+    def _project(self, leaf: Node, step: Step) -> Pending:
+        layout = self._layout
+        into = Variable("dot", self._graph.dtype, layout.held, layout.streamed)
+        for number, pair in enumerate(self._graph.pairs(leaf)):
+            held, streamed = self._trace.blocks.order(*pair)
+            left = self._registers[held].get() if held in self._registers else step.tiles[self._stream(held, False)]
+            right = step.tiles[self._stream(streamed, False)]
+            pending = layout.tile.project(into, left, right, layout.depth(held), accumulate=number > 0)
+        return pending
+
+    def _stream(self, operand: Operand, across: bool) -> str:
+        return self._layout.streams[operand, across].name
+
+    def _locate(self, step: Step) -> tuple[Site, Replay]:
+        """Load what each streamed key brings, while the products run."""
+        blocks = self._trace.blocks
+        site = blocks.at(self._site, self._tokens, self._walk.first(step.index) + dsl.iota(self._layout.streamed))
+        replay = self._trace.places.replay(site, known=self._fixed)
+        if not blocks.keys_held:  # queries bring more, and keeping it all would spill
+            replay.invariants(self._sweep.of_pairs(), lambda node: not varies_with(node, "query"))
+        return site, replay
+
+    def _weigh(self, dots: dict[str, Node], step: Step) -> dict[object, list[Tile]]:
+        """Add to the sums that are not products, and give the weights of those that are."""
+        (site, replay), graph, sweep, layout = step.results["locate"], self._graph, self._sweep, self._layout
+        for name, leaf in dots.items():
+            replay.bind(leaf, step.results[name])
+        for place, node in enumerate(self._fields):
+            axis = Axis("field", [register(len(self._fields))])
+            field = pick(step.tiles["rows"].load(axis, layout.streamed), axis, place)
+            replay.bind(node, Variable.of("field", field).get())
+        nothing, keys = dsl.full(0, graph.dtype, layout.held, layout.streamed), site.kv_idx.axes[0]
+        hide = self._walk.scores(site, step.index, nothing, keys, whole_rows=False).hide
+        visible = functools.cache(lambda node: hide(replay(node).to(graph.dtype), 0))
+        for leaf, carry in self._carries.items():
+            tile = visible(leaf.args[0])
+            replay.bind(leaf, dsl.running_sum(tile, keys, reverse=True) + carry.get())
+            carry.set(carry.get() + dsl.reduce_sum(tile, keys))
+        for leaf, maximum in self._maxima.items():
+            before = self._finite(maximum)
+            maximum.observe(hide(replay(sweep.reduced[leaf].value), -math.inf), site.kv_idx)
+            followers: list[HeldSum | Accumulator] = [x.accumulator for x in self._sums if x.addend.follows is leaf]
+            followers += [self._totals[other] for other, addend in sweep.reduced.items() if addend.follows is leaf]
+            replay.bind(leaf, now := self._finite(maximum))
+            for follower in followers:
+                follower.rescale(dsl.exp(before - now))
+        for holds, message in sweep.checks:
+            with dsl.when(dsl.any_in_plane(~replay(holds)), rare=True):
+                dsl.check(hide(dsl.where(replay(holds), 0.0, 1.0).to(graph.dtype), 0) == 0, message)
+        for what, total in self._totals.items():
+            total.add(visible(what.value if isinstance(what, Term) else sweep.reduced[what].value))
+        for term in (each for each in sweep.terms if each.domain.kind == "pair" and each not in self._totals):
+            self._trace.places.write(term, visible(term.value), replay, True)
+        weights: dict[object, list[Tile]] = {"crossing": [visible(value) for _, value, _ in self._crossing]}
+        for each in self._sums:
+            weights[each] = each.accumulator.rounded([visible(value) for value, _ in each.parts], step.index)
+        return weights
+
+    def _finite(self, maximum: Maximum) -> Tile:
+        return dsl.maximum(maximum.top.get(), -self._graph.largest)
+
+    def _combine(self, summed: _Sum, step: Step) -> Pending:
+        layout, into = self._layout, summed.accumulator.recent
+        for weights, (_, rows) in zip(step.results["weigh"][summed], summed.parts, strict=True):
+            pending = layout.tile.combine(into, weights, step.tiles[self._stream(rows, True)], layout.streamed)
+        return pending
+
+    def _cross(self, step: Step) -> None:
+        """Sum over the held queries, and add that to each streamed key's total."""
+        trace, layout, weights = self._trace, self._layout, step.results["weigh"]["crossing"]
+        leaves = dict.fromkeys(leaf for leaf, *_ in self._crossing)
+        scales = {
+            leaf: crossing_scale(
+                layout, [x for x, part in zip(weights, self._crossing, strict=True) if part[0] is leaf]
+            )
+            for leaf in leaves
+        }
+        slot = trace.turn.slot
+        trace.turn.advance()
+        for buffer, tile, (leaf, *_) in zip(trace.factors, weights, self._crossing, strict=True):
+            buffer[slot].store((tile * scales[leaf]).to(layout.request.dtype("weights")))
+        dsl.barrier()
+        for term in (each for each in self._sweep.terms if each.domain.side == "key"):
+            used, found = self._graph.behind([term.value]), dict[Node, Tile]()
+            for buffer, crossing, (leaf, _, rows) in zip(trace.factors, layout.crossings, self._crossing, strict=True):
+                if leaf in used:
+                    into = Variable("crossed", layout.request.dtype("accumulator"), crossing.tokens, crossing.width)
+                    partner = step.tiles[self._stream(rows, True)]
+                    tile = layout.tile.combine(into, buffer[slot], partner, crossing.summed, accumulate=False).wait()
+                    found[leaf], axes = found.get(leaf, 0) + tile * (1 / scales[leaf]), tile.axes
+            token = self._walk.first(step.index) + dsl.iota(axes[0])
+            self._write_elements(term, self._site.at(kv_idx=token), token < self._site.kv_len, axes[1], found)
+
+    def _write_elements(self, term: Term, site: Site, own: Tile, columns: Axis, known: dict[Node, Tile]) -> None:
+        column = dsl.iota(columns)
+        replay = self._trace.places.replay(site, column, known)
+        value = replay(term.value).broadcast(*(site.q_idx if site.kv_idx is None else site.kv_idx).axes, columns)
+        self._trace.places.write(term, value, replay, own & (column < term.domain.width))
+
+    def finish(self) -> None:
+        graph, sweep, layout, places = self._graph, self._sweep, self._layout, self._trace.places
+        failed = self._audit.failed(layout.streamed) if self._audit else dsl.failed()
+        replay, found = places.replay(self._rows), dict[Node, Tile]()
+
+        def finished(total: Tile, factor: Node | None = None) -> Tile:
+            """A row that sees no key may have any factor."""
+            total = total if factor is None else dsl.where(total == 0, 0, total * replay(factor))
+            return dsl.where(failed, math.nan, total) if total.dtype.is_float else total
+
+        for leaf, addend in sweep.reduced.items():
+            found[leaf] = finished((self._maxima.get(leaf) or self._totals[leaf]).total(), addend.factor)
+            replay.bind(leaf, found[leaf])
+        for leaf in (each for each in sweep.reduced if each in graph.guesses):
+            guess, trusted = map(replay, graph.guesses[leaf])
+            found[leaf] = dsl.where(trusted, guess, found[leaf])
+        places.keep(self._rows, found)
+        for each in self._sums:
+            found[each.leaf] = found.get(each.leaf, 0) + finished(each.accumulator.total(), each.addend.factor)
+        own = self._tokens < self._walk.bottom
+        for term in sweep.terms:
+            if term in self._totals:
+                places.write(term, finished(self._totals[term].total()), replay, own)
+            elif term.domain.kind == "row":
+                places.write(term, replay(term.value).broadcast(layout.held), replay, own)
+            elif term.domain.kind == "element" and term.domain.side != self._streamed_side:
+                self._write_elements(term, self._rows, own, layout.width(term.domain.width), found)

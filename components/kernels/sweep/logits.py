@@ -1,0 +1,50 @@
+"""The score function that a row program amounts to, once it is known to be the softmax of something."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from typing import Any
+
+import attrs
+
+from attnkit import dsl
+from attnkit.traits import HookMembers
+from attnkit.traits.row import coordinates_taken_by, signature_of
+
+
+class _Listener:
+    """Stands for the row. Such a program has just two reductions, and the first is of what is wanted."""
+
+    def __init__(self, score: dsl.Tile) -> None:
+        self.heard: list[Any] = []
+        self._anything = dsl.Variable("reduced", score.dtype, *score.axes).get()
+
+    def max(self, value: Any, least: float = -math.inf) -> dsl.Tile:
+        self.heard.append(value)
+        return self._anything
+
+    def sum(self, value: Any) -> dsl.Tile:
+        return self._anything
+
+    softmax = max
+
+
+@attrs.frozen
+class Logits:
+    """It takes the program's own keywords."""
+
+    program: Any
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return signature_of(self.program)
+
+    @property
+    def members(self) -> HookMembers:
+        return HookMembers.of(self.program)
+
+    def __call__(self, score: dsl.Tile, *coordinates: dsl.Tile, **keywords: Any) -> Any:
+        row = _Listener(score)
+        self.program(score, row, *coordinates[: coordinates_taken_by(self.program)], **keywords)
+        return row.heard[0]

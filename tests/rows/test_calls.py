@@ -1,0 +1,232 @@
+"""Row programs and statistics on every kind of tensor, under torch.compile, and given what they cannot take."""
+
+import math
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import attnkit as ak
+from attnkit import components as c
+from attnkit.testing import assert_accurate, assert_accurate_gradients, check
+from tests.rows.formulas import assert_agrees, assert_near, attention, page, products, softmax
+from tests.serving.batches import Batch, on, pack, same_bits
+
+exact = on("interpret-cpu")
+STATISTICS = {"top": ak.RowMax(), "mass": ak.KeySum()}
+
+
+def squared(score, row):
+    """Two passes, and a scan."""
+    centred = (score - row.mean(score)) ** 2 + row.cumsum(score.sigmoid()) / 100
+    return centred / (row.sum(centred) + 1)
+
+
+def small(backend, queries=6, keys=11):
+    return backend.tensors(queries, keys, batch=2, heads=2, kv_heads=1, head=4, dtype=torch.float64)
+
+
+@on("interpret-sm_90", "gpu")
+def test_packed_sequences_train_and_pages_serve(family):
+    batch = Batch(family, [70, 0, 9, 3], [150, 5, 9, 0], heads=2, kv_heads=1, head=32)
+    attend = ak.Attention(state=squared, mask=c.SlidingWindow(100), statistics=STATISTICS)
+    leaves = [each.requires_grad_() for each in (*batch.q, *batch.k, *batch.v)]
+    out, found = attend(**batch.packed(), return_statistics=True)
+    for own, *tensors in zip(batch.split(out, packed=True), batch.q, batch.k, batch.v, strict=True):
+        assert_accurate(own, attend, *tensors)
+    assert_accurate_gradients(batch.split(out, packed=True)[0], attend, *leaves[::4])
+    with torch.no_grad():
+        served, again = attend(**batch.paged(), return_statistics=True)
+        batch.verify(attend, served)
+        weights = attend.weights(batch.q[0], batch.k[0]).float()
+    torch.testing.assert_close(again["top"], found["top"])
+    assert (found["top"][-3:] == -math.inf).all() and again["mass"].shape == (4, 2, 176)
+    torch.testing.assert_close(
+        pack([again["mass"][b : b + 1, :, :n] for b, n in enumerate(batch.kv_lengths)]), found["mass"]
+    )
+    assert_near(again["mass"][:1, :, :150], weights.sum(-2).double(), torch.bfloat16)
+
+
+@pytest.mark.slow
+@on("interpret-sm_90", "simulate-gfx942", "gpu")
+@pytest.mark.parametrize(("head", "value"), [(1, 3), (72, 40), (256, 256)])
+def test_any_head_size_mask_reader_and_writer(family, head, value):
+    documents = (torch.arange(150) // 40).to(family.device)
+    attend = ak.Attention(
+        state=page()["standardised"],
+        mask=lambda b, h, q_idx, kv_idx: documents[q_idx] == documents[kv_idx],
+        value_reader=(lambda load, b, h, token, column: load(token, column).tanh()) if head == 72 else None,
+        writer=(lambda out, b, h, token, column, *, gate: out * gate[h]) if head == 72 else None,
+        deterministic=head == 72,
+    )
+    inputs = {"gate": family.randn(2).requires_grad_()} if head == 72 else None
+    tensors = [each.requires_grad_() for each in family.tensors(150, kv_heads=1, head=head, value=value)]
+    assert_accurate(out := attend(*tensors, inputs=inputs), attend, *tensors, inputs=inputs)
+    assert_accurate_gradients(out, attend, *tensors, inputs=inputs)
+
+
+@on("interpret-sm_90", "gpu")
+def test_a_softmax_that_is_written_out_is_the_usual_one(family):
+    def written(score, row, b, h, q_idx, kv_idx):
+        logit = (score - slopes[h] * (q_idx - kv_idx)).tanh()
+        terms = torch.exp(logit - row.max(logit))
+        return terms / row.sum(terms)
+
+    slopes, tensors = family.randn(2), family.tensors(70, head=32)
+    usual = ak.Attention(score=lambda score, b, h, q_idx, kv_idx: (score - slopes[h] * (q_idx - kv_idx)).tanh())
+    assert all(map(same_bits, *(each(*tensors, return_lse=True) for each in (ak.Attention(state=written), usual))))
+
+
+@on("interpret-sm_90", "gpu")
+def test_the_usual_kernels_keep_the_largest_score_and_sums_of_weights(family):
+    batch = Batch(family, [1, 20, 2], [270, 40, 0], heads=1, kv_heads=1, head=128)
+    statistics = {"top": ak.RowMax(), "mean": ak.RowSum(lambda weight, score, b, h, i, j: weight * (score + j / 100))}
+    tallied, swept = (ak.Attention(mask=c.Causal(), statistics=statistics | more) for more in ({}, STATISTICS))
+    for call in batch.packed(), batch.paged() | {"num_splits": 3}:
+        out, lse, found = tallied(**call, return_lse=True, return_statistics=True)
+        batch.verify(tallied, out, lse)
+        expected = swept(**call, return_statistics=True)[1]
+        torch.testing.assert_close(found, {name: expected[name] for name in found}, atol=1e-4, rtol=1e-4)
+
+
+@exact
+def test_those_have_gradients_and_so_has_the_output_beside_them(family):
+    attend = ak.Attention(mask=c.Causal(), statistics={"mean": ak.RowSum(lambda weight, score: weight * score)})
+
+    def ours(*tensors):
+        out, found = attend(*tensors, return_statistics=True)
+        return out + found["mean"][..., None]
+
+    def formula(q, k, v):
+        return attention(q, k, v) + (softmax(products(q, k)) * products(q, k)).sum(-1, keepdim=True)
+
+    assert_agrees(ours, formula, *small(family))
+
+
+@exact
+def test_statistics_of_huge_scores_and_of_many_buckets(family):
+    q, k, v = small(family, keys=40)
+    bias = torch.zeros(6, 40, dtype=torch.float64).index_fill(0, torch.tensor([1]), torch.finfo(torch.float64).min)
+    spread = ak.RowSum(bucket=lambda b, h, q_idx, kv_idx: kv_idx // 2, size=20)
+    attend = ak.Attention(score=c.Bias(), mask=c.Causal(), statistics={"spread": spread})
+    found = attend(q, k, v, inputs={"bias": bias}, return_statistics=True)[1]["spread"]
+    torch.testing.assert_close(found, softmax(products(q, k) + bias).unflatten(-1, (20, 2)).sum(-1))
+
+
+@on("cpu")
+@pytest.mark.slow
+def test_a_threshold_without_a_slope_is_found_by_bisection(family):
+    def best_three(score, row, detach=True):
+        threshold = row.solve(lambda t: row.sum(score >= t) - 3, row.min(score), row.max(score))
+        return torch.where(score >= threshold.detach(), score, 0) if detach else score - threshold
+
+    q, k, v = small(family, 11)
+    scores = products(q, k).masked_fill(softmax(products(q, k)) == 0, -math.inf)
+    kept = (scores >= scores.topk(3).values[..., 2:]) & scores.isfinite()
+    torch.testing.assert_close(ak.Attention(state=best_three, mask=c.Causal()).weights(q, k), scores.where(kept, 0))
+    out = ak.Attention(state=lambda score, row: best_three(score, row, False))(q.requires_grad_(), k, v)
+    with pytest.raises(ak.TraceError, match=r"test_calls\.py.*no slope"):
+        out.sum().backward()
+
+
+@exact
+def test_a_row_program_is_never_stale_and_its_backward_pass_sees_what_it_did(family):
+    power, tensors = 2, [each.requires_grad_() for each in small(family)]
+    attend = ak.Attention(state=lambda score, row: score**power / row.sum(1))
+    before = attend(*tensors)
+    power = 3
+    assert_accurate(attend(*tensors), attend, *tensors)
+    found = torch.autograd.grad(before.sum(), tensors)
+    power = 2
+    torch.testing.assert_close(found, torch.autograd.grad(attend(*tensors).sum(), tensors))
+
+
+@pytest.mark.slow
+@on("interpret-cpu", "gpu")
+@pytest.mark.parametrize("state", [None, squared, lambda score, row: row.softmax(score * 2)])
+def test_compiled_calls_agree_with_eager_ones(family, state):
+    def gained(score, b, h, q_idx, kv_idx, *, shift):
+        return score * gain[h] + shift
+
+    def step(q, k, v, shift):
+        out, found = attend(q, k, v, inputs={"shift": shift}, return_statistics=True)
+        both = attend((q, q), (k, k), v, inputs={"shift": shift}) if state is None else out
+        return (
+            (out * both).sum()
+            + found["top"].sum()
+            + found["mass"].square().sum()
+            + attend.weights(q, k, inputs={"shift": shift})[..., 0].sum()
+        )
+
+    gain = family.randn(2).requires_grad_()
+    score = [lambda s, b, h, i, j: s[0] + s[1] if isinstance(s, tuple) else s, gained]
+    attend = ak.Attention(score=score, state=state, mask=c.Causal(), statistics=STATISTICS)
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="inductor" if family.large else "aot_eager")
+    for length, shift in (20, 0.5), (33, 0.25):
+        tensors = [each.requires_grad_() for each in family.tensors(length, kv_heads=1, head=16, dtype=torch.float32)]
+        found, expected = (torch.autograd.grad(f(*tensors, shift), [*tensors, gain]) for f in (compiled, step))
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@exact
+def test_a_flop_counter_sees_the_products(family):
+    with FlopCounterMode(display=False) as counter:
+        ak.Attention(state=squared)(*small(family))
+    assert counter.get_total_flops() == 2 * (2 * 2 * 6 * 11) * (4 + 4)
+
+
+def test_named_statistics_are_saved(tmp_path):
+    blueprint = ak.Blueprint(statistics={**STATISTICS, "entropy": ak.RowSum("entropy")})
+    blueprint.save(tmp_path / "watched.toml")
+    assert ak.Blueprint.load(tmp_path / "watched.toml") == blueprint
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_kit_catches_an_overflow_of_either_sign(sign):
+    def naive(score, row):
+        terms = torch.exp(score - (sign * row.max(score)).clamp(max=0) * sign)
+        return terms / row.sum(terms)
+
+    with pytest.raises(AssertionError, match=f"survives large scores.*near {sign * 200}"):
+        check(naive)
+    assert "trains accurately" in check(page()["standardised" if sign > 0 else "sparsemax"])
+
+
+@on("interpret-sm_90", "gpu")
+def test_on_a_gpu_an_index_out_of_range_gives_nan_and_then_raises(family, unchecked):
+    table = family.randn(60)
+    attend = ak.Attention(state=lambda score, row, b, h, i, j: score * table[j] / row.sum(1), mask=c.Causal())
+    assert attend(*family.tensors(60, head=32)).isfinite().all() and not unchecked.take()
+    assert attend(*family.tensors(70, head=32))[:, :, 60:].isnan().all() and "out of range" in unchecked.take().pop()
+
+
+@exact
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda q, k, v: ak.Attention()(q, k, v, return_statistics=True), ak.InvalidInput, "has none"),
+        (lambda q, k, v: ak.Attention()((q, q), (k,), v), ak.InvalidInput, "as many"),
+        (lambda q, k, v: ak.Attention()((q, q), (k, k[:, :, 1:]), v), ak.InvalidInput, r"k\[1\]"),
+        (lambda q, k, v: ak.Attention(state=squared)((q, q), (k, k), v), ak.TraceError, "tuple of scores"),
+        (lambda q, k, v: ak.Attention(state=squared)(q, k, v, return_lse=True), ak.Unavailable, "no LSE"),
+        (lambda q, k, v: ak.Attention(state=squared)(q, k, v, num_splits=2), ak.Unavailable, "num_splits"),
+        (lambda q, k, v: ak.Attention(state=lambda score: score)(q, k, v), ak.InvalidConfig, r"\(score, row\)"),
+        (
+            lambda q, k, v: ak.Attention(state=lambda s, row: row.solve(lambda t: s - t, 0, 1))(q, k, v),
+            ak.TraceError,
+            "test_calls.*each row",
+        ),
+        (
+            lambda q, k, v: ak.Attention(statistics={"x": ak.RowSum(bucket=lambda b, h, i, j: j, size=3)})(
+                q, k, v, return_statistics=True
+            ),
+            ak.InvalidInput,
+            "from 0 to 2",
+        ),
+        (lambda q, k, v: ak.RowSum(size=3), ak.InvalidConfig, "bucket"),
+    ],
+)
+def test_mistakes_are_named(family, call, error, message):
+    with pytest.raises(error, match=message):
+        call(*small(family))
