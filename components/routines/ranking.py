@@ -24,10 +24,12 @@ class _Ranking:
         return None
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
-        target = request.target
+        target, few = request.target, request.signature.few_queries
+        heads = min(-(-request.signature.ranked_heads // 16) * 16, 32)
         plain = USUAL.replace(schedule=Sequential(resident_cubes=2), batch=Persistent(paired=False))
+        plain = plain.replace(rows=heads, planes=1) if few else plain
         if target.vendor == "cpu":
-            rows = 32 // target.plane_size
+            rows = (heads if few else 32) // target.plane_size
             yield plain.replace(tile=RegisterTile(), partitioner=UnitPartitioner(), rows=rows, columns=64, planes=1)
             return
         usable = (x for x in target.instructions if x.dtype is request.dtype("key") and x.shape[0] == 16)
@@ -35,7 +37,7 @@ class _Ranking:
             matrix = plain.replace(tile=MatrixTile(instruction.name))
             if target.vendor == "nvidia" and copies_verbatim(request, blueprint):
                 # The queries' second buffer takes the place of the values'.
-                stage, schedule = PartitionedStage(query="shared"), Prefetch(resident_cubes=2)
+                stage, schedule = PartitionedStage(query="shared"), Prefetch(resident_cubes=4 if few else 2)
                 for columns in (64, 32):
                     yield matrix.replace(stage=stage, memory=AsyncCopy(2), schedule=schedule, columns=columns)
             yield from (matrix.replace(columns=columns) for columns in (32, 16))

@@ -62,23 +62,23 @@ def same_document(b, h, q_idx, kv_idx, *, documents):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("compiled", [False, True])
-@on("cpu", "gpu")
-def test_heads_are_summed_after_the_score_function_under_any_mask(family, compiled):
-    q, k = whole(family, 300, heads=4, kv_heads=1, head=16, dtype=family.dtypes[-1])
-    weights, documents = family.randn(1, 4, 300).round().requires_grad_(), torch.arange(300, device=q.device) // 170
+@pytest.mark.parametrize(("queries", "compiled"), [(300, False), (300, True), (3, False)])
+@on("cpu", "interpret-sm_90", "gpu")
+def test_heads_are_summed_after_the_score_function_under_any_mask(family, queries, compiled):
+    q, k = whole(family, queries, 300, heads=4, kv_heads=1, head=16, dtype=family.dtypes[-1])
+    weights, documents = family.randn(1, 4, queries).round().requires_grad_(), torch.arange(300, device=q.device) // 170
     choose = ak.TopK(20, score=indexer, mask=same_document)
     choose = torch.compile(choose, fullgraph=True, backend="aot_eager") if compiled else choose
     found = choose(q.requires_grad_(), k, inputs={"weights": weights, "documents": documents}, scale=1.0)
     scores = weights[..., None] * products(q, k).relu()
-    assert torch.equal(found, expected(scores, 20, 1, documents[:, None] == documents))
+    assert torch.equal(found, expected(scores, 20, 1, documents[:queries, None] == documents))
 
 
 @pytest.mark.slow
 @CHIPS
-@pytest.mark.parametrize("layout", ["packed", "paged"])
-def test_each_sequence_ranks_its_own_keys(family, layout):
-    batch = Batch(family, [70, 0, 3, 2], [200, 9, 5, 0], head=32)
+@pytest.mark.parametrize(("layout", "longest", "heads"), [("packed", 70, 4), ("paged", 70, 4), ("paged", 2, 80)])
+def test_each_sequence_ranks_its_own_keys(family, layout, longest, heads):
+    batch = Batch(family, [longest, 0, 3, 2], [300, 9, 5, 0], heads=heads, head=32)
     for each in (*batch.q, *batch.k):
         each.round_()
     call = {name: each for name, each in getattr(batch, layout)().items() if name != "v"}

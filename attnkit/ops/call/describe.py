@@ -179,6 +179,9 @@ def describe_unchecked(
     scalars |= {"num_splits": arrangement.num_splits or 0, "out_scale": arrangement.out_scale or 1.0}
     shared = not options.gradients and _is_start_of(v, k) and _read_alike(blueprint, quantised=key is not None)
     tiles = choose_tiles(arrangement, sizes, options.gradients, shared)
+    ranked_heads = q.shape[1] // views["output"].shape[1] if arrangement.ranking else 0
+    if ranked_heads and scalars["group"] % ranked_heads:  # they cannot be the rows of one product
+        tiles = tiles._replace(few_queries=False)
     signature = Signature(
         dtype=dtype,
         head_dim=head_dim,
@@ -198,7 +201,7 @@ def describe_unchecked(
         wide_indices=wide_indices(arrangement.indices),
         selected="selected" in arrangement.indices,
         selection=_selection(q, k, arrangement),
-        ranked_heads=q.shape[1] // views["output"].shape[1] if arrangement.ranking else 0,
+        ranked_heads=ranked_heads,
         shared_values=shared and tiles.few_queries,
         query=query,
         key=key,

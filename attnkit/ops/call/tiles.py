@@ -14,7 +14,7 @@ from attnkit.ops.call.arrangement import Arrangement
 from attnkit.ops.call.call import Call
 from attnkit.traits import HookMembers, Signature
 
-_FEW = 4
+_FEW, _FEW_RANKED = 4, 16
 _SHORT_WALK = 2048
 """Keys. Against no more, a further kernel takes about as long to launch as it could save."""
 _HALF_A_TILE = 64
@@ -40,7 +40,7 @@ def choose_tiles(arrangement: Arrangement, sizes: Mapping[str, int], gradients: 
     if "selected" in arrangement.indices:
         return Tiles(few_queries=True, splits=True)
     if arrangement.ranking:
-        return Tiles()
+        return Tiles(few_queries=abs(sizes["queries"]) <= _FEW_RANKED * (sizes["batch"] if sizes["queries"] < 0 else 1))
     if gradients:  # the backward pass must round Q·Kᵀ as this one did, or huge scores would give it other weights
         return Tiles()
     batch, queries, keys = sizes["batch"], abs(sizes["queries"]), abs(sizes["keys"])

@@ -57,8 +57,8 @@ class Summaries:
     def _edge(self, first: Tile, size: int, end: Tile) -> Tile:
         """So many tokens. Those past the end repeat the last."""
         lanes = self._variant.request.target.plane_size
-        offsets = dsl.minimum(dsl.iota(Axis("edge", [lane(lanes), register(-(-size // lanes))])), size - 1)
-        return dsl.minimum(first + offsets, dsl.nonnegative(end - 1))
+        edge = Axis("edge", [lane(lanes), register(-(-size // lanes))])
+        return dsl.minimum(first + dsl.iota(edge), dsl.nonnegative(dsl.minimum(first + size, end) - 1))
 
     def build(self) -> None:
         """One plane measures one cell."""
