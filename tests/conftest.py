@@ -34,7 +34,7 @@ _SAMPLED = 7
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs an NVIDIA or AMD GPU")
     config.addinivalue_line("markers", "caching_allocator: captures a graph, or reads PyTorch's memory statistics")
-    config.addinivalue_line("markers", "slow: takes some seconds in all, so that --quick samples its cases")
+    config.addinivalue_line("markers", "slow(most): takes some seconds in all, so that --quick samples its cases")
     gc.set_threshold(20_000)  # tracing makes many small objects, and few cycles
 
 
@@ -43,7 +43,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    """A slow test with one case is left out. The cases of the others are picked by a hash of their names."""
+    """A slow test with one case is left out. The cases of the others are picked by a hash, up to its `most`."""
     if not config.getoption("quick"):
         return
     tests = collections.defaultdict(list)
@@ -53,7 +53,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     dropped = set()
     for cases in tests.values():
         cases.sort(key=lambda item: hashlib.sha256(item.nodeid.encode()).digest())
-        dropped.update(cases[math.ceil((len(cases) - 1) / _SAMPLED) :])
+        most = cases[0].get_closest_marker("slow").kwargs.get("most", len(cases))
+        dropped.update(cases[min(math.ceil((len(cases) - 1) / _SAMPLED), most) :])
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 

@@ -38,7 +38,7 @@ def two_rows_of_documents(length, device):
     return torch.stack([(index > 130).long() + (index > 900), index // 140 % 2])
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @CHIPS
 @pytest.mark.parametrize("mask", [Causal() & same_document, SlidingWindow(700) & by_head], ids=["shared", "by head"])
 def test_rows_that_outgrow_their_entries_join_neighbouring_tiles(family, lowered, mask):
@@ -46,7 +46,7 @@ def test_rows_that_outgrow_their_entries_join_neighbouring_tiles(family, lowered
     family.train(*tensors, mask=mask, inputs={"documents": two_rows_of_documents(1100, family.device)})
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @CHIPS
 @pytest.mark.parametrize("layout", ["packed", "paged"])
 def test_each_sequence_has_its_own_summaries(family, lowered, layout):
@@ -57,14 +57,14 @@ def test_each_sequence_has_its_own_summaries(family, lowered, layout):
     batch.verify(attend, out, inputs=lambda b: {"documents": documents[b:]})
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @CHIPS
 def test_a_mask_of_blocks_keeps_an_entry_for_each(family, lowered):
     blocks = torch.rand(9, 9, device=family.device) < 0.6
     family.check(*family.tensors(1100, heads=1, head=32), mask=BlockSparse(128), inputs={"blocks": blocks})
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=1)
 @on("cpu", "interpret-sm_90")
 def test_an_index_out_of_range_is_not_dismissed_with_its_run(family, lowered):
     documents = torch.arange(500)[None] // 100
@@ -72,7 +72,7 @@ def test_an_index_out_of_range_is_not_dismissed_with_its_run(family, lowered):
         ak.Attention(mask=same_document)(*family.tensors(100, 1000, heads=1, head=32), inputs={"documents": documents})
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=1)
 @pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"])
 def test_millions_of_tokens_of_documents_train_in_linear_memory(target):
     attend, inputs = ak.Attention(mask=Causal() & same_document), {"documents": torch.zeros(1, 1, dtype=torch.int32)}
@@ -85,7 +85,7 @@ def test_millions_of_tokens_of_documents_train_in_linear_memory(target):
     assert programs[1].workspace_bytes <= 8.1 * programs[0].workspace_bytes <= 8.1 * 2**27
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 def test_a_million_tokens_of_documents_train_on_the_cpu():
     q, k, v = (each.requires_grad_() for each in torch.randn(3, 1, 1, 2**20, 8, generator=torch.manual_seed(0)))
     attend, documents = ak.Attention(mask=Causal() & same_document), torch.arange(2**20)[None] // 100

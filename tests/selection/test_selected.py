@@ -41,7 +41,7 @@ def train(tensors, groups, block, places, inputs=None, **fields):
     verify(out, q, k, v, lists, block, lse=lse, inputs=inputs, **fields)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=1)
 @CHIPS
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "groups", "block", "head", "dtype"),
@@ -58,7 +58,7 @@ def test_lists_train_whoever_shares_them(family, heads, kv_heads, groups, block,
     train(tensors, groups, block, 3 if block > 7 else 40, mask=c.Causal())
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @on("cpu", "gpu")
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_block_that_many_list_is_shared_among_jobs(family, deterministic):
@@ -74,7 +74,7 @@ def by_blocks(monkeypatch):
     assert all(plan.call.signature.selection.by_blocks for plan in plans.values())
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=1)
 @CHIPS
 @pytest.mark.parametrize(
     ("heads", "groups", "block", "places", "dtype", "fields"),
@@ -93,7 +93,7 @@ def test_with_few_heads_a_block_serves_its_listers_together(
     train(tensors, groups, block, places, inputs, **fields)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @on("interpret-sm_90", "gpu")
 def test_by_blocks_packed_padding_gets_zeros_and_bad_input_nan(family, by_blocks, unchecked):
     batch = Batch(family, [40, 0, 30, 5], [70, 9, 100, 8], heads=2, kv_heads=1, head=32)
@@ -117,7 +117,7 @@ def by_head(score, b, h, q_idx, kv_idx, *, q_pos, rate, gate, table):
     return score * rate[h] + gate[kv_idx] + table[(q_pos - kv_idx).clamp(0, 39)]
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @on("cpu", "interpret-sm_90", "gpu")
 @pytest.mark.parametrize("name", ["learned", "sinks", "ordered", "readers"])
 def test_any_variant_trains(family, name):
@@ -131,7 +131,7 @@ def test_any_variant_trains(family, name):
     train(family.tensors(6, 90, heads=8, kv_heads=2, head=32), 2, 16, 4, inputs, **fields)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @CHIPS
 @pytest.mark.parametrize("block", [2, 32])
 def test_packed_sequences_count_their_own_blocks(family, block):
@@ -144,7 +144,7 @@ def test_packed_sequences_count_their_own_blocks(family, block):
         verify(batch.split(out, True)[b], batch.q[b], batch.k[b], batch.v[b], lists[b], block, mask=c.Causal())
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @CHIPS
 def test_blocks_are_read_from_pages(family):
     batch = Batch(family, [2, 1], [300, 70], heads=16, kv_heads=2)
@@ -156,7 +156,7 @@ def test_blocks_are_read_from_pages(family):
             verify(*each, 64)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @on("cpu", "interpret-sm_90", "gpu")
 def test_unlisted_keys_and_those_before_every_window_may_hold_nan(family):
     clean = family.tensors(3, 100, heads=4, kv_heads=1, head=32)
@@ -173,7 +173,7 @@ def test_unlisted_keys_and_those_before_every_window_may_hold_nan(family):
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 def test_a_key_that_a_plain_list_repeats_counts_twice_in_its_gradient_too(quick):
     q, k, v = tensors = [each.requires_grad_() for each in quick.tensors(1, 9, head=32)]
     keys = torch.tensor([4, 1, 4], dtype=torch.int32, device=quick.device)
@@ -181,7 +181,7 @@ def test_a_key_that_a_plain_list_repeats_counts_twice_in_its_gradient_too(quick)
     torch.testing.assert_close(*(torch.autograd.grad(out.sum(), tensors) for out in outs), atol=0.02, rtol=0.02)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @pytest.mark.parametrize("exported", [False, True])
 def test_a_graph_holds_a_selection(exported):
     class Layer(torch.nn.Module):
@@ -226,7 +226,7 @@ def test_bad_lists_are_refused(lists, block, message):
         ak.Attention()(q, k, k, selected=ak.Selected(lists, block=block))
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=1)
 @pytest.mark.parametrize("index", [-2, 3, 2**31 - 1, 2**32])
 def test_on_a_gpu_a_bad_index_spoils_its_own_rows(quick, unchecked, index):
     q, k, v = (each.requires_grad_() for each in quick.tensors(3, 70, heads=4, kv_heads=2, head=32))

@@ -32,7 +32,7 @@ def whole(backend, *lengths, **sizes):
     return [each.round() for each in backend.tensors(*lengths, **sizes)[:2]]
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @CHIPS
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "groups", "head", "dtype"),
@@ -61,7 +61,7 @@ def same_document(b, h, q_idx, kv_idx, *, documents):
     return documents[q_idx] == documents[kv_idx]
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @pytest.mark.parametrize(("queries", "compiled"), [(300, False), (300, True), (3, False)])
 @on("cpu", "interpret-sm_90", "gpu")
 def test_heads_are_summed_after_the_score_function_under_any_mask(family, queries, compiled):
@@ -74,7 +74,7 @@ def test_heads_are_summed_after_the_score_function_under_any_mask(family, querie
     assert torch.equal(found, expected(scores, 20, 1, documents[:queries, None] == documents))
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=1)
 @CHIPS
 @pytest.mark.parametrize(("layout", "longest", "heads"), [("packed", 70, 4), ("paged", 70, 4), ("paged", 2, 80)])
 def test_each_sequence_ranks_its_own_keys(family, layout, longest, heads):
@@ -86,7 +86,7 @@ def test_each_sequence_ranks_its_own_keys(family, layout, longest, heads):
     assert torch.equal(ak.top_k(**call, count=8, mask=c.Causal(), scale=1.0), pack(wanted))
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 def test_keys_may_be_quantised(family):
     q, k = whole(family, 5, 100, head=32)
     choose = ak.TopK(6, key_reader=c.Dequantise())
@@ -94,7 +94,7 @@ def test_keys_may_be_quantised(family):
     assert torch.equal(found, expected(-products(q, k), 6, 2))
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 def test_on_a_gpu_bad_input_gives_lists_that_attention_refuses(quick, unchecked):
     batch = Batch(quick, [1, 1], [40, 40], head=32)
     call = batch.paged()
