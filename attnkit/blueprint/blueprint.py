@@ -36,7 +36,7 @@ from attnkit.traits import (
 )
 from attnkit.traits.hooks import All, Stack, inputs_taken_by, leaves, stacked
 from attnkit.traits.messages import brief
-from attnkit.traits.row import RowProgram, Statistic, named_statistics
+from attnkit.traits.row import RowProgram, Statistic, coordinates_taken_by, named_statistics
 
 T = TypeVar("T")
 
@@ -51,6 +51,13 @@ def _satisfies(trait: Any, *others: Any) -> Callable[[object, attrs.Attribute[An
             raise InvalidConfig(f"{field.name}: {value!r} is not a {trait.__name__}.")
 
     return validate
+
+
+def _is_state(owner: object, field: attrs.Attribute[Any], value: object) -> None:
+    if isinstance(value, type | Mask | RunningState) or not callable(value):
+        _satisfies(RunningState)(owner, field, value)
+    else:
+        coordinates_taken_by(value)
 
 
 def _one_level(_: object, field: attrs.Attribute[Any], value: object) -> None:
@@ -173,7 +180,7 @@ class Blueprint(Implementation):
     """Applied in order, to the scaled score."""
     mask: MaskFunction | Mask | None = attrs.field(default=None, converter=_mask, validator=few_masks)
     """True where a key is visible. Given a list, a key must pass them all."""
-    state: RunningState | RowProgram | None = attrs.field(default=None, validator=_satisfies(RunningState, Callable))
+    state: RunningState | RowProgram | None = attrs.field(default=None, validator=_is_state)
     """A running state or a row program; softmax, if None."""
     scale: float | None = None
     """One over the square root of the head size, if None."""

@@ -19,6 +19,7 @@ from attnkit.ops.captures.closures import copy_closures
 from attnkit.ops.captures.hooks import Hooks, replaced
 from attnkit.ops.eager import eager_call, eager_call_by_pairs
 from attnkit.ops.modes import choose_executor, override
+from attnkit.ops.pair_problems import PairProblem
 from attnkit.ops.plan.autograd import is_reproducible
 from attnkit.ops.plan.hook_trace import Setting, identify
 from attnkit.ops.plan.program import Program, TracedProblem
@@ -219,10 +220,16 @@ class Attention(torch.nn.Module):
         """Compile and load a problem's kernels now, on `device`, or else on the current GPU if there is one."""
         if device is None:
             device = "cuda" if torch.cuda.is_available() and override.get() is None else "cpu"
-        problem, blueprint, device = _problem(problem, fields), self.blueprint, torch.empty(0, device=device).device
+        problem, hooks, device = _problem(problem, fields), self._current_hooks(), torch.empty(0, device=device).device
         executor = choose_executor(device)
+        if hooks.row_program is not None:
+            by_pairs = PairProblem(hooks, problem, executor.target, device, self._drops())
+            if by_pairs.usual is None:
+                return by_pairs.load(executor)
+            hooks = by_pairs.usual
+        blueprint = hooks.blueprint
         call = call_of(problem, blueprint, self._drops(), executor.target, executor.processors())
-        seen = identify(blueprint, self._hooks.snapshot(), Setting(call.signature, executor.target, device))
+        seen = identify(blueprint, hooks.snapshot(), Setting(call.signature, executor.target, device))
         specialised = specialise(blueprint, seen, call, device)
         if problem.backward:
             wanted = wanted_gradients(problem, specialised.captures.tensors(seen.tensors))
@@ -230,8 +237,13 @@ class Attention(torch.nn.Module):
 
     def emit(self, target: str | Target, problem: Problem | None = None, /, **fields: Any) -> Program:
         """The source of a problem's kernels, for any target. A persistent kernel's `grid` is for one processor."""
-        problem = _problem(problem, fields)
-        return TracedProblem(self._current_hooks(), problem, get_target(target), self._drops()).program()
+        problem, hooks, chip = _problem(problem, fields), self._current_hooks(), get_target(target)
+        if hooks.row_program is not None:
+            by_pairs = PairProblem(hooks, problem, chip, None, self._drops())
+            if by_pairs.usual is None:
+                return by_pairs.emitted()
+            hooks = by_pairs.usual
+        return TracedProblem(hooks, problem, chip, self._drops()).program()
 
     def extra_repr(self) -> str:
         given = attrs.asdict(

@@ -121,7 +121,7 @@ class _Call:
         if self._hooks.row_program is None:
             return self._hooks
         is_softmax = self.programs(Wishes(output=False), False)[0].traced.is_softmax
-        return _derived(self._hooks, _as_softmax) if is_softmax else None
+        return as_softmax(self._hooks) if is_softmax else None
 
     def shortcut(self, quick: Hooks | None, wishes: Wishes, usual: Usual) -> tuple[bool, Shortcut | None]:
         """The usual kernels, beneath a transform; and whether they leave an LSE. They would find captured tensors
@@ -154,6 +154,11 @@ def _blueprint_of(state: Any) -> Callable[[], Any]:
 
 def _derived(hooks: Hooks, change: Callable[[Blueprint], Blueprint]) -> Hooks:
     return hooks.derived.get(change) or hooks.derived.keep(change, Hooks(change(hooks.blueprint)))
+
+
+def as_softmax(hooks: Hooks) -> Hooks:
+    """The same attention with no row program, if that is known to be a softmax."""
+    return _derived(hooks, _as_softmax)
 
 
 def _as_softmax(blueprint: Blueprint) -> Blueprint:

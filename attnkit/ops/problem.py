@@ -79,10 +79,10 @@ class Problem:
         Problem.__init__(self, **state)
 
 
-def call_of(
-    problem: Problem, blueprint: Blueprint, dropout: bool = False, target: Target | None = None, processors: int = 1
-) -> Call:
-    """The call that a problem stands for."""
+def arguments_of(
+    problem: Problem, blueprint: Blueprint
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, dict[str, Any], Arrangement]:
+    """Meta tensors for q, k, v and the inputs of the call that a problem stands for, and their arrangement."""
 
     def tensor(*shape: int, dtype: torch.dtype = problem.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -117,6 +117,14 @@ def call_of(
         if wanted.dims is not None
     }
     inputs |= {name: x.to("meta") if isinstance(x, torch.Tensor) else x for name, x in problem.inputs.items()}
+    return q, k, v, inputs, arrangement
+
+
+def call_of(
+    problem: Problem, blueprint: Blueprint, dropout: bool = False, target: Target | None = None, processors: int = 1
+) -> Call:
+    """That call."""
+    q, k, v, inputs, arrangement = arguments_of(problem, blueprint)
     options = CallOptions(True, problem.backward, dropout)
     unknown = [name for name, size in attrs.asdict(problem, recurse=False).items() if isinstance(size, _Unstated)]
     return describe_call(blueprint, q, k, v, inputs, problem.scale, options, arrangement, target, processors, unknown)

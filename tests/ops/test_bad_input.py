@@ -23,7 +23,7 @@ def ones(*shape, **options):
 @pytest.mark.parametrize(
     ("changed", "message"),
     [
-        ({"q": [1.0]}, "q: expected a dense torch.Tensor; got list"),
+        ({"q": 1.0}, "q: expected a dense torch.Tensor; got float"),
         ({"k": None}, "k: expected a dense torch.Tensor"),
         ({"v": ones().to_sparse()}, "v: expected a dense torch.Tensor"),
         ({"q": ones(4, 8, 48)}, r"q: expected \[batch, heads, seq, dim\]; got the shape \[4, 8, 48\]"),

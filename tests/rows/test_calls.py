@@ -8,8 +8,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import attnkit as ak
 from attnkit import components as c
+from attnkit.components.kernels.sweep.trace import Asked, Further
+from attnkit.dsl.ir import walk
+from attnkit.ops.plan.hook_trace import setting_of
+from attnkit.ops.plan.pairs.loaded import Programs
 from attnkit.testing import assert_accurate, assert_accurate_gradients, check
-from tests.rows.formulas import assert_agrees, assert_near, attention, page, products, softmax
+from tests.rows.formulas import assert_agrees, assert_near, attention, combine, page, products, softmax
 from tests.serving.batches import Batch, on, pack, same_bits
 
 exact = on("interpret-cpu")
@@ -173,6 +177,35 @@ def test_a_flop_counter_sees_the_products(family):
     with FlopCounterMode(display=False) as counter:
         ak.Attention(state=squared)(*small(family))
     assert counter.get_total_flops() == 2 * (2 * 2 * 6 * 11) * (4 + 4)
+
+
+@pytest.mark.slow
+@on("interpret-sm_90", "cpu", "gpu")
+def test_a_product_that_a_tile_discards_is_skipped(family):
+    def nearer(scores, b, h, q_idx, kv_idx):
+        return torch.where(q_idx - kv_idx < 40, scores[0], scores[1])
+
+    def formula(q, k, v, far):
+        near = (torch.arange(300)[:, None] - torch.arange(300) < 40).to(q.device)
+        return combine(softmax(torch.where(near, products(q, k), products(q, far))), v)
+
+    attend, tensors = ak.Attention(score=nearer, mask=c.Causal()), family.tensors(300, heads=1, head=32)
+    assert_agrees(lambda q, k, v, far: attend((q, q), (k, far), v), formula, *tensors, tensors[2].flip(2))
+    asked = Asked(output=True, further=(Further(32, (False, False)),))
+    setting = setting_of(attend.blueprint, tensors, {}, None, False)._replace(asked=asked)
+    programs = Programs(attend.blueprint, [], setting)
+    (sweep,) = programs.passes(programs.traced.program, (), False).passes
+    assert sum(x.op == "when" and any(y.op == "product" for y in x.body) for x in walk(sweep.kernel.body)) == 2
+
+
+@exact
+def test_a_row_program_is_emitted_and_prepared(family, monkeypatch):
+    attend = ak.Attention(state=squared, writer=lambda out, b, h, token, column: 2 * out)
+    program = attend.emit("gfx942", head_dim=32, dtype=torch.bfloat16, backward=True)
+    assert "mfma" in program.source and {each.role for each in program.backward.kernels} == {"prepare", "attend"}
+    attend.prepare(head_dim=4, dtype=torch.float64, heads=2, kv_heads=1, backward=True)
+    monkeypatch.setattr(Programs, "passes", None)
+    attend(*(each.requires_grad_() for each in small(family))).sum().backward()
 
 
 def test_named_statistics_are_saved(tmp_path):

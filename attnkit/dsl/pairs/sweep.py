@@ -10,6 +10,7 @@ import attrs
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
 from attnkit.dsl.pairs.graph import KEY, QUERY, Check, Dot, Graph, Operand, Scan, Term
+from attnkit.dsl.tile import Tile, as_tile
 
 
 class Addend(NamedTuple):
@@ -52,6 +53,21 @@ class Sweep:
 
     def dots(self, graph: Graph) -> list[Node]:
         return self._leaves(graph, Dot)
+
+    def uses(self, graph: Graph) -> dict[Node, Node]:
+        """For each dot, a predicate of the coordinates outside which every `where` discards it."""
+        roots = [*self.of_pairs(), *(leaf.args[0] for leaf in self.scans(graph))]
+        roots += [term.place for term in self.terms if term.domain.kind == "pair"]
+        with graph.open():
+            used = dict.fromkeys(roots, as_tile(True))
+            for node in reversed(graph.behind(roots)):
+                picks = node.op == "select" and graph.definitions.keys().isdisjoint(graph.behind(node.args[:1]))
+                for place, arg in enumerate(() if node in graph.definitions else node.args):
+                    here = used[node]
+                    if picks and place:
+                        here = here & (Tile(node.args[0]) if place == 1 else ~Tile(node.args[0]))
+                    used[arg] = used[arg] | here if arg in used and used[arg]._node is not here._node else here
+        return {leaf: used[leaf]._node for leaf in self.dots(graph)}
 
     def scans(self, graph: Graph) -> list[Node]:
         """Each after those that it needs."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import attrs
@@ -56,6 +57,7 @@ class Program:
     """The kernels of one call, in launch order."""
 
     config: Config = attrs.field(repr=False)
+    """For a row program, that of the same variant with a softmax."""
     kernels: tuple[EmittedKernel, ...]
     workspace_bytes: int
     backward: Program | None = None
@@ -85,11 +87,11 @@ def emit(
 ) -> Program:
     """Print traced kernels."""
     workspaces, counts = Sizing(kernels_of(passes))(views, scalars, processors)
-    emitted = []
+    emitted, print_kernel = [], functools.cache((cpu if config.request.target.vendor == "cpu" else gpu).print_kernel)
     for each, cubes in zip(passes, counts, strict=True):
         kernel = each.kernel
         assert kernel.cubes is not None
-        printed = (cpu if kernel.target.vendor == "cpu" else gpu).print_kernel(kernel)
+        printed = print_kernel(kernel)
         rule = describe(kernel.cubes)
         emitted.append(
             EmittedKernel(

@@ -145,10 +145,14 @@ class SweepJob:
         return tuple(dict.fromkeys(streams[each, across].name for each in operands if (each, across) in streams))
 
     def _phases(self) -> Iterator[Phase]:
-        dots = {f"project_{number}": leaf for number, leaf in enumerate(self._sweep.dots(self._graph))}
+        uses = self._sweep.uses(self._graph)
+        needed = {leaf: self._needed(used) if len(uses) > 1 else None for leaf, used in uses.items()}
+        # A branch must wait for its own product, and so for any before it.
+        ordered = sorted(needed, key=lambda leaf: needed[leaf] is None)
+        dots = {f"project_{number}": leaf for number, leaf in enumerate(ordered)}
         for name, leaf in dots.items():
-            operands = [each for pair in self._graph.pairs(leaf) for each in pair]
-            yield Phase(name, functools.partial(self._project, leaf), reads=self._streams(operands, False))
+            reads = self._streams([each for pair in self._graph.pairs(leaf) for each in pair], False)
+            yield Phase(name, functools.partial(self._project, leaf, needed[leaf]), reads=reads)
         yield Phase("locate", self._locate)
         weigh = functools.partial(self._weigh, dots)
         yield Phase("weigh", weigh, needs=("locate", *dots), reads=("rows",) * bool(self._fields))
@@ -159,9 +163,26 @@ class SweepJob:
             reads = self._streams([rows for *_, rows in self._crossing], True)
             yield Phase("cross", self._cross, needs=("locate", "weigh"), reads=reads)
 
-    def _project(self, leaf: Node, step: Step) -> Pending:
+    def _needed(self, used: Node) -> tuple[Tile, Tile] | None:
+        """The streamed tokens outside which this job discards a dot, if those can be solved for."""
+        blocks, walk, held, streamed = self._trace.blocks, self._walk, dsl.symbol("held"), dsl.symbol("streamed")
+        predicate = self._trace.places.replay(blocks.at(self._site, held, streamed))(used)
+        length = blocks.order(self._site.q_len, self._site.kv_len)[1]
+        solved = dsl.intervals(predicate, streamed, length, held, (walk.top, walk.bottom - 1))
+        return solved.may if solved.tight and dsl.depends_on(predicate, streamed) else None
+
+    def _project(self, leaf: Node, needed: tuple[Tile, Tile] | None, step: Step) -> Pending | Tile:
+        into = Variable("dot", self._graph.dtype, self._layout.held, self._layout.streamed)
+        if needed is None:
+            return self._multiply(leaf, into, step)
+        first = self._walk.first(step.index)
+        into.set(0)
+        with dsl.when((first < needed[1]) & (first + self._layout.streamed.size > needed[0])):
+            self._multiply(leaf, into, step).wait()
+        return into.get()
+
+    def _multiply(self, leaf: Node, into: Variable, step: Step) -> Pending:
         layout = self._layout
-        into = Variable("dot", self._graph.dtype, layout.held, layout.streamed)
         for number, pair in enumerate(self._graph.pairs(leaf)):
             held, streamed = self._trace.blocks.order(*pair)
             left = self._registers[held].get() if held in self._registers else step.tiles[self._stream(held, False)]

@@ -12,10 +12,11 @@ from torch import Tensor
 from attnkit._errors import InvalidInput
 from attnkit.blueprint import Blueprint
 from attnkit.components.kernels.common.totals import BINS
+from attnkit.components.kernels.sweep.kernel import Passes
 from attnkit.dsl.ir import TensorSpec
 from attnkit.dsl.pairs import Program
 from attnkit.ops.call.arrangement import Arrangement, check_values
-from attnkit.ops.call.call import CallOptions
+from attnkit.ops.call.call import Call, CallOptions
 from attnkit.ops.call.describe import describe_call
 from attnkit.ops.call.storage import materialised
 from attnkit.ops.call.views import View, layout, like_queries, row_facts
@@ -73,6 +74,29 @@ def empty_result(program: Program, name: str, tensors: Tensors, dtype: torch.dty
     return tensors["query"].new_empty(shape, dtype=dtype)
 
 
+def written_by(program: Program, passes: Passes, tensors: Tensors, reproducible: bool) -> dict[str, Tensor]:
+    """Meta tensors for its outputs and for what it keeps, as its kernels write them."""
+    written, meta = {}, {name: each.to("meta") for name, each in tensors.items()}
+    for name, dtype in [*((name, x.dtype) for name, x in program.outputs.items()), *passes.kept.items()]:
+        like = written[name] = empty_result(program, name, meta, getattr(torch, dtype.name))
+        if name in passes.summed:
+            bins, wide = ((BINS,), "int64") if reproducible else ((), program.graph.dtype.name)
+            written[name] = like.new_empty((*like.shape, *bins), dtype=getattr(torch, wide))
+    return written
+
+
+def broadcast_views(program: Program, tensors: Tensors, call: Call) -> dict[str, View]:
+    """An input, and whatever goes with it, is broadcast as its component asks."""
+
+    def view(name: str, tensor: Tensor) -> View:
+        origin = program.graph.origins.get(name, name)
+        if not origin.startswith("input_"):
+            return View.of(tensor)
+        return View.of(tensor.expand((*call.views[origin].shape, *tensor.shape[tensors[origin].ndim :])))
+
+    return {name: view(name, tensor) for name, tensor in tensors.items()}
+
+
 def _readable(tensor: Tensor, spec: TensorSpec | None) -> Tensor:
     """As kernels were promised that it is."""
     tensor = materialised(tensor)  # type: ignore[assignment]
@@ -113,27 +137,11 @@ class _PairPlan:
         arguments = q, tensors["key"], tensors["value"], inputs, call.numbers.get("scale")
         described = describe_call(call.blueprint(), *arguments, CallOptions(), call.arranged(tensors))
         passes, runnable = call.programs.loaded(program, tuple(tensors), call.reproducible, executor)
-        wide = getattr(torch, program.graph.dtype.name)
-        self._results: list[tuple[View, torch.dtype, bool]] = []
+        written = written_by(program, passes, tensors, call.reproducible)
+        sparse = [name for name in written if program.graph.origins.get(name, name) == "weights"]
+        self._results = [(View.of(x), x.dtype, name in (*passes.summed, *sparse)) for name, x in written.items()]
         """Each one's layout, its dtype while kernels write it, and whether it starts as zeros."""
-        written, meta = {}, {name: each.to("meta") for name, each in tensors.items()}
-        for name, dtype in [*((name, x.dtype) for name, x in program.outputs.items()), *passes.kept.items()]:
-            like = empty_result(program, name, meta, getattr(torch, dtype.name))
-            if name in passes.summed:
-                bins = (BINS,) if call.reproducible else ()
-                like = like.new_empty((*like.shape, *bins), dtype=torch.int64 if bins else wide)
-            sparse = program.graph.origins.get(name, name) == "weights"
-            self._results.append((View.of(like), like.dtype, name in passes.summed or sparse))
-            written[name] = like
-
-        def view(name: str, tensor: Tensor) -> View:
-            """An input, and whatever goes with it, is broadcast as its component asks."""
-            origin = program.graph.origins.get(name, name)
-            if not origin.startswith("input_"):
-                return View.of(tensor)
-            return View.of(tensor.expand((*described.views[origin].shape, *tensor.shape[tensors[origin].ndim :])))
-
-        views = {name: view(name, tensor) for name, tensor in {**tensors, **written}.items()}
+        views = broadcast_views(program, {**tensors, **written}, described)
         self._dtypes = [getattr(torch, each.dtype.name) for each in program.outputs.values()]
         self._summed = [place for place, name in enumerate(program.outputs) if name in passes.summed]
         self._plan = Plan(runnable, views, described.scalars, q.device, [*call.numbers])
