@@ -233,7 +233,8 @@ class Attention(torch.nn.Module):
         specialised = specialise(blueprint, seen, call, device)
         if problem.backward:
             wanted = wanted_gradients(problem, specialised.captures.tensors(seen.tensors))
-            specialised.backward(blueprint, seen.tensors, wanted, is_reproducible(blueprint), call)
+            specialised.backward(blueprint, seen.tensors, wanted, is_reproducible(blueprint), call).load()
+        specialised.forward.load()
 
     def emit(self, target: str | Target, problem: Problem | None = None, /, **fields: Any) -> Program:
         """The source of a problem's kernels, for any target. A persistent kernel's `grid` is for one processor."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ from attnkit.ops.call.arrangement import (
 from attnkit.ops.call.call import CallOptions
 from attnkit.ops.call.describe import autocast, with_contiguous_rows
 from attnkit.ops.captures.hooks import Hooks, Snapshot
-from attnkit.ops.plan.autograd import differentiable_call, is_wrapped
+from attnkit.ops.plan.autograd import differentiable_call, is_wrapped, start_backward
 from attnkit.ops.plan.forward import find_plan
 from attnkit.ops.plan.hook_trace import identify_in_call
 from attnkit.ops.plan.pairs.call import Operands
@@ -114,7 +115,8 @@ def _checked_call(
     if gradients:
         refuse_destinations(arrangement)
     options = CallOptions(lse, gradients, training and blueprint.dropout > 0)
-    plan, arguments = find_plan(blueprint, seen, q, k, v, inputs, scale, options, arrangement)
+    meanwhile = functools.partial(start_backward, blueprint, seen.tensors) if gradients else None
+    plan, arguments = find_plan(blueprint, seen, q, k, v, inputs, scale, options, arrangement, meanwhile=meanwhile)
     check_values(arrangement, q, k)
     with profiled("attnkit::attention"):
         if gradients:

@@ -91,9 +91,9 @@ class CudaExecutor:
             return self.driver.mapped_word("cuMemHostAlloc", _DEVICE_MAPPED, "cuMemHostGetDevicePointer_v2")
 
     def load(self, kernel: Kernel) -> CudaFunction:
-        from attnkit.backends.gpu import print_kernel
+        from attnkit.runtime.compilers.meanwhile import source_of
 
-        return self.load_source(print_kernel(kernel))
+        return self.load_source(source_of(kernel))
 
     def load_source(self, source: KernelSource) -> CudaFunction:
         """Compile and load source that is already printed."""

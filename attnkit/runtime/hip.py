@@ -95,9 +95,9 @@ class HipExecutor:
         return self._load(kernel)
 
     def _load(self, kernel: Kernel) -> HipFunction:
-        from attnkit.backends.gpu import print_kernel
+        from attnkit.runtime.compilers.meanwhile import source_of
 
-        return self.load_source(print_kernel(kernel))
+        return self.load_source(source_of(kernel))
 
     def _capturing(self) -> bool:
         """Waiting for any device spoils a capture, so the thread's own counts as well as this one."""

@@ -2,15 +2,18 @@
 
 import ctypes
 import struct
+import threading
 
 import attrs
 import pytest
 import torch
 
+from attnkit import dsl
 from attnkit._errors import InvalidInput, LaunchError, Unavailable
 from attnkit.backends.signature import Argument, TensorMap
 from attnkit.backends.source import FAILURE_WORD, KernelSource, code_of
 from attnkit.runtime import cuda, tensor_maps
+from attnkit.runtime.compilers import meanwhile
 from attnkit.targets import DType, get_target
 from tests.runtime.handwritten import binding, launch, placed
 from tests.runtime.stand_in import StandIn, answer, swap
@@ -255,3 +258,13 @@ def test_a_missing_driver_says_what_to_install(monkeypatch, tmp_path):
     monkeypatch.setattr(cuda, "LIBRARY", str(tmp_path / "absent.so"))
     with pytest.raises(Unavailable, match="Install NVIDIA's driver"):
         cuda.CudaExecutor(0)
+
+
+def test_a_kernel_that_compiles_meanwhile_is_printed_once(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(meanwhile, "compile_source", lambda source: compiled.append((source, threading.get_ident())))
+    with dsl.kernel("nothing", get_target("sm_90"), 1) as kernel:
+        dsl.Tensor("out", DType.int32, [1], writable=True).store(1, 0)
+    meanwhile.start_compiling(kernel)
+    source = meanwhile.source_of(kernel)
+    assert len(compiled) == 1 and compiled[0][0] is source and compiled[0][1] != threading.get_ident()

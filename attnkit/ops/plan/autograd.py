@@ -12,12 +12,14 @@ from torch.autograd import forward_ad
 
 from attnkit._errors import Unavailable
 from attnkit.blueprint import Blueprint
+from attnkit.ops.call.call import Call
 from attnkit.ops.call.storage import check_storage, materialised
 from attnkit.ops.plan.backward import run_backward
 from attnkit.ops.plan.forward import Arguments, ForwardPlan
 from attnkit.ops.plan.launches import Runnable
 from attnkit.ops.plan.mask_tables import keeping, kept_tables
 from attnkit.ops.plan.pairs.second import differentiable_again
+from attnkit.ops.plan.specialised import Specialised
 from attnkit.runtime.torch_private import in_forward_ad, in_transform, profiled
 
 _requires_grad = operator.attrgetter("requires_grad")
@@ -26,6 +28,18 @@ _requires_grad = operator.attrgetter("requires_grad")
 def is_reproducible(blueprint: Blueprint) -> bool:
     """Whether gradients must be the same in every run, by the blueprint's wish or by torch's."""
     return blueprint.deterministic or torch.are_deterministic_algorithms_enabled()
+
+
+def start_backward(
+    blueprint: Blueprint,
+    captured: Sequence[torch.Tensor],
+    specialised: Specialised,
+    call: Call,
+    operands: Mapping[str, torch.Tensor],
+) -> None:
+    """Trace the backward pass that `differentiable_call` will ask for, so that it compiles beside the forward."""
+    if wanted := frozenset(name for name, each in operands.items() if each.requires_grad):
+        specialised.backward(blueprint, captured, wanted, is_reproducible(blueprint), call)
 
 
 def differentiable_call(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -248,10 +248,12 @@ def find_plan(
     arrangement: Arrangement = DENSE,
     derived: Mapping[DerivedTensor, torch.Tensor] | None = None,
     kind: type[Specialised] = Specialised,
+    meanwhile: Callable[[Specialised, Call, Mapping[str, torch.Tensor]], object] | None = None,
 ) -> tuple[ForwardPlan, Arguments]:
     """The plan of a call whose tensors have contiguous rows, and whose hooks have been identified.
 
     `derived` has what the hooks compute from their tensors, if the caller has computed it already.
+    `meanwhile` is given a new plan's operands, while its kernels may still be compiling.
     """
     key: tuple[Any, ...] = (
         seen.key,
@@ -277,9 +279,12 @@ def find_plan(
     if plan is None and not _aliases_suit(specialised, call, captured):
         call = attrs.evolve(call, signature=call.signature.for_any_strides)
         specialised = specialise(blueprint, seen, call, q.device, kind)
-    if plan is None:
-        plan = _PLANS.keep(key, ForwardPlan(specialised, call, captured, [*numbers]))
     operands = [q, k, v, *given, *captured.values()]
+    if plan is None:
+        if meanwhile:
+            names = [*(name for name in call.views if name != "output"), *captured]
+            meanwhile(specialised, call, dict(zip(names, operands, strict=True)))
+        plan = _PLANS.keep(key, ForwardPlan(specialised, call, captured, [*numbers]))
     if any(map(torch.Tensor.is_neg, operands)):
         check_storage(zip(plan.operands, operands, strict=True))
     return plan, Arguments(operands, [*numbers.values()])

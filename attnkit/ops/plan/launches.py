@@ -21,7 +21,7 @@ from attnkit.ops.call.views import View
 from attnkit.ops.plan.aliases import alias_views, aliases_of
 from attnkit.ops.plan.mask_tables import KeptTables, TableKey, digest, kept_tables, table_built_by
 from attnkit.runtime.devices import memory_of
-from attnkit.runtime.executor import Binding, Executor, Geometry
+from attnkit.runtime.executor import Binding, Executor, Geometry, Loaded
 from attnkit.runtime.torch_private import allocator, is_watched
 
 _ALIGNMENT = 256
@@ -104,7 +104,20 @@ class Runnable:
         self.digests = {
             name: digest(each.body) for each in kernels if (name := table_built_by(each)) in each.workspaces
         }
-        self.loaded = [*map(functools.cache(executor.load), kernels)]  # a root finder's come many times
+        self._loaded: list[Loaded] | None = None
+        if device is not None and device.type == "cuda":
+            from attnkit.runtime.compilers.meanwhile import start_compiling
+
+            for kernel in dict.fromkeys(kernels):
+                start_compiling(kernel)
+        else:
+            self.load()
+
+    def load(self) -> list[Loaded]:
+        """The kernels, once they are ready. A GPU's are compiled side by side until then."""
+        if self._loaded is None:
+            self._loaded = [*map(functools.cache(self.executor.load), self.kernels)]  # a root finder's come many times
+        return self._loaded
 
     def check_size(self, call: Call, device: torch.device) -> None:
         """Refuse a call that is too large, if that can be told without its captured tensors."""
@@ -163,7 +176,7 @@ class Plan:
         tensors = {name: Geometry(index, *view) for index, (name, view) in enumerate(every.items())}
         self._launches = []
         self._keys: dict[str, TableKey] = {}
-        for kernel, loaded, cubes in zip(runnable.kernels, runnable.loaded, counts, strict=True):
+        for kernel, loaded, cubes in zip(runnable.kernels, runnable.load(), counts, strict=True):
             binding, table = (
                 Binding(tensors, scalars, runnable.executor.processors(), cubes, places),
                 table_built_by(kernel),

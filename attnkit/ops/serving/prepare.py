@@ -76,7 +76,11 @@ def prepare_serving(
         calls.setdefault(call.signature, call)
     with torch.no_grad():
         seen = identify_in_call(blueprint, hooks.snapshot(), q, k, v, inputs, arrangement)
-    jobs += [functools.partial(specialise, blueprint, seen, call, q.device) for call in calls.values()]
+
+    def load(call: Call) -> object:
+        return specialise(blueprint, seen, call, q.device).forward.load()
+
+    jobs += [functools.partial(load, call) for call in calls.values()]
     _run_together(jobs, torch.get_num_threads() if q.is_cpu else None, progress)
 
 

@@ -63,7 +63,9 @@ class Programs:
         if (known := self._loaded.get(key)) is not None:
             return known
         passes = self.passes(program, given, reproducible)
-        return self._loaded.keep(key, Loaded(passes, Runnable(kernels_of(passes.passes), executor)))
+        runnable = Runnable(kernels_of(passes.passes), executor, device=self.captures.device)
+        runnable.load()
+        return self._loaded.keep(key, Loaded(passes, runnable))
 
 
 _KNOWN: Recent[Programs] = Recent(256)
