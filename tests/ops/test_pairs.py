@@ -56,6 +56,25 @@ def test_captured_tensors_of_pairs_combine_with_a_band(family, band):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_a_table_is_learned_through_an_index_for_each_pair(family, dtype):
+    def edges(score, b, h, q_idx, kv_idx, *, table, kinds):
+        return score + table[h, kinds[b, q_idx, kv_idx]]
+
+    kinds = torch.randint(-9, 9, (2, QUERIES, KEYS - 1)).to(family.device, dtype)
+    family.train(*tensors(family, KEYS - 1), inputs={"table": family.randn(4, 9), "kinds": kinds}, score=edges)
+
+
+def test_an_index_out_of_range_in_a_tile_is_reported(quick, unchecked):
+    table, kinds = quick.randn(9), torch.zeros(40, 37, dtype=torch.int32, device=quick.device)
+    attend = ak.Attention(score=lambda score, b, h, q_idx, kv_idx: score + table[kinds[q_idx, kv_idx]])
+    q, k, v = quick.tensors(40, 37, heads=1, head=32)
+    assert attend(q, k, v).isfinite().all() and not unchecked.take()
+    kinds[21, 30] = 9
+    assert attend(q, k, v)[0, 0, 21].isnan().all() and unchecked.take()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("head", [64, 20])
 def test_a_writers_gate_is_read_in_rows(family, head):
     def gated(value, b, h, token, column, *, gate, shift):

@@ -61,6 +61,7 @@ class Alias(NamedTuple):
             return tensor
         shape, strides = self.view(view)
         copy = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+        copy[..., view.shape[-1] :] = 0
         own = [min(size, 1) if not step else size for size, step in zip(self._shape(view), strides, strict=True)]
         copy[tuple(map(slice, own))].copy_(tensor.detach().as_strided(own, view.strides))
         return copy

@@ -1,6 +1,6 @@
 """Tensors with an element for each score, such as a dense bias or a boolean mask, are read a tile at a time.
 
-Any lookup qualifies whose last two indices are `q_idx` and `kv_idx`. Floats come from aligned rows, through stage
+Any lookup qualifies whose last two indices are `q_idx` and `kv_idx`. Numbers come from aligned rows, through stage
 memory or by wide loads. Booleans are first packed into bits, once for all the heads that share them.
 """
 
@@ -60,7 +60,7 @@ def _distinct(name: str, dtype: DType, rank: int) -> dsl.Tensor:
 
 
 def _rows(lookup: Lookup, down: Tile, across: Tile) -> Tile:
-    """A box of a floating tensor; zero outside it."""
+    """A box of a tensor; zero outside it."""
     dtype, rank = lookup.tensor.dtype, lookup.tensor.ndim
     vector = 16 // dtype.bytes
     name = f"{ALIGNED}{lookup.tensor.name}"
@@ -152,7 +152,7 @@ class Pairs:
 
 
 def _is_boxed(lookup: Lookup, dims: tuple[int, int]) -> bool:
-    return lookup.tensor.dtype.is_float and dims[0] < dims[1]
+    return (lookup.tensor.dtype.is_float or lookup.tensor.dtype.bytes >= 4) and dims[0] < dims[1]
 
 
 def _number(met: list[Tile], box: Tile) -> int:
