@@ -59,8 +59,6 @@ class Sequences:
         self._recalled: tuple[Tile, Bounds] | None = None
         self._given = {side: self._of_caller(side, signature.head_dim) for side in get_args(Side)}
         query, key = self._given.values()
-        for name, columns in ("query", signature.head_dim), ("key", signature.head_dim), ("value", signature.value_dim):
-            self.declare(name, columns, writable=name == filled)
         self.heads, self.kv_heads, self.group = query.size(1), key.size(1), dsl.scalar("group", DType.int32, low=1)
         self.batches = self._offsets("query").batches if self.packed("query") else query.size(0)
         self.longest_query, self.longest_key = query.size(2), key.size(2)
@@ -69,6 +67,8 @@ class Sequences:
             self.longest_key = dsl.where(key.size(0) > 0, self._pages.size(1) * signature.page_size, 0)
         elif signature.chosen_rows:
             self.longest_key = dsl.where(key.size(0) > 0, key.size(2), 0)
+        for name, columns in ("query", signature.head_dim), ("key", signature.head_dim), ("value", signature.value_dim):
+            self.declare(name, columns, writable=name == filled)
 
     def declare(self, name: str, columns: int, *, writable: bool = False) -> dsl.Tensor:
         """Add a tensor that is laid out as the queries or the keys are.
@@ -97,9 +97,11 @@ class Sequences:
         )
 
     def declare_workspace(self, name: str, columns: int) -> dsl.Tensor:
-        """Add a workspace with a row for each query, or for each key."""
+        """Add a workspace with a row for each query, or for each key. For a cache, each sequence has its own pages."""
         signature = self._signature
         shape: list[dsl.Value] = [*self.shape(side_of(name)), columns]
+        if self.cached(side_of(name)):
+            shape[0] = self.batches * self._pages.size(1) if signature.keys == "paged" else self.batches
         self._tensors[name] = dsl.Tensor.workspace(
             name, signature.dtype, shape, alignment=signature.alignment, narrow=signature.narrow
         )
@@ -113,6 +115,10 @@ class Sequences:
     def packed(self, side: Side) -> bool:
         """Whether a side's sequences lie end to end."""
         return (self._signature.queries if side == "query" else self._signature.keys) == "packed"
+
+    def cached(self, side: Side) -> bool:
+        """Whether a side's tensors have pages, and not sequences, at their outer indices."""
+        return side == "key" and self._signature.keys in ("paged", "cached")
 
     def _offsets(self, side: Side) -> Offsets:
         return Offsets(f"cu_seqlens_{side[0]}", self.shape(side)[2], self._signature.wide_indices)
@@ -247,6 +253,15 @@ class Sequences:
         page, slot = self._page(b, token)
         return clamp(page, 0, last), slot
 
+    def _place_in(self, name: str, b: Tile, token: Tile) -> tuple[dsl.Value, Tile]:
+        """The same in one tensor, which may be a cache that has been read ahead."""
+        if name not in self._signature.read_ahead or not self.cached(side_of(name)):
+            return self.place(side_of(name), b, token)
+        if self._signature.keys == "paged":
+            index, token = dsl.divide(dsl.maximum(token, 0), self._signature.page_size)
+            b = b * self._pages.size(1) + index
+        return clamp(b, 0, self._tensors[name].size(0) - 1), token
+
     def _page(self, b: Tile, token: Tile) -> tuple[Tile, Tile]:
         """A key's entry in the table, and its slot. No token is masked, so that a page's tokens can share a look-up."""
         (index, slot), width = dsl.divide(dsl.maximum(token, 0), self._signature.page_size), self._pages.size(1)
@@ -257,8 +272,7 @@ class Sequences:
     def position(self, side: Side, b: Tile, token: Tile) -> Tile:
         """A token's index among all of a packed tensor's, or among all of a cache's slots."""
         outer, row = self.place(side, b, token)
-        cached = side == "key" and self._signature.keys in ("paged", "cached")
-        return outer * self.shape(side)[2] + row if cached else row
+        return outer * self.shape(side)[2] + row if self.cached(side) else row
 
     def holds(self, side: Side, b: Tile, token: Tile) -> dsl.Value:
         """Where a token belongs to its sequence, as far as the tensor's own bounds do not say so."""
@@ -268,7 +282,7 @@ class Sequences:
     def load(self, name: str, b: Tile, h: Tile, token: Tile, column: Tile) -> Tile:
         """Read; zero outside the sequence or the head."""
         side, tensor, inside = side_of(name), self._tensors[name], (token >= 0) & (column >= 0)
-        outer, row = self.place(side, b, token)
+        outer, row = self._place_in(name, b, token)
         if side == "key" and self._signature.keys == "paged":
             # For a copy engine, one page is a box that ends where the sequence does.
             if not dsl.as_tile(outer).axes and token.axes and dsl.target().vendor != "amd":
@@ -283,7 +297,7 @@ class Sequences:
 
     def load_box(self, name: str, b: Tile, h: Tile, first: Tile, offset: Tile, column: Tile, begin: Tile) -> Tile:
         """Read from the key `first` on, within its page; zero past the sequence's end, or else before `begin`."""
-        page, row = self.place("key", b, first)
+        page, row = self._place_in(name, b, first)
         end = clamp(self._length("key", b) - (first - row), 0, self._signature.page_size)
         return self._tensors[name].load(page, h, row + offset, column, bounded=(3,), end=end, begin=begin - first + row)
 
@@ -291,7 +305,8 @@ class Sequences:
         self, name: str, value: Tile, b: Tile, h: Tile, token: Tile, column: Tile, where: dsl.Value = True
     ) -> None:
         """Write what lies inside the sequence and the head."""
-        self.write(self._tensors[name], side_of(name), value, b, h, token, column, where=where)
+        (outer, row), inside = self._place_in(name, b, token), dsl.as_tile(where) & self.holds(side_of(name), b, token)
+        self._tensors[name].store(value, outer, h, row, column, where=inside, bounded=(2, 3))
 
     def read(self, tensor: dsl.Tensor, side: Side, b: Tile, h: Tile, token: Tile, *rest: dsl.Value) -> Tile:
         """Read any tensor that starts with a side's three dimensions; zero outside it, or the sequence."""

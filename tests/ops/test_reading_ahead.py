@@ -9,6 +9,7 @@ import torch
 import attnkit as ak
 from attnkit.components import Causal, Dequantise, Rotary, SlidingWindow
 from attnkit.testing import assert_accurate, assert_accurate_gradients
+from tests.serving.batches import Batch
 
 
 def squashed(load, b, h, token, column):
@@ -87,6 +88,26 @@ def test_a_prompt_reads_quantised_keys_and_values_ahead(family):
     q, k, v = family.tensors(80, heads=4, kv_heads=2)
     k, v = (k * 30).clamp(-127, 127).to(torch.int8), v.to(torch.float8_e4m3fn)
     family.check(q, k, v, inputs={"scale": 2.0**-5}, key_reader=Dequantise("scale"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mask", [Causal(), SlidingWindow(21)], ids=repr)
+@pytest.mark.parametrize("page_size", [16, 5])
+def test_a_chunk_of_a_prompt_reads_its_pages_ahead(family, mask, page_size):
+    batch = Batch(family, [150, 1, 0, 120], [201, 77, 9, 120])
+    attend, inputs = ak.Attention(mask=mask, key_reader=Rotary(64)), tables(201, 32, family.device)
+    batch.check(attend, batch.paged(batch.pages(page_size)), inputs)
+    sizes = {"head_dim": 64, "dtype": torch.bfloat16, "sequences": "paged", "q_len": 200, "inputs": tables(9000, 32)}
+    assert ["read_key" in kernels(attend.emit("gfx942", kv_len=keys, **sizes)) for keys in (900, 9000)] == [True, False]
+
+
+def test_a_cache_with_no_table_is_read_ahead_by_its_rows(quick):
+    q, k, v = quick.tensors(140, 200, batch=3, heads=1, head=16)
+    lengths, rows = (torch.tensor(each, dtype=torch.int32, device=quick.device) for each in ([190, 140], [2, 0]))
+    attend = ak.Attention(mask=Causal(), value_reader=squashed)
+    out = attend(q[:2], k, v, sequences=ak.Paged(None, lengths, rows=rows, layout="HND"))
+    for b, (length, row) in enumerate(zip(lengths, rows, strict=True)):
+        assert_accurate(out[b, None], attend, q[b, None], k[row, None, :, :length], v[row, None, :, :length])
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx950"])

@@ -19,6 +19,8 @@ _SHORT_WALK = 2048
 """Keys. Against no more, a further kernel takes about as long to launch as it could save."""
 _HALF_A_TILE = 64
 _NOMINAL_PROCESSORS = 128
+_KEYS_TO_A_ROW = 8
+"""A cache that is read ahead takes at most this many times the memory of the queries."""
 LEAST_GATHERED = 2**22
 """Keys that a selection's queries would read in all. Fewer take no longer than sorting the lists by block does."""
 _ROOM = 2**32
@@ -65,11 +67,14 @@ def roles_read_ahead(
     if signature.few_queries or signature.ranked_heads or signature.query:  # 8-bit queries ask for products of codes
         return ()
     converted = tuple(role for role in roles if role in hooked or signature.stored(role))
-    if signature.keys in ("paged", "cached"):  # the host cannot tell how much of a cache is in use
-        return converted if converted == ("query",) else ()
-    sequences = sizes["batch"] if signature.queries == "packed" else 1
-    reread = abs(sizes["queries"]) * group > 2 * _HALF_A_TILE * sequences
-    return converted if reread or (signature.invariant and signature.queries == "packed") else ()
+    rows = abs(sizes["queries"]) * group / (max(sizes["batch"], 1) if signature.queries == "packed" else 1)
+    reread = rows > 2 * _HALF_A_TILE
+    if signature.keys in ("dense", "packed"):
+        return converted if reread or (signature.invariant and signature.queries == "packed") else ()
+    # The workspace must allow for full caches, whose owners seldom leave much room. Readers that only scale cost less.
+    costly = any(HookMembers.of(blueprint.reader(role, signature)).gain_block is None for role in roles[1:])
+    affordable = abs(sizes["keys"]) <= _KEYS_TO_A_ROW * rows and not signature.invariant
+    return converted if converted == ("query",) or (reread and costly and affordable) else ()
 
 
 def sorting_by_blocks(call: Call) -> Call:

@@ -56,6 +56,8 @@ class _Patch:
         together = 1 if on_cpu or loads > _MOST_SHIFTS else _HEADS
 
         (outer, down), heads, cube = sequences.tiles(side, rows), sequences.shape(side)[1], dsl.cube_index()
+        if sequences.cached(side):
+            outer, down = sequences.batches, dsl.ceil_div(sequences.longest_key, rows)
         across = dsl.ceil_div(heads, together)
         dsl.launch(outer.to(DType.int64) * across * down)
         self.b, tile = sequences.locate(side, cube // across // down, cube // across % down, rows)
@@ -100,7 +102,7 @@ def _reader_kernel(blueprint: Blueprint, request: Request, role: str) -> dsl.Ker
         b, token, start, stop = patch.b, patch.token, dsl.as_tile(0), patch.length
         if role != "query":
             start, stop = keys_in_windows(patch.variant, patch.site(b, dsl.as_tile(0)))
-        with dsl.when(patch.first + patch.axes[0].size > start):
+        with dsl.when((patch.first + patch.axes[0].size > start) & (patch.first < patch.length)):
             with dsl.valid_where(lambda: (token >= start) & (token < stop)):
                 tiles = [patch.read(b, h, token, patch.column) for h, _ in patch.heads]
             for tile, (h, there) in zip(tiles, patch.heads, strict=True):
