@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from attnkit._errors import InvalidInput
+from attnkit._errors import InvalidInput, Unavailable
 from attnkit.ops.by_pairs import Graphs, Wishes, call_by_pairs, in_order, operands_of
 from attnkit.ops.call.arrangement import (
     DENSE,
@@ -97,6 +97,8 @@ def _checked_call(
     elif type(inputs) is not dict and not isinstance(inputs, Mapping):
         raise InvalidInput(f"inputs: expected a mapping from names to tensors or numbers; got {type(inputs).__name__}.")
     if is_wrapped((q, k, v, *inputs.values(), *seen.tensors)):
+        if arrangement.ranking:
+            raise Unavailable("top_k: it takes no tensors that torch.func has wrapped. Make the lists outside.")
         found = _by_pairs(hooks, training, Operands([q], [k], v, inputs, scale, arrangement), Wishes(lse=lse))
         return found["output"], found.get("lse") if lse else None
     destinations = arrangement.out, arrangement.workspace

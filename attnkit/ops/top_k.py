@@ -48,12 +48,19 @@ class TopK(torch.nn.Module):
     ) -> torch.Tensor:
         """The lists. They have no gradient."""
         options = sequences, None, None, False, None, None, None, (self.count, self.groups or 0)
+        q, k = _detached(q), _detached(k)
+        inputs = {name: _detached(each) for name, each in inputs.items()} if isinstance(inputs, Mapping) else inputs
         with torch.no_grad():
             if torch.compiler.is_dynamo_compiling():
                 from attnkit.ops.compiled import dynamo  # importing Dynamo takes seconds
 
                 return dynamo.compiled_call(self.scoring, (q, k, k), inputs, scale, False, options)
             return eager_call(self.scoring._current_hooks(), False, q, k, k, inputs, scale, False, options)
+
+
+def _detached(value: Any) -> Any:
+    """A tensor without its tangent."""
+    return value.detach() if isinstance(value, torch.Tensor) else value
 
 
 def top_k(

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import attnkit as ak
 from attnkit import components as c
@@ -111,3 +112,11 @@ def test_bad_arguments_are_refused():
         ak.top_k(q, k, 0)
     with pytest.raises(ak.InvalidInput, match="3 groups do not divide q's 4 heads"):
         ak.top_k(q, k, 2, groups=3)
+    with pytest.raises(ak.Unavailable, match="top_k: it takes no tensors"):
+        torch.vmap(lambda q: ak.top_k(q, k, 2))(q[None])
+
+
+def test_a_tangent_changes_no_list():
+    q, k = torch.randn(2, 1, 1, 5, 8)
+    with ak.interpret(), forward_ad.dual_level():
+        assert torch.equal(ak.top_k(forward_ad.make_dual(q, q), k, 2), ak.top_k(q, k, 2))

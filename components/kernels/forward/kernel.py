@@ -79,7 +79,7 @@ class _ForwardJob:
         self._shape, self._config, self._cut, self._site, self._partials = shape, shape.config, cut, cut.site, partials
         self._scales = Scales(variant, self._site)
         self._variant = self._scales.variant
-        chosen = cut.listers and OneBlock(self._variant, self._site, cut.listers.block)
+        chosen = OneBlock(self._variant, self._site, cut.listers.block) if cut.listers else None
         self._walk = Walk(self._variant, self._site, shape.blocks, cut.tile, chosen)
         self._skipped, self.steps = cut.share(self._walk.steps) if partials else (dsl.as_tile(0), self._walk.steps)
         self._audit = Audit(self._variant, self._walk, self._skipped, self.steps)
