@@ -5,6 +5,9 @@ TORCH ?= torch==2.13.0
 OLDEST ?= .venv-oldest
 VLLM_VENV ?= build/venv-vllm
 VISION ?= build/vision
+ARM ?= build/arm
+ARM_TESTS ?= tests/backends/cpu tests/runtime/test_cpu.py tests/gemm/test_results.py tests/serving/test_paged.py \
+	tests/ops/test_sizes.py tests/ops/test_gradients.py tests/ops/test_short_queries.py
 PYTEST_FLAGS ?= --numprocesses auto --maxprocesses 8
 
 BIN := $(VENV)/bin
@@ -15,7 +18,7 @@ SETUP := "$(PYTHON)" scripts/environment.py $(VENV) --torch "$(TORCH)"
 # The first import writes a module's bytecode. Without it, each process of the tests would compile PyTorch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest test-transformers test-vision test-vllm lint docs
+.PHONY: demo test test-all test-oldest test-transformers test-vision test-vllm test-arm lint docs
 .NOTPARALLEL:
 
 demo: $(VENV)/.ready
@@ -40,6 +43,10 @@ test-vision: $(VENV)/.ready-test $(VISION)/.ready
 
 test-vllm: $(VLLM_VENV)/.engine
 	$(VLLM_VENV)/bin/python -m pytest tests/vllm_engine
+
+test-arm: $(ARM)/python
+	PYTHONPATH="$(CURDIR)" OMP_NUM_THREADS=1 $(ARM)/python -m pytest --quick -m "not gpu" \
+		-k "not interpret and not simulate" $(ARM_TESTS)
 
 lint: $(VENV)/.ready-lint
 	$(BIN)/python -m ruff check
@@ -72,6 +79,9 @@ $(VLLM_VENV)/.engine: pyproject.toml tests/vllm_engine/requirements.txt
 	$(VLLM_VENV)/bin/python -m pip install --quiet --no-compile --requirement tests/vllm_engine/requirements.txt
 	$(VLLM_VENV)/bin/python -m pip install --quiet --no-compile --no-deps vllm==0.30.0 xgrammar==0.2.9 compressed-tensors==0.17.0
 	@touch $@
+
+$(ARM)/python: scripts/arm.sh
+	PYTHON="$(PYTHON)" scripts/arm.sh $(ARM)
 
 $(OLDEST)/.pinned: pyproject.toml
 	"$(PYTHON)" -m venv $(OLDEST)
