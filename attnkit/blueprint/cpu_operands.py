@@ -19,5 +19,5 @@ def unwidened_precisions(target: Target, signature: Signature, forced: Implement
     asked = any(TileMembers.of(each.tile).matrix_instruction for each in passes)
     free = not any(each.tile or each.partitioner or each.tiling or each.precision for each in passes)
     # With the fewest rows, FMA keeps pace with memory, and need not transpose the values.
-    quicker = not usable[0].slow and (signature.group_rows > 0 or not signature.few_queries)
+    quicker = not usable[0].slow and (signature.group_rows > 4 or not signature.few_queries)
     return [Precision(key=signature.dtype, value=signature.dtype)] if asked or (free and quicker) else []

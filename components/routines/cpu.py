@@ -18,6 +18,8 @@ from attnkit.traits import Pass, Request
 
 _USUAL = USUAL.replace(schedule=Sequential(), columns=64, planes=1)
 _LEAST_ROWS_IN_LANES = 16
+_TILES = {"short": [(64, 64)], "usual": [(128, 128), (64, 64)], "long": [(256, 128), (64, 64)]}
+"""The rows and columns for a matrix instruction. Any but the first is for heads that would not fit."""
 
 
 class _Cpu:
@@ -36,7 +38,8 @@ class _Cpu:
     ) -> Iterator[Proposal]:
         signature = request.signature
         shape = _for_selection(request, forced, work) if signature.selected else {"few_queries": False}
-        plain = attrs.evolve(request, signature=attrs.evolve(signature, **shape))
+        length = "usual" if signature.length == "long" else signature.length
+        plain = attrs.evolve(request, signature=attrs.evolve(signature, length=length, **shape))
         # By FMA, dQ's product has its lanes along the head, and is a loss unless that fills half of them.
         fills = _takes_matrices(request, forced) or signature.head_dim % (request.target.plane_size // 2) == 0
         fused = signature.whole_heads and fills
@@ -68,9 +71,8 @@ def _takes_matrices(request: Request, forced: Implementation) -> bool:
 def _by_matrix(request: Request) -> Iterator[Proposal]:
     """Each step copies its keys and transposes its values, which only a tile of many rows makes up for."""
     signature = request.signature
-    for side in (64,) if signature.short or signature.few_queries else (128, 64):
-        rows = signature.group_rows or (1 if signature.few_queries else side)
-        yield _USUAL.replace(rows=rows, columns=side)
+    for rows, columns in _TILES["short" if signature.few_queries else signature.length]:
+        yield _USUAL.replace(rows=signature.group_rows or (1 if signature.few_queries else rows), columns=columns)
 
 
 def _by_fma(request: Request, forced: Implementation) -> Proposal:

@@ -12,7 +12,7 @@ from tests.serving.batches import on
 @on("cpu")
 @pytest.mark.parametrize(
     ("queries", "group", "rows"),
-    [(3, 1, 4), (5, 1, 6), (1, 7, 8), (3, 3, 12), (1, 14, 16), (7, 4, 32), (22, 4, 48), (40, 3, 64)],
+    [(1, 1, 1), (3, 1, 4), (5, 1, 6), (1, 7, 8), (3, 3, 16), (7, 4, 32), (22, 4, 48), (40, 3, 64)],
 )
 def test_tiles_fit_the_rows_of_a_group(family, queries, group, rows):
     shape = {"head_dim": 24, "heads": 2 * group, "kv_heads": 2, "q_len": queries, "kv_len": 300}

@@ -30,8 +30,9 @@ def product_cycles(node: Node) -> float:
 class Backlog:
     """The cache lines that a loop's next turn will read: about `lines` of them, in a turn of about `cycles`."""
 
-    def __init__(self, addresses: Value, lines: int, cycles: float) -> None:
+    def __init__(self, addresses: Value, lines: float, cycles: float) -> None:
         self._addresses, self._code, self._pace = addresses, addresses.code, lines / cycles
+        self._lines = lines
         self._noted, self._asked = (Cell(self._code.constant(INT64, 0)) for _ in range(2))
 
     def note(self, line: Value) -> None:
@@ -45,7 +46,7 @@ class Backlog:
 
     def ask(self, cycles: float) -> None:
         """Prefetch the share of so many cycles. If that many are not waiting, some are asked for twice."""
-        code, count = self._code, round(cycles * self._pace + 0.25)
+        code, count = self._code, round(min(cycles * self._pace, self._lines) + 0.25)
         if count:
             end = code.intrinsic("smin", self._asked.get() + count, self._noted.get())
             self._asked.set(end)

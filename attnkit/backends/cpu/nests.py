@@ -20,7 +20,7 @@ from attnkit.layout import Axis, Owner, lane
 from attnkit.targets import DType
 
 _UNROLLED_INSTRUCTIONS = 96
-_MOST_UNROLLED = 4
+MOST_UNROLLED = 4
 
 
 def write_nest(frame: Frame, nodes: Sequence[Node], axes: frozenset[Axis]) -> None:
@@ -98,7 +98,7 @@ def _write_inner_loop(outer: Point, nodes: Sequence[Node], axis: Axis, flags: di
             if arg.op != "variable" and axis not in arg.axes:
                 outer.value(arg)
     turns = axis.registers // step
-    limit = min(_MOST_UNROLLED, max(1, _UNROLLED_INSTRUCTIONS // sum(_cost(outer, node) for node in nodes)))
+    limit = min(MOST_UNROLLED, max(1, _UNROLLED_INSTRUCTIONS // sum(_cost(outer, node) for node in nodes)))
     paired = {node for node in nodes if frame.plan.paired.get(written(node)) == axis}
     least = 2 if paired else 1
     unroll = max(count for count in range(least, max(limit, least) + 1, least) if turns % count == 0)

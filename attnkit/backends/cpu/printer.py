@@ -14,7 +14,7 @@ from attnkit.backends.cpu.code import Cell
 from attnkit.backends.cpu.frame import CACHE_LINE, Frame
 from attnkit.backends.cpu.lookahead import look_ahead
 from attnkit.backends.cpu.matrices import tiles, write_matrix_product
-from attnkit.backends.cpu.nests import write_nest
+from attnkit.backends.cpu.nests import MOST_UNROLLED, write_nest
 from attnkit.backends.cpu.patterns import space
 from attnkit.backends.cpu.plan import Plan
 from attnkit.backends.cpu.point import Point
@@ -152,7 +152,10 @@ class _Printer:
         frame.backlog = None
         if products and loads:
             vectors = {node: math.prod(axis.registers for axis in node.axes) for node in loads}
-            lines = sum(count * frame.lanes * node.dtype.bytes for node, count in vectors.items()) // CACHE_LINE
+            # A turn of a nest notes at least one line, however narrow its vectors.
+            lines = sum(
+                n * max(frame.lanes * x.dtype.bytes / CACHE_LINE, 1 / MOST_UNROLLED) for x, n in vectors.items()
+            )
             touched = {node.args[0] for node in others if node.op == "touch"}
             frame.noted |= {node: 0 if node in touched else COPY_CYCLES for node in loads}
             cycles = sum(map(product_cycles, products)) + sum(frame.noted[x] * count for x, count in vectors.items())

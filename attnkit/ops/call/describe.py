@@ -132,7 +132,7 @@ def describe_call(
     call = sorting_by_blocks(call)
     if options.gradients and target.vendor != "cpu":
         return filling_backward(processors, call, even=blueprint.mask is None)
-    return fitted_to(target, processors, filling(processors, call))
+    return fitted_to(target, processors, filling(processors, call), even=blueprint.mask is None)
 
 
 def describe_unchecked(

@@ -89,6 +89,7 @@ def test_attention_trains_accurately(instruction, form, head, value):
 
 
 @each_instruction
+@pytest.mark.slow
 def test_any_host_interprets_them(instruction):
     with ak.interpret(target_of(XEON)):
         trains(instruction, 40, 24)
@@ -150,3 +151,12 @@ def test_the_environment_can_limit_the_instruction_set(monkeypatch):
     monkeypatch.setenv(cpu.VARIABLE, "avx3")
     with pytest.raises(ak.InvalidConfig, match=r"ATTNKIT_MAX_CPU_ISA: 'avx3' is unknown\. Use one of: amx, "):
         cpu.host_processor.__wrapped__()
+
+
+@pytest.mark.parametrize(
+    ("queries", "heads", "mask", "rows"),
+    [(60, 64, None, 64), (60, 2, None, 128), (500, 64, None, 128), (4096, 64, None, 256), (4096, 64, Causal(), 128)],
+)
+def test_tiles_grow_with_the_sequences(queries, heads, mask, rows):
+    program = ak.Attention(mask=mask).emit(target_of(XEON), head_dim=8, heads=heads, q_len=queries, dtype="bfloat16")
+    assert program.config.stage_config.queries.size == rows
