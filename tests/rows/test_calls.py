@@ -14,7 +14,7 @@ from attnkit.ops.plan.hook_trace import setting_of
 from attnkit.ops.plan.pairs.loaded import Programs
 from attnkit.testing import assert_accurate, assert_accurate_gradients, check
 from tests.rows.formulas import assert_agrees, assert_near, attention, combine, page, products, softmax
-from tests.serving.batches import Batch, on, pack, same_bits
+from tests.serving.batches import Batch, offsets, on, pack, same_bits
 
 exact = on("interpret-cpu")
 STATISTICS = {"top": ak.RowMax(), "mass": ak.KeySum()}
@@ -49,6 +49,16 @@ def test_packed_sequences_train_and_pages_serve(family):
         pack([again["mass"][b : b + 1, :, :n] for b, n in enumerate(batch.kv_lengths)]), found["mass"]
     )
     assert_near(again["mass"][:1, :, :150], weights.sum(-2).double(), torch.bfloat16)
+
+
+@exact
+def test_tokens_past_the_last_offset_get_zeros(family, monkeypatch):
+    allocate = torch.Tensor.new_empty_strided
+    monkeypatch.setattr(torch.Tensor, "new_empty_strided", lambda *x, **named: allocate(*x, **named).fill_(math.nan))
+    tensors, sequences = family.randn(3, 12, 2, 4, dtype=torch.float64).requires_grad_(), offsets([5, 3], "cpu")
+    out = ak.Attention(state=page()["standardised"])(*tensors, sequences=ak.Packed(sequences, sequences))
+    (gradient,) = torch.autograd.grad(out.square().sum(), tensors)
+    assert (out[8:] == 0).all() and (gradient[:, 8:] == 0).all() and gradient[:, :8].abs().min() > 0
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ from torch.autograd import forward_ad
 
 import attnkit as ak
 from attnkit import components as c
+from attnkit.compat import flex_attention
 from attnkit.testing import reference
 from tests.rows.formulas import assert_agrees, assert_near, attention, combine, products, softmax
 from tests.serving.batches import offsets, on, rotary_tables
@@ -154,6 +155,17 @@ def test_derivatives_drop_the_weights_that_the_call_did(family):
     leaves = [each.requires_grad_() for each in small(family)]
     assert torch.autograd.gradcheck(function, leaves, check_forward_ad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(function, leaves, fast_mode=True)
+
+
+@pytest.mark.slow
+@exact
+def test_the_flex_drop_in_has_them_too(family):
+    (q, k, v), slopes = small(family), family.randn(2, dtype=torch.float64)
+
+    def function(q):
+        return flex_attention(q, k, v, score_mod=lambda score, b, h, i, j: score + slopes[h] * j, enable_gqa=True)
+
+    assert torch.autograd.gradgradcheck(function, q.requires_grad_(), fast_mode=True)
 
 
 @exact

@@ -123,7 +123,8 @@ def rows(settings: Settings) -> Iterator[Row]:
             if not (error := ((found - exact).norm() / exact.norm()).item()) <= _TOLERANCE:
                 raise WrongResult(f"its relative error is {error:.3g}")
             ours(q, k, v), plain(q, k, v)
-            calls: dict[str, Attend] = {OURS: ours, "plain": plain} | ({"peer": peer} if peer else {})
+            calls: dict[str, Attend] = {OURS: ours, "plain": plain}
+            calls |= {"peer": peer} if peer else {}
             seconds = median_seconds({name: functools.partial(x, q, k, v) for name, x in calls.items()}, settings)
             row.figures = {name: each * 1e3 for name, each in seconds.items()}
         yield row.compared()

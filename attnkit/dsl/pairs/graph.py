@@ -135,6 +135,8 @@ class Graph:
         """For some reductions, a value, and the rows in which it may stand for the result."""
         self.checks: dict[Operand, tuple[Check, ...]] = {}
         """What must hold as an operand is read."""
+        self.lengths: Sequence[Tile] = ()
+        """Of the queries and the keys. Like the coordinates, they are whatever a kernel says."""
         self.origins: dict[str, str] = {}
         """For a tangent, cotangent or gradient, the tensor whose shape it has."""
         with self.open():

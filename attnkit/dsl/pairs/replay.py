@@ -89,12 +89,12 @@ class Replay:
 class Predicate:
     """A mask that was traced into a graph, as a mask function again."""
 
-    def __init__(self, graph: Graph, visible: Tile, checks: Sequence[Check], lengths: Sequence[Tile]) -> None:
-        self._graph, self.visible, self._checks, self._lengths = graph, visible._node, checks, lengths
+    def __init__(self, graph: Graph, visible: Tile, checks: Sequence[Check]) -> None:
+        self._graph, self.visible, self._checks = graph, visible._node, checks
 
     def __call__(self, b: Tile, h: Tile, q_idx: Tile, kv_idx: Tile, *, q_len: Tile, kv_len: Tile) -> Tile:
         graph, values = self._graph, [each.to(DType.int32) for each in (b, h, q_idx, kv_idx, q_len, kv_len)]
-        replay = Replay(graph, Replay.pairing((graph.b, graph.h, graph.q_idx, graph.kv_idx, *self._lengths), values))
+        replay = Replay(graph, Replay.pairing((graph.b, graph.h, graph.q_idx, graph.kv_idx, *graph.lengths), values))
         with kernel_integers():
             for holds, message in self._checks:
                 require_as(replay(holds), message)
@@ -127,7 +127,8 @@ def alike(graph: Graph, load: Node, name: str) -> Node:
     new = builder.kernel.tensors.setdefault(name, attrs.evolve(old, name=name))
     graph.origins[name] = graph.origins.get(old.name, old.name)
     moved: dict[Node, Node] = {}
-    for node in graph.behind([load]):
+    lengths = {each._node for each in graph.lengths}
+    for node in (each for each in graph.behind([load]) if each not in lengths):
         args = [moved.get(arg, arg) for arg in node.args]
         if node is load or (node.op == "size" and node.attrs["tensor"] == old):
             moved[node] = builder.emit(node.op, args, node.dtype, node.axes, **{**node.attrs, "tensor": new})

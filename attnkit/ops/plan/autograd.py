@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,7 +19,7 @@ from attnkit.ops.plan.backward import run_backward
 from attnkit.ops.plan.forward import Arguments, ForwardPlan
 from attnkit.ops.plan.launches import Runnable
 from attnkit.ops.plan.mask_tables import keeping, kept_tables
-from attnkit.ops.plan.pairs.second import differentiable_again
+from attnkit.ops.plan.pairs.second import FirstPass, differentiable_again
 from attnkit.ops.plan.specialised import Specialised
 from attnkit.runtime.torch_private import in_forward_ad, in_transform, profiled
 
@@ -118,7 +119,7 @@ class _Attend(torch.autograd.Function):
         ctx: Any, kernels: tuple[ForwardPlan, Runnable, bool, Any, Blueprint], *operands: torch.Tensor
     ) -> tuple[Any, ...]:
         output, lse, kept = kernels[0].run(Arguments(operands, kernels[3]))
-        ctx.kernels, ctx.tables = kernels, kept_tables.get()
+        ctx.kernels, ctx.tables, ctx.ambient = kernels, kept_tables.get(), contextvars.copy_context()
         ctx.save_for_backward(*operands, output, *kept)
         ctx.set_materialize_grads(False)
         return output, lse
@@ -138,7 +139,8 @@ class _Attend(torch.autograd.Function):
             gradients = _gradients(ctx, saved, d_output, d_lse)
         if not torch.is_grad_enabled():
             return None, *gradients
-        return None, *differentiable_again(plan, blueprint, reproducible, numbers, saved, (d_output, d_lse), gradients)
+        first = FirstPass(plan, blueprint, reproducible, dict(zip(plan.numbers, numbers, strict=True)), ctx.ambient)
+        return None, *differentiable_again(first, saved, (d_output, d_lse), gradients)
 
 
 def _gradients(

@@ -52,7 +52,7 @@ class _Tracer:
     def __init__(
         self, traced: TracedPairs, how: Blueprint, deterministic: bool, given: set[str], summed: set[str]
     ) -> None:
-        self._traced, self._graph, self._summed = traced, traced.graph, summed
+        self._graph, self._summed = traced.graph, summed
         self._blueprint = attrs.evolve(how, mask=traced.mask)
         target, signature = traced.request.target, traced.request.signature
         narrow = unwidened_precisions(target, signature, forced_for(how, target.name))
@@ -99,7 +99,7 @@ class _Tracer:
             flushes=True,
         ) as kernel:
             variant = Variant(self._blueprint, request, blocks.side)
-            places = Places(self._traced, variant, sweep, self._kept, self._summed)
+            places = Places(self._graph, variant, sweep, self._kept, self._summed)
             trace, extent = SweepTrace(self._graph, sweep, layout, variant, blocks, places), blocks.extent(variant)
             dsl.launch(layout.batch.cubes(extent, launch.resident_cubes))
 
@@ -119,7 +119,7 @@ class _Tracer:
         with dsl.kernel("rows", target, planes) as kernel:
             variant, cube = Variant(self._blueprint, self._request), dsl.cube_index()
             axes = spread(("query", rows), ("column", columns), planes=planes, lanes=target.plane_size, vector=vector)
-            sequences, places = variant.sequences, Places(self._traced, variant, sweep, self._kept, self._summed)
+            sequences, places = variant.sequences, Places(self._graph, variant, sweep, self._kept, self._summed)
             (outer, strips), heads = sequences.tiles("query", rows), sequences.heads
             dsl.launch(outer.to(DType.int64) * heads * strips)
             b, strip = sequences.locate("query", cube // strips // heads, cube % strips, rows)

@@ -10,9 +10,8 @@ from attnkit import dsl
 from attnkit.components.kernels.backward.rows import field_place, row_fields
 from attnkit.components.kernels.common.totals import BINS, Total
 from attnkit.components.kernels.common.variant import Variant
-from attnkit.components.kernels.sweep.trace import TracedPairs
 from attnkit.dsl import Tile
-from attnkit.dsl.pairs import KEY, QUERY, Node, Program, Replay, Sweep, Term
+from attnkit.dsl.pairs import KEY, QUERY, Graph, Node, Program, Replay, Sweep, Term
 from attnkit.targets import DType
 from attnkit.traits import Site
 
@@ -27,9 +26,9 @@ class Places:
     """For one kernel. `kept` has the leaves whose tensors the caller supplies; the others have workspaces."""
 
     def __init__(
-        self, traced: TracedPairs, variant: Variant, sweep: Sweep, kept: Collection[Node], summed: Collection[str]
+        self, graph: Graph, variant: Variant, sweep: Sweep, kept: Collection[Node], summed: Collection[str]
     ) -> None:
-        self._traced, self._graph, self._variant = traced, traced.graph, variant
+        self._graph, self._variant = graph, variant
         self._kept, self._summed, self._written = kept, summed, {*sweep.reduced, *sweep.cells}
         self._outputs = {term.tensor.name: self._declare(term) for term in sweep.terms}
 
@@ -50,7 +49,7 @@ class Places:
     def replay(self, site: Site, column: Tile | None = None, known: Mapping[Node, Tile] = {}) -> Replay:
         """The graph at a site. A row's leaf that is not `known` is read from memory."""
         graph, sequences = self._graph, self._variant.sequences
-        symbols = graph.b, graph.h, graph.q_idx, graph.kv_idx, graph.column, *self._traced.lengths
+        symbols = graph.b, graph.h, graph.q_idx, graph.kv_idx, graph.column, *graph.lengths
         values = site.b, site.h, site.q_idx, site.kv_idx, column, site.q_len, site.kv_len
 
         def load(leaf: Node) -> Tile:

@@ -88,10 +88,10 @@ class TracedPairs:
             if not asked.grouped:
                 variant.sequences.group = dsl.full(1, DType.int32)
             site = variant.site(self.graph.b, self.graph.h).at(q_idx=self.graph.q_idx, kv_idx=self.graph.kv_idx)
-            self.lengths = site.q_len, site.kv_len
+            self.graph.lengths = site.q_len, site.kv_len
             with self.graph.checking() as checks:
                 visible = site.visible(blueprint.mask)
-            self.mask = None if blueprint.mask is None else Predicate(self.graph, visible, checks, self.lengths)
+            self.mask = None if blueprint.mask is None else Predicate(self.graph, visible, checks)
             _Tracer(self, variant, site).trace()
 
     def code(self) -> tuple[list[Node], list[Node]]:

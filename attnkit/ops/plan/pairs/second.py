@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import contextvars
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,33 +13,64 @@ from attnkit._errors import Unavailable
 from attnkit.blueprint import Blueprint
 from attnkit.components.kernels.sweep.trace import Asked
 from attnkit.ops.call.arrangement import Arrangement
-from attnkit.ops.captures.hooks import Hooks
-from attnkit.ops.modes import running_on
+from attnkit.ops.captures.hooks import Hooks, Snapshot
 from attnkit.ops.plan.forward import ForwardPlan
 from attnkit.ops.plan.hook_trace import identify, identify_in_call
 from attnkit.ops.plan.pairs.call import Operands, pair_call
 from attnkit.ops.plan.pairs.function import pull_back
+from attnkit.ops.plan.pairs.launch import PairCall
 from attnkit.ops.plan.pairs.loaded import programs_of
 
 _INDICES = ("cu_seqlens_k", "cu_seqlens_q", "selected")
 
 
+class FirstPass(NamedTuple):
+    """What is known of the call whose gradients these are."""
+
+    plan: ForwardPlan
+    blueprint: Blueprint
+    reproducible: bool
+    numbers: Mapping[str, Any]
+    ambient: contextvars.Context
+    """It says where kernels ran, and hooks may read it too."""
+
+
 def differentiable_again(
-    plan: ForwardPlan,
-    blueprint: Blueprint,
-    reproducible: bool,
-    numbers: Sequence[Any],
-    saved: Sequence[Tensor],
-    upstream: Sequence[Tensor | None],
-    gradients: Sequence[Tensor | None],
+    first: FirstPass, saved: Sequence[Tensor], upstream: Sequence[Tensor | None], gradients: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     """The same gradients, under `create_graph`. Nothing is traced unless they are in fact differentiated."""
+    plan = first.plan
     tensors = {name: x for name, x in zip(plan.saved_order, saved, strict=True) if name in (*plan.operands, "seed")}
     tensors |= {f"d0_{name}": each for name, each in zip(("output", "lse"), upstream, strict=True) if each is not None}
     found = {name: each for name, each in zip(plan.operands, gradients, strict=True) if each is not None}
-    how = plan, blueprint, reproducible, dict(zip(plan.numbers, numbers, strict=True)), tuple(tensors), found
+    how = first, tuple(tensors), found
     attached = dict(zip(found, _Gradients.apply(how, *tensors.values()), strict=True)) if found else {}
     return [attached.get(name) for name in plan.operands]
+
+
+def _as_pairs(first: FirstPass, saved: Mapping[str, Tensor]) -> tuple[PairCall, Snapshot]:
+    """The same call, as a program over its pairs."""
+    (plan, blueprint, reproducible, numbers, _), signature = first, first.plan.call.signature
+    named = {**saved, **numbers}
+    inputs = {name.removeprefix("input_"): each for name, each in named.items() if name.startswith("input_")}
+    indices = {name: saved[name] for name in _INDICES if name in saved}
+    arrangement = Arrangement(signature.queries, signature.keys, indices=indices)
+    q, k, v = saved["query"], saved["key"], saved["value"]
+    operands, seen = (
+        Operands([q], [k], v, inputs, numbers.get("scale"), arrangement).checked(),
+        Hooks(blueprint).snapshot(),
+    )
+    if identify_in_call(blueprint, seen, q, k, v, inputs, arrangement).key != plan.specialised.hooks_key:
+        raise Unavailable(
+            "a second derivative needs the hooks as the forward pass saw them, but a value that they capture has "
+            "changed. Pass it in `inputs`."
+        )
+    setting = operands.setting(blueprint, signature.dropout, Asked(output=True, lse="d0_lse" in saved))
+    seen = identify(blueprint, seen, setting)
+    programs = programs_of(blueprint, seen, setting)
+    if programs.traced.writer is not None:
+        raise Unavailable("writer: create_graph does not reach through it. Apply it outside, or use torch.func.")
+    return pair_call(programs, lambda: blueprint, operands, reproducible), seen
 
 
 class _Gradients(torch.autograd.Function):
@@ -51,29 +83,10 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        plan, blueprint, reproducible, numbers, names, found = ctx.how
-        saved, signature = dict(zip(names, ctx.saved_tensors, strict=True)), plan.call.signature
-        named = {**saved, **numbers}
-        inputs = {name.removeprefix("input_"): each for name, each in named.items() if name.startswith("input_")}
-        indices = {name: saved[name] for name in _INDICES if name in saved}
-        arrangement = Arrangement(signature.queries, signature.keys, indices=indices)
-        q, k, v = saved["query"], saved["key"], saved["value"]
-        operands, seen = (
-            Operands([q], [k], v, inputs, numbers.get("scale"), arrangement).checked(),
-            Hooks(blueprint).snapshot(),
-        )
-        with running_on(plan.specialised.forward.executor if q.is_cpu else None):
-            if identify_in_call(blueprint, seen, q, k, v, inputs, arrangement).key != plan.specialised.hooks_key:
-                raise Unavailable(
-                    "a second derivative needs the hooks as the forward pass saw them, but a value that they capture "
-                    "has changed. Pass it in `inputs`."
-                )
-            setting = operands.setting(blueprint, signature.dropout, Asked(output=True, lse="d0_lse" in saved))
-            seen = identify(blueprint, seen, setting)
-            programs = programs_of(blueprint, seen, setting)
-            call = pair_call(programs, lambda: blueprint, operands, reproducible)
-        if programs.traced.writer is not None:
-            raise Unavailable("writer: create_graph does not reach through it. Apply it outside, or use torch.func.")
+        first, names, found = ctx.how
+        saved, plan = dict(zip(names, ctx.saved_tensors, strict=True)), first.plan
+        call, seen = first.ambient.copy().run(_as_pairs, first, saved)
+        programs = call.programs
         # The two traces may number the tensors that hooks capture differently.
         before, now = plan.specialised.captures.varying(), programs.captures.varying()
         renamed = {name: name for name in names if not name.startswith("captured_")}
@@ -83,7 +96,9 @@ class _Gradients(torch.autograd.Function):
         program, wanted = programs.traced.program, dict(zip(names, ctx.needs_input_grad[1:], strict=True))
         given = frozenset(name for name in program.outputs if program.gradient_of(name) in saved)
         of_found = {renamed[name]: each for name, each in zip(found, upstream, strict=True) if each is not None}
-        first = program.pullback(given, frozenset(of_found))
+        pullback = program.pullback(given, frozenset(of_found))
         again = {program.gradient_of(name): each for name, each in of_found.items()}
-        results = dict(zip(renamed, pull_back(call, first, tensors, again, [wanted[x] for x in renamed]), strict=True))
+        results = dict(
+            zip(renamed, pull_back(call, pullback, tensors, again, [wanted[x] for x in renamed]), strict=True)
+        )
         return None, *map(results.get, names)
