@@ -117,7 +117,8 @@ def _by_blocks(node: Node) -> Range:
         if quotient is not None:
             lanes, count = axis.without(Owner.REGISTER), (axis.size - 1) // quotient.args[1].attrs["value"] + 2
             axes[axis] = Axis(f"{axis.name}_block", [*lanes.digits, register(-(-count // lanes.size))])
-            low, high = reduce_min(Tile(quotient), axis), reduce_max(Tile(quotient), axis)
+            spread = _over_all_lanes(quotient)
+            low, high = (fold(spread, spread.axes[0]) for fold in (reduce_min, reduce_max))
             nodes[quotient] = node_of(minimum(low + iota(axes[axis]), high))
             covered &= high - low < axes[axis].size
     if not nodes:
