@@ -97,3 +97,20 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_ranks_give_what_one_process_does(case, tmp_path):
     on_ranks(*CASES[case], tmp_path / "store")
+
+
+@pytest.mark.slow(most=0)
+@pytest.mark.parametrize("groups", [1, 4])
+def test_each_rank_ranks_and_selects_for_its_own_groups(tmp_path, groups):
+    def work(mesh):
+        originals = leaves((1, 4, 6, 8), (1, 2, 20, 8), (1, 2, 20, 8))
+        sharded = [distribute_tensor(x.detach(), mesh, [Shard(1)]).requires_grad_() for x in originals]
+
+        def results(q, k, v):
+            lists = ak.top_k(q, k, 3, groups=groups)
+            out = ak.Attention()(q, k, v, selected=ak.Selected(lists))
+            return [*map(whole, (lists, out, *torch.autograd.grad(whole(out).square().sum(), (q, k, v))))]
+
+        torch.testing.assert_close(results(*sharded), results(*originals), rtol=1e-11, atol=1e-11)
+
+    on_ranks((2,), work, tmp_path / "store")

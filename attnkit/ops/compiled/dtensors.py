@@ -10,6 +10,7 @@ from torch.distributed import tensor as distributed
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from attnkit._errors import InvalidInput
+from attnkit.ops.call.arrangement import Arrangement
 from attnkit.ops.compiled.shards import Shard, Share
 from attnkit.traits import Input
 
@@ -19,13 +20,16 @@ _SEED_STEP = 0x1E3779B97F4A7C15
 class Sharding:
     """It follows q. Where q is not evenly sharded by batch or heads, every rank gathers it and computes the same."""
 
-    def __init__(self, tensors: Sequence[Tensor], dense: bool) -> None:
+    def __init__(self, tensors: Sequence[Tensor], arrangement: Arrangement) -> None:
         q, k, _ = tensors
         if not isinstance(q, DTensor) or not all(isinstance(each, DTensor) for each in tensors):
             kinds = ", ".join(type(each).__name__ for each in tensors)
             raise InvalidInput(f"q, k, v: if one is a DTensor, all must be; got {kinds}. Use DTensor.from_local.")
         self._mesh = q.device_mesh
         self._sizes = {"batch": q.shape[0], "heads": q.shape[1]}
+        dense, lists = not arrangement.indices, arrangement.indices.get("selected")
+        groups = [lists.shape[1]] if lists is not None and lists.shape[1] != 1 else []
+        groups += [arrangement.ranking[1] or k.shape[1]] if arrangement.ranking else []
         self._split: list[str | None] = []
         """What each dimension of the mesh divides."""
         shares = {"batch": Share(), "heads": Share()}
@@ -35,7 +39,7 @@ class Sharding:
             if name is not None:
                 ranks, (place, parts) = self._mesh.size(mesh_dim), shares[name]
                 sizes = [self._sizes[name], *[k.shape[1]] * (name == "heads" and bool(k.shape[1] != 1))]
-                if any(size % (parts * ranks) for size in sizes):
+                if any(size % (parts * ranks) for size in sizes + groups * (name == "heads")):
                     name = None
                 else:
                     shares[name] = Share(place * ranks + self._mesh.get_local_rank(mesh_dim), parts * ranks)
@@ -47,6 +51,14 @@ class Sharding:
         dims = {"batch": 0, "heads": 1}
         of_keys = dims if self.shard.kv_heads == self.shard.heads else {"batch": 0}
         return [self.local(each, of_keys if place else dims) for place, each in enumerate(tensors)]
+
+    def arranged(self, arrangement: Arrangement) -> Arrangement:
+        """The same, with this rank's groups of a selection or of a ranking."""
+        indices, ranking = dict(arrangement.indices), arrangement.ranking
+        if "selected" in indices and indices["selected"].shape[1] != 1:
+            indices["selected"] = self.local(indices["selected"], {"heads": 1})
+        ranking = ranking and (ranking[0], ranking[1] // self.shard.heads.parts)
+        return arrangement._replace(indices=indices, ranking=ranking)
 
     def input(self, value: Any, declared: Input | None) -> Any:
         """This rank's part of an input that declares its dimensions, and the whole of any other."""

@@ -79,7 +79,8 @@ def attend(
         if arrangement.out is not None:
             raise Unavailable("out: a call on DTensors returns a new one. Leave it out.")
         check_tensors(tensors[0], tensors[1], tensors[2], arrangement)
-        sharding = Sharding(tensors, dense=not arrangement.indices)
+        sharding = Sharding(tensors, arrangement)
+        arrangement = sharding.arranged(arrangement)
     call, *rest = record(name, captured, tensors, inputs, scale, lse, training, arrangement, sharding)
     if arrangement.out is not None:
         return [arrangement.out, attention_into(call.name, *rest, arrangement.out)][: 1 + lse]
