@@ -7,6 +7,7 @@ import torch
 
 import attnkit as ak
 from attnkit.components import Bias, Causal, SlidingWindow, TensorMask
+from tests.serving.batches import on
 
 QUERIES, KEYS = 150, 200
 
@@ -28,41 +29,52 @@ def tensors(backend, keys=KEYS):
     return backend.tensors(QUERIES, keys, batch=2, heads=4, kv_heads=2)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_bias_trains_in_any_layout(family, layout):
-    bias = LAYOUTS[layout](lambda *shape: family.randn(*shape, dtype=torch.bfloat16))
-    family.train(*tensors(family), inputs={"bias": bias}, score=Bias())
+def train_in(backend, layout):
+    bias = LAYOUTS[layout](lambda *shape: backend.randn(*shape, dtype=torch.bfloat16))
+    mask = LAYOUTS[layout](lambda *shape: backend.randn(*shape) > -0.5)
+    backend.train(*tensors(backend), inputs={"bias": bias, "mask": mask}, score=Bias(), mask=TensorMask())
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_boolean_mask_trains_in_any_layout(family, layout):
-    family.train(*tensors(family), inputs={"mask": LAYOUTS[layout](family.randn) > -0.5}, mask=TensorMask())
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("band", [Causal(), SlidingWindow(77)], ids=repr)
-def test_captured_tensors_of_pairs_combine_with_a_band(family, band):
+def train_captured(backend, band):
     keys = 197
-    gain, bias = family.randn(4, QUERIES, keys, dtype=torch.bfloat16), family.randn(QUERIES + 9, keys + 5)
-    shown, allowed = family.randn(keys, QUERIES) > -1, family.randn(2, QUERIES, keys) > -1
+    gain, bias = backend.randn(4, QUERIES, keys, dtype=torch.bfloat16), backend.randn(QUERIES + 9, keys + 5)
+    shown, allowed = backend.randn(keys, QUERIES) > -1, backend.randn(2, QUERIES, keys) > -1
 
     def score(score, b, h, q_idx, kv_idx):
-        score = score * gain[h, q_idx, kv_idx].sigmoid() + bias[q_idx, kv_idx] + gain[3 - h][q_idx, kv_idx]
+        score = score * gain[h, q_idx, kv_idx].sigmoid() + bias[q_idx, kv_idx] + gain[3 - h, q_idx, kv_idx]
         return torch.where(allowed[b, q_idx, kv_idx], score, -math.inf)
 
-    family.train(*tensors(family, keys), score=score, mask=band & (lambda b, h, q_idx, kv_idx: shown[kv_idx, q_idx]))
+    backend.train(*tensors(backend, keys), score=score, mask=band & (lambda b, h, q_idx, kv_idx: shown[kv_idx, q_idx]))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
-def test_a_table_is_learned_through_an_index_for_each_pair(family, dtype):
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_bias_and_a_mask_train_in_any_layout(quick, layout):
+    train_in(quick, layout)
+
+
+@pytest.mark.slow
+def test_captured_tensors_of_pairs_combine_with_a_band(quick):
+    for band in Causal(), SlidingWindow(77):
+        train_captured(quick, band)
+
+
+@pytest.mark.slow
+@on("simulate-gfx942")
+def test_amd_reads_them_by_wide_loads_and_as_bits(family):
+    for layout in "shared by heads", "padding", "odd rows":
+        train_in(family, layout)
+    train_captured(family, SlidingWindow(77))
+
+
+@pytest.mark.slow
+def test_a_table_is_learned_through_an_index_for_each_pair(quick):
     def edges(score, b, h, q_idx, kv_idx, *, table, kinds):
         return score + table[h, kinds[b, q_idx, kv_idx]]
 
-    kinds = torch.randint(-9, 9, (2, QUERIES, KEYS - 1)).to(family.device, dtype)
-    family.train(*tensors(family, KEYS - 1), inputs={"table": family.randn(4, 9), "kinds": kinds}, score=edges)
+    for dtype in torch.int32, torch.int64:
+        kinds = torch.randint(-9, 9, (2, QUERIES, KEYS - 1)).to(quick.device, dtype)
+        quick.train(*tensors(quick, KEYS - 1), inputs={"table": quick.randn(4, 9), "kinds": kinds}, score=edges)
 
 
 def test_an_index_out_of_range_in_a_tile_is_reported(quick, unchecked):
@@ -75,13 +87,13 @@ def test_an_index_out_of_range_in_a_tile_is_reported(quick, unchecked):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("head", [64, 20])
-def test_a_writers_gate_is_read_in_rows(family, head):
+def test_a_writers_gate_is_read_in_rows(quick):
     def gated(value, b, h, token, column, *, gate, shift):
         return value * gate[b, token, h, column].sigmoid() + shift[token, column]
 
-    inputs = {"gate": family.randn(2, 70, 3, head, dtype=torch.bfloat16), "shift": family.randn(head + 3, 70).T}
-    family.train(*family.tensors(70, batch=2, heads=3, head=head), inputs=inputs, writer=gated)
+    for head in 64, 20:
+        inputs = {"gate": quick.randn(2, 70, 3, head, dtype=torch.bfloat16), "shift": quick.randn(head + 3, 70).T}
+        quick.train(*quick.tensors(70, batch=2, heads=3, head=head), inputs=inputs, writer=gated)
 
 
 def emitted(attend, target="sm_90", **inputs):
@@ -95,6 +107,7 @@ def test_the_copy_engine_brings_a_bias_in_both_passes():
         assert "tensor_map" in kinds and "pointer" not in kinds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_heads_share_the_bits_and_the_table_of_a_mask_that_they_share(target):
     masks = (torch.empty(2, heads, 1024, 1024, dtype=torch.bool, device="meta") for heads in (1, 8))

@@ -56,11 +56,11 @@ def test_gradients_go_back_through_any_reader(family, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["convolved", "pooled"])
-def test_a_packed_sequence_reads_none_of_its_neighbours(family, name):
-    reader, inputs = READERS[name][0], READERS[name][1](family.device)
+def test_a_packed_sequence_reads_none_of_its_neighbours(quick, name):
+    reader, inputs = READERS[name][0], READERS[name][1](quick.device)
     attend, bounds = ak.Attention(mask=Causal(), value_reader=reader), [0, 33, 33, 34, 75]
-    tensors = [x.requires_grad_() for x in family.tensors(80, heads=4, kv_heads=2, head=24)]
-    offsets = torch.tensor(bounds, dtype=torch.int32, device=family.device)
+    tensors = [x.requires_grad_() for x in quick.tensors(80, heads=4, kv_heads=2, head=24)]
+    offsets = torch.tensor(bounds, dtype=torch.int32, device=quick.device)
     packed = attend(*(x[0].transpose(0, 1) for x in tensors), inputs=inputs, sequences=ak.Packed(offsets, offsets))
     parts = [[x[:, :, a:b] for x in tensors] for a, b in itertools.pairwise(bounds)]
     alone = torch.cat([attend(*each, inputs=inputs) for each in parts], 2)[0].transpose(0, 1)
@@ -93,9 +93,9 @@ def test_a_prompt_reads_quantised_keys_and_values_ahead(family):
 @pytest.mark.slow
 @pytest.mark.parametrize("mask", [Causal(), SlidingWindow(21)], ids=repr)
 @pytest.mark.parametrize("page_size", [16, 5])
-def test_a_chunk_of_a_prompt_reads_its_pages_ahead(family, mask, page_size):
-    batch = Batch(family, [150, 1, 0, 120], [201, 77, 9, 120])
-    attend, inputs = ak.Attention(mask=mask, key_reader=Rotary(64)), tables(201, 32, family.device)
+def test_a_chunk_of_a_prompt_reads_its_pages_ahead(quick, mask, page_size):
+    batch = Batch(quick, [150, 1, 0, 120], [201, 77, 9, 120])
+    attend, inputs = ak.Attention(mask=mask, key_reader=Rotary(64)), tables(201, 32, quick.device)
     batch.check(attend, batch.paged(batch.pages(page_size)), inputs)
     sizes = {"head_dim": 64, "dtype": torch.bfloat16, "sequences": "paged", "q_len": 200, "inputs": tables(9000, 32)}
     assert ["read_key" in kernels(attend.emit("gfx942", kv_len=keys, **sizes)) for keys in (900, 9000)] == [True, False]

@@ -10,6 +10,7 @@ from attnkit.components import Alibi, Causal, SlidingWindow
 from attnkit.ops.call import tiles
 from attnkit.ops.problem import call_of
 from attnkit.testing import assert_accurate_gradients
+from tests.serving.batches import on
 
 
 def checkered(b, h, q_idx, kv_idx):
@@ -19,8 +20,6 @@ def checkered(b, h, q_idx, kv_idx):
 @pytest.fixture
 def gpu_like(family, monkeypatch):
     """A chip that these small calls do not fill."""
-    if family.target.vendor == "cpu":
-        pytest.skip("the CPU does not split")
     if family.device.type == "cpu":
         monkeypatch.setattr(type(ak.ops.modes.override.get()), "processors", lambda _: 12)
     monkeypatch.setattr(tiles, "_LONG_JOB", 256)
@@ -28,6 +27,7 @@ def gpu_like(family, monkeypatch):
 
 
 @pytest.mark.slow
+@on("interpret-sm_90", "gpu")
 @pytest.mark.parametrize(
     "fields",
     [{}, {"mask": Causal(), "score": Alibi()}, {"mask": SlidingWindow(40)}, {"mask": checkered, "deterministic": True}],
@@ -39,6 +39,13 @@ def test_gradients_are_summed_over_the_splits(gpu_like, fields):
 
 
 @pytest.mark.slow
+@on("simulate-gfx942")
+def test_so_are_those_of_cdnas_interleaved_kernel(gpu_like):
+    gpu_like.train(*gpu_like.tensors(201, 270, heads=7, kv_heads=1), mask=Causal())
+
+
+@pytest.mark.slow
+@on("interpret-sm_90", "gpu")
 def test_each_packed_sequence_has_its_own_splits(gpu_like):
     attend, bounds = ak.Attention(mask=Causal()), [0, 20, 220]
     q, k, v = (x.requires_grad_() for x in gpu_like.tensors(220, heads=6, kv_heads=1))
