@@ -11,6 +11,7 @@ from attnkit.blueprint import Implementation
 from attnkit.blueprint.expansion import expand
 from attnkit.components import Alibi, Causal, GradientStage, LatentStage, MatrixTile, PartitionedStage, RegisterTile
 from attnkit.layout import Axis, MemoryLayout, lane, register
+from attnkit.ops.problem import call_of
 from attnkit.targets import DType, cpu, get_target
 from attnkit.testing import assert_accurate, assert_accurate_gradients
 from attnkit.traits import Signature, Sizes, Tiling
@@ -158,5 +159,6 @@ def test_the_environment_can_limit_the_instruction_set(monkeypatch):
     [(60, 64, None, 64), (60, 2, None, 128), (500, 64, None, 128), (4096, 64, None, 256), (4096, 64, Causal(), 128)],
 )
 def test_tiles_grow_with_the_sequences(queries, heads, mask, rows):
-    program = ak.Attention(mask=mask).emit(target_of(XEON), head_dim=8, heads=heads, q_len=queries, dtype="bfloat16")
-    assert program.config.stage_config.queries.size == rows
+    blueprint, target = ak.Blueprint(mask=mask), target_of(XEON)
+    call = call_of(ak.Problem(head_dim=8, heads=heads, q_len=queries, dtype=torch.bfloat16), blueprint, target=target)
+    assert expand(blueprint, target, call.signature).stage_config.queries.size == rows
