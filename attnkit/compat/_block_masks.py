@@ -89,6 +89,11 @@ def is_plain(mask: BlockMask) -> bool:
     return isinstance(mask, DeferredBlockMask) and not mask.is_edited()
 
 
+def is_one_block(mask: Any) -> bool:
+    """Whether it is torch's default, which stands for a single partial block of any size."""
+    return isinstance(mask, BlockMask) and tuple(mask.BLOCK_SIZE) == (1 << 30, 1 << 30)
+
+
 @attrs.frozen
 class _BlockIs(Mask):
     """Where a block is of one kind."""

@@ -17,7 +17,14 @@ from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from attnkit import dsl
 from attnkit._errors import InvalidInput, Unavailable
-from attnkit.compat._block_masks import DeferredBlockMask, block_kinds, is_plain, refuse_slice, within_blocks
+from attnkit.compat._block_masks import (
+    DeferredBlockMask,
+    block_kinds,
+    is_one_block,
+    is_plain,
+    refuse_slice,
+    within_blocks,
+)
 from attnkit.compat._options import attention_for, check_ranks, number
 from attnkit.ops.attention import Attention
 from attnkit.ops.compiled.subgraphs import SubgraphHook
@@ -64,7 +71,7 @@ def flex_attention(
         key, value = key.expand(q[0], -1, -1, -1), value.expand(q[0], -1, -1, -1)
     inputs: dict[str, Tensor] = {}
     blocks: tuple[Any, ...] = ()
-    if block_mask is not None:
+    if block_mask is not None and not is_one_block(block_mask):
         _check_block_mask(block_mask, query, k[2])
         if not is_plain(block_mask):
             inputs["block_kinds"] = kinds = block_kinds(block_mask)

@@ -251,3 +251,7 @@ def test_torchs_block_mask_trains_on_a_gpu():
     out = flex_attention(q, k, v, block_mask=torch_flex.create_block_mask(causal, None, None, 300, 300, "cuda"))
     assert_accurate(out, ak.Attention(mask=causal), q, k, v)
     assert_accurate_gradients(out, ak.Attention(mask=causal), q, k, v)
+
+
+def test_torch_s_default_block_mask_fits_any_size(tensors):
+    assert_same(flex_attention(*tensors, block_mask=torch_flex._create_empty_block_mask(*tensors[:2])), dense(*tensors))
