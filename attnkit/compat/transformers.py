@@ -9,10 +9,12 @@ import attrs
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, masking_utils
+from transformers.utils import output_capturing
 
 from attnkit._errors import InvalidConfig, InvalidInput, Unavailable
 from attnkit.blueprint import Blueprint
 from attnkit.blueprint.blueprint import hooks_of, inputs_of
+from attnkit.compat._model_calls import attend_packed, attend_under
 from attnkit.compat._model_checks import guard
 from attnkit.compat._model_documents import documents_of, watch_positions
 from attnkit.compat._model_layers import is_for_attention, knows_its_causality
@@ -20,8 +22,7 @@ from attnkit.compat._model_masks import ModelMask, at_offsets, same_document, un
 from attnkit.compat._model_positions import DROPPED, after_dropped_keys, dropped_by_pages
 from attnkit.components import Bias, Causal, SlidingWindow, Softcap, Softmax, TensorMask, Window
 from attnkit.ops.attention import Attention
-from attnkit.ops.plan.mask_tables import keeping
-from attnkit.ops.sequences import Packed, Paged
+from attnkit.ops.sequences import Packed, Selected
 from attnkit.traits import StateMembers
 from attnkit.traits.hooks import keywords
 
@@ -33,10 +34,12 @@ _NOT_FOR_ATTENTION = frozenset(
     {
         *("cache_position", "encoder_attention_mask", "encoder_hidden_states", "labels", "logits_to_keep"),
         *("max_length_k", "max_length_q", "mm_token_type_ids", "num_items_in_batch", "output_hidden_states"),
-        *("output_router_logits", "return_dict", "shift_labels", "token_type_ids", "use_cache"),
+        *("output_attentions", "output_router_logits", "return_dict", "shift_labels", "token_type_ids", "use_cache"),
     }
 )
 _HONOURED = ("block_indices", "deterministic", "indices", "sinks")
+_TILE = 64
+"""The queries that share a read of the keys, at the least, unless each gathers its own."""
 _MODEL_INPUTS = ("model_padding", "model_documents", "model_position_bias", "model_sinks")
 _SCORES = {"model_position_bias": Bias("model_position_bias"), "model_additive_mask": Bias("model_additive_mask")}
 _MASKS = {"model_padding": unpadded, "model_documents": same_document, "model_mask": TensorMask("model_mask")}
@@ -96,24 +99,23 @@ class _Implementation:
         cu_seq_lens_q: Tensor | None = None,
         cu_seq_lens_k: Tensor | None = None,
         **others: Any,
-    ) -> tuple[Tensor, None]:
+    ) -> tuple[Tensor, Tensor | None]:
         asked, inputs = self._asked(module, others, attention_mask), self._own_inputs(module, others)
         (batch, _, queries, _), (key_batch, _, keys, _) = query.shape, key.shape
         if batch != key_batch:  # as with learned queries
             batch = key_batch if batch == 1 else batch
             query, key, value = (each.expand(batch, -1, -1, -1) for each in (query, key, value))
-        options: dict[str, Any] = {}
         mask, shape, indices = attention_mask, (batch, 1, queries, keys), asked.get("indices")
         if not isinstance(mask, ModelMask) or mask.tensor is not None or mask.shape != shape:
             mask = ModelMask(shape, query.dtype, query.device)
             if attention_mask is not None:
                 inputs.update(_dense(attention_mask, keys))
             elif indices is None:
-                if is_causal is None:
-                    is_causal = getattr(module, "is_causal", True) and knows_its_causality(type(module))
-                mask.left = None if sliding_window is None else sliding_window - 1
-                mask.right = 0 if is_causal else mask.left
-                mask.may_be_packed = is_causal and queries == keys > 1
+                _assume(mask, module, is_causal, sliding_window)
+        weighs = bool(others.get("output_attentions")) or _collects_attentions()
+        call: dict[str, Any] = {"inputs": inputs, "scale": scaling if self._scale is None else self._scale}
+        if indices is not None:
+            _select(call, indices, query, key, masked=attention_mask is not None, dense=weighs)
         packed = (cu_seq_lens_q is not None or cu_seq_lens_k is not None) and indices is None
         documents = None if packed else documents_of(mask, position_ids) if seq_idx is None else seq_idx
         if seq_idx is not None and not packed and not queries == keys == seq_idx.shape[-1]:
@@ -121,50 +123,22 @@ class _Implementation:
         for name, tensor in zip(_MODEL_INPUTS, (mask.padding, documents, position_bias, s_aux), strict=True):
             if tensor is not None:
                 inputs[name] = tensor
-        if indices is not None:
-            if indices.ndim == 3 and not _needs_gradients(query, key, value, *inputs.values()):
-                options["selected"] = _selection(indices, keys)
-            elif attention_mask is None:
-                visible = masking_utils.build_selection_mask(indices, keys)
-                inputs["model_mask"] = visible if visible.ndim == 4 else visible[:, None]
+        if packed:
+            call["sequences"] = _sequences(mask, inputs, cu_seq_lens_q, cu_seq_lens_k, query.device)
         if self._counts_keys and mask.dropped > 0:
-            inputs[DROPPED] = torch.full((), mask.dropped, dtype=torch.int32, device=key.device).expand(
-                batch if cu_seq_lens_q is None else len(cu_seq_lens_q)
-            )
+            dropped = torch.full((), mask.dropped, dtype=torch.int32, device=key.device)
+            inputs[DROPPED] = dropped.expand(batch if cu_seq_lens_q is None else len(cu_seq_lens_q))
         elif self._counts_keys and sliding_window is not None and "read_index" in others:
             inputs[DROPPED] = dropped_by_pages(position_ids, cu_seq_lens_q, cu_seq_lens_k)
         dropout = self._dropout if self._dropout and module.training else dropout
         recipe = self._number, mask.left, mask.right, softcap, float(dropout), "deterministic" in asked, tuple(inputs)
-        name = _build(*recipe)
-        attend = getattr(_built, name)
+        attend = getattr(_built, name := _build(*recipe))
         if mask.function is not None:
-            attend, inputs = self._with_function(attend, name, mask), {**inputs, **mask.offsets}
+            attend = self._with_function(attend, name, mask)
+            inputs.update(mask.offsets)
         if packed:
-            options["sequences"] = _sequences(mask, inputs, cu_seq_lens_q, cu_seq_lens_k, query.device)
-            query, key, value = (each.transpose(1, 2).flatten(0, 1) for each in (query, key, value))
-        elif mask.written is not None:
-            if torch.is_grad_enabled():  # caches have no backward pass
-                key, value = (each[:, :, : int(mask.written[0])] for each in (key, value))
-                if position_bias is not None:
-                    inputs["model_position_bias"] = position_bias[..., : key.shape[2]]
-            else:
-                options["sequences"] = Paged(None, mask.written, layout="HND")
-        scale, sinks = scaling if self._scale is None else self._scale, asked.get("sinks")
-        if not inputs or torch.compiler.is_compiling() or mask.tables is None:
-            output = attend.forward(
-                query, key, value, inputs=inputs, scale=scale, return_lse=sinks is not None, **options
-            )
-        else:
-            mask.tables.vouch_for(mask.padding, mask.documents)  # these were made for this mask alone
-            with keeping(mask.tables):
-                output = attend.forward(
-                    query, key, value, inputs=inputs, scale=scale, return_lse=sinks is not None, **options
-                )
-        if sinks is not None:  # each query has a logit of its own, which takes a share of its weight
-            output, lse = output
-            share = torch.sigmoid(lse[..., None] - (sinks.transpose(1, 2).flatten(0, 1) if packed else sinks))
-            output = (output * share).to(output.dtype)
-        return output.unflatten(0, (batch, queries)) if packed else output.transpose(1, 2).contiguous(), None
+            return attend_packed(attend, query, key, value, call, asked.get("sinks"), weighs)
+        return attend_under(mask, attend, query, key, value, call, asked.get("sinks"), weighs)
 
     def _asked(self, module: torch.nn.Module, others: dict[str, Any], mask: Any) -> dict[str, Any]:
         """The further keywords that are meant for a layer's attention. One that cannot be honoured is refused."""
@@ -172,7 +146,7 @@ class _Implementation:
         for name, value in others.items():
             if value is None or value is False or name in _NOT_FOR_ATTENTION or name in self._inputs:
                 continue
-            if name == "output_attentions" or is_for_attention(type(module), name):
+            if is_for_attention(type(module), name):
                 if name not in _HONOURED or (name == "block_indices" and mask is None):  # a mask says the same
                     raise Unavailable(
                         f'{name}: attnkit cannot honour it. Leave it out, or use the "eager" implementation.'
@@ -262,28 +236,51 @@ def _dense(mask: Any, keys: int) -> dict[str, Tensor]:
         if mask.hides_nothing:
             return {}
         mask = mask.dense()
-    if not isinstance(mask, Tensor) or mask.ndim != 4 or not (mask.dtype is torch.bool or mask.is_floating_point()):
+    if (
+        not isinstance(mask, Tensor)
+        or not 0 < mask.ndim <= 4
+        or not (mask.dtype is torch.bool or mask.is_floating_point())
+    ):
         got = f"{mask.dtype} of shape {list(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
-        raise InvalidInput(f"attention_mask: expected a boolean or additive tensor of four dimensions; got {got}.")
+        raise InvalidInput(
+            f"attention_mask: expected a boolean or additive tensor of up to four dimensions; got {got}."
+        )
     return {"model_mask" if mask.dtype is torch.bool else "model_additive_mask": mask[..., :keys]}
 
 
-def _selection(indices: Tensor, keys: int) -> Tensor:
-    """As Transformers' masks take them: an index that is out of range selects nothing, and a repeat nothing more."""
-    ordered = indices.sort().values
-    repeats = torch.nn.functional.pad(ordered.diff() == 0, (1, 0))
-    return ordered.masked_fill(repeats | (ordered < 0) | (ordered >= keys), -1).int()
+def _assume(mask: ModelMask, module: torch.nn.Module, causal: bool | None, window: int | None) -> None:
+    """Fill in a mask for a layer that was given none, as FlashAttention would."""
+    if causal is None:
+        causal = getattr(module, "is_causal", True) and knows_its_causality(type(module))
+    mask.left = None if window is None else window - 1
+    mask.right = 0 if causal else mask.left
+    mask.may_be_packed = causal and mask.shape[2] == mask.shape[3] > 1
 
 
-def _needs_gradients(*values: Any) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in values)
+def _collects_attentions() -> bool:
+    """Some models record their layers' weights by hooks, and do not hand `output_attentions` down."""
+    collected = not torch.compiler.is_compiling() and output_capturing._active_collector.get()
+    return bool(collected) and any(name.endswith("attentions") for name in collected)
+
+
+def _select(call: dict[str, Any], indices: Tensor, query: Tensor, key: Tensor, masked: bool, dense: bool) -> None:
+    """Gather the keys that each query lists, unless the model's mask of them is cheaper."""
+    (_, heads, queries, _), (_, kv_heads, keys, _) = query.shape, key.shape
+    indices = indices if indices.ndim == 4 else indices[:, None]
+    long_lists = queries >= _TILE and indices.shape[3] * _TILE * kv_heads > keys * heads
+    if not dense and not (masked and long_lists):
+        call["selected"] = Selected(indices.masked_fill((indices < 0) | (indices >= keys), -1))
+    elif not masked:
+        visible = masking_utils.build_selection_mask(indices, keys)
+        groups = visible.shape[1]
+        call["inputs"]["model_mask"] = visible.repeat_interleave(heads // groups, 1) if groups > 1 else visible
 
 
 def _sequences(mask: ModelMask, inputs: dict[str, Any], of_queries: Any, of_keys: Any, device: torch.device) -> Packed:
     """Sequences that lie end to end, row after row of the batch."""
     if of_queries is None or of_keys is None:
         raise InvalidInput("cu_seq_lens_q, cu_seq_lens_k: pass both, or neither.")
-    placed = any(name.startswith("model_") and name not in ("model_sinks", DROPPED) for name in inputs)
+    placed = any(name.startswith("model_") and name != "model_sinks" for name in inputs)
     if placed or mask.function is not None or mask.written is not None:
         raise Unavailable(
             "cu_seq_lens_q: it cannot be combined with padding, a model's own mask or bias, or a static cache. "

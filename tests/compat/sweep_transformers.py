@@ -29,6 +29,13 @@ def train(model, batch):
     return [torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None])]
 
 
+def weigh(model, batch):
+    with torch.no_grad():
+        output = model(**batch, output_attentions=True)
+    found = [each for name in output if name.endswith("attentions") for each in output[name]]
+    return [each[:, :, : TOKENS - 3] for each in found if isinstance(each, torch.Tensor) and each.ndim == 4]
+
+
 def generate(model, batch, **options):
     prompts = {name: each.flip(1) if name == "attention_mask" else each for name, each in batch.items()}
     prompts.pop("decoder_input_ids", None)
@@ -51,7 +58,7 @@ def test_a_model_agrees_with_eager_attention(kind, monkeypatch, record_property)
         warnings.simplefilter("always")
         ours = build(type(eager), config, "attnkit")
     ours.load_state_dict(eager.state_dict())
-    for task in (infer, train, generate, generate_from_a_static_cache):
+    for task in (infer, train, weigh, generate, generate_from_a_static_cache):
         try:
             torch.manual_seed(0)
             expected = task(eager, batch)

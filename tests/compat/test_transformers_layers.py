@@ -91,13 +91,49 @@ def test_unusual_layers_agree_with_eager_attention(calls, kind):
 
 
 @pytest.mark.slow
-def test_sparse_indices_are_gathered_in_inference_and_train(calls):
+def test_sparse_indices_are_gathered(calls):
     eager, config, batch = tiny("deepseek_v32")
     ours, kept = build(type(eager), config, "attnkit"), batch["attention_mask"].bool()
     with torch.no_grad():
         assert_same(ours(**batch).logits[kept], eager(**batch).logits[kept])
-    assert {each["selected"].shape for each in calls} == {(2, 12, 8)}
     assert_train_alike((ours, eager), batch, kept)
+    assert {each["selected"].blocks.shape for each in calls} == {(2, 1, 12, 8)}
+
+
+@pytest.mark.parametrize("queries", [5, 70])
+@pytest.mark.parametrize("masked", [False, True])
+def test_indices_that_repeat_or_are_out_of_range_mean_what_their_mask_does(calls, queries, masked):
+    (q, k, v), indices = torch.randn(3, 1, 2, queries, 8), torch.randint(-2, queries + 2, (1, queries, 4))
+    visible = transformers.masking_utils.build_selection_mask(indices, queries)[:, None]
+    attend = transformers.AttentionInterface()["attnkit"]
+    output, _ = attend(torch.nn.Module(), q, k, v, visible if masked else None, indices=indices)
+    assert_same(output.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(q, k, v, visible))
+    assert ("selected" in calls[0]) == (queries == 5 or not masked)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss", "t5", "deepseek_v32", "inkling2_text"])
+def test_attentions_are_eager_attention_s(calls, kind):
+    eager, config, batch = tiny(kind)
+    with torch.no_grad():
+        results = [each(**batch, output_attentions=True) for each in (build(type(eager), config, "attnkit"), eager)]
+    names = [name for name in results[1] if name.endswith("attentions")]
+    assert names
+    for name in names:
+        assert_same(*(torch.stack(each[name])[..., :9, :] for each in results))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["static", "static with gradients", "packed"])
+def test_attentions_have_a_column_for_each_key_of_their_row(calls, layout):
+    models, tokens, offsets = twins("llama"), torch.randint(50, (2, 6)), torch.tensor([0, 6, 12])
+    results = []
+    for model in models:
+        options = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+        options = options if layout == "packed" else {"cache": transformers.StaticCache(model.config, 9)}
+        with torch.set_grad_enabled(layout != "static"):
+            results.append(torch.stack(model(tokens, output_attentions=True, **options).attentions))
+    assert_same(*results)
 
 
 @pytest.mark.slow
