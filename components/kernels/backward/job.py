@@ -327,7 +327,7 @@ class BackwardJob:
         head = site.h if name == "query" else site.h // self._variant.sequences.group
         outer, row = self._variant.sequences.place(side_of(name), site.b, token)
         padding = self._config.streamed_gradients[name].padding
-        total = Total(summed(self._variant, name, zeroed=self._fused_rows is None, padding=padding))
+        total = Total(summed(self._variant, name, zeroed=not self._trace.cleared, padding=padding))
         at = outer, head, row, dsl.iota(width)
         if self._trace.alone:
             total.add_alone(value, at, (2, 3))

@@ -48,11 +48,13 @@ def backward_passes(
         if blocks not in tables:
             tables.add(blocks)
             passes += [KernelPass(Role.PLAN, kernel) for kernel in table_kernels(config.blueprint, request, blocks)]
-        fused_rows = None
+        fused_rows, cleared = None, True
         if index == 0 and FusedRowsConfig.suits(config, each):  # an earlier pass would need every row
             fused_rows = FusedRowsConfig(config, request, blocks, stage.planes, saved, wanted)
             prepare = fused_rows.first_kernel()
-        kernel = _pass_kernel(config, each, blocks, fields, wanted, fused_rows)
+        elif cleared := index == 0 and _is_cleared_with_rows(stage):
+            prepare = prepare_kernel(config, request, saved, wanted, measured=False, clears=True)[0]
+        kernel = _pass_kernel(config, each, blocks, fields, wanted, fused_rows, cleared)
         passes.append(_declared(kernel, stage, blocks))
         if stage.work.delta_pass and not config.foreseen:  # rows are prepared twice, and inputs must be credited once
             prepare = prepare_kernel(config, request, saved, (), measured=False)[0]
@@ -64,13 +66,21 @@ def backward_passes(
             if added and fused_rows:
                 delivered.append(fused_rows.last_kernel())
             elif added:
-                delivered.append(deliver_kernel(config, request, role, stage.streamed_gradients[role].padding))
+                padding = stage.streamed_gradients[role].padding
+                delivered.append(deliver_kernel(config, request, role, padding, zeroed=not cleared))
             elif request.signature.selected and stage.work.keys_held:
                 delivered.append(deliver_kernel(config, request, role, (0, 0)))
             if role in request.signature.read_ahead:
                 delivered.append(reader_gradient_kernel(config.blueprint, request, role, wanted))
     first = [prepare, *packing_kernels(config.blueprint, request, kernels_of(passes))]
     return [*(KernelPass(Role.PREPARE, x) for x in first), *passes, *(KernelPass(Role.FINISH, x) for x in delivered)]
+
+
+def _is_cleared_with_rows(stage: GradientConfig) -> bool:
+    """Whether the kernel that prepares rows has the layout of dQ's sum, and can save the launch that zeroes it."""
+    signature, added = stage.request.signature, stage.streamed_gradients.get("query")
+    alike = signature.head_dim == signature.value_dim and not stage.request.deterministic
+    return alike and added is not None and added.add_buffer is not None and not any(added.padding)
 
 
 def _declared(kernel: dsl.Kernel, stage: GradientConfig, blocks: Blocks) -> KernelPass:
@@ -90,6 +100,7 @@ def _pass_kernel(
     fields: Sequence[str],
     wanted: frozenset[str],
     fused_rows: FusedRowsConfig | None,
+    cleared: bool,
 ) -> dsl.Kernel:
     stage, launch = each.stage_config, each.schedule_config
     request, work = stage.request, stage.work
@@ -115,6 +126,7 @@ def _pass_kernel(
             launch.runs_side_tasks,
             fused_rows,
             alone=owns_heads and work.keys_held and not request.deterministic,  # an exact total is kept in bins
+            cleared=cleared,
         )
         splits = KeySplits(variant, blocks, stage) if KeySplits.suits(stage) else None
         extent = splits.extent if splits else walk_extent(variant, blocks)

@@ -131,13 +131,20 @@ def writer_gradient_kernel(config: Config, request: Request, wanted: Collection[
 
 
 def prepare_kernel(
-    config: Config, request: Request, saved: Sequence[str], wanted: Collection[str], measured: bool
+    config: Config,
+    request: Request,
+    saved: Sequence[str],
+    wanted: Collection[str],
+    measured: bool,
+    clears: bool = False,
 ) -> tuple[dsl.Kernel, list[str]]:
-    """The kernel that prepares every row, and the fields' names."""
+    """The kernel that prepares every row, and the fields' names. If it `clears`, it also zeroes dQ's workspace."""
     kernels: list[dsl.Kernel] = []
     scatters = not HookMembers.of(config.blueprint.writer).verbatim and bool({*wanted} - {"query", "key", "value"})
     with _strips("prepare_rows", config, request, "output", kernels, scatters) as strip:
         fields = prepare(strip, config, saved, wanted, measured)
+        if clears:
+            clear_sum(strip)
     return kernels[0], fields
 
 
@@ -201,11 +208,13 @@ def clear_sum(strip: Strip) -> None:
     variant.sequences.write(summed(variant, "query", zeroed=False), "query", 0, *strip.at)
 
 
-def deliver_kernel(config: Config, request: Request, role: str, padding: tuple[int, int]) -> dsl.Kernel:
+def deliver_kernel(
+    config: Config, request: Request, role: str, padding: tuple[int, int], zeroed: bool = True
+) -> dsl.Kernel:
     """The kernel that delivers every row of a gradient."""
     kernels: list[dsl.Kernel] = []
     with _strips(f"deliver_{role}", config, request, role, kernels) as strip:
-        deliver(strip, role, padding=padding)
+        deliver(strip, role, zeroed, padding)
     return kernels[0]
 
 

@@ -31,10 +31,11 @@ class PassTrace:
         side_tasks: bool,
         fused_rows: FusedRowsConfig | None,
         alone: bool,
+        cleared: bool,
     ) -> None:
         """`side_tasks` says whether the schedule runs those, and `alone` whether one thread has every job that adds to
-        a head's dQ."""
-        self.alone, self.foreseen = alone, foreseen
+        a head's dQ. That is `cleared` if a kernel zeroes it, and not the launcher."""
+        self.alone, self.cleared, self.foreseen = alone, cleared, foreseen
         self.variant, self.state, self.config, self.blocks = variant, state, config, blocks
         self.fields, self.wanted, self.fused_rows = fields, wanted, fused_rows
         self.gradient = "attended_gradient" if variant.has_writer else "output_gradient"
