@@ -100,7 +100,8 @@ class _Implementation:
         cu_seq_lens_k: Tensor | None = None,
         **others: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        asked, inputs = self._asked(module, others, attention_mask), self._own_inputs(module, others)
+        asked = {} if _NOT_FOR_ATTENTION.issuperset(others) else self._asked(module, others, attention_mask)
+        inputs = self._own_inputs(module, others) if self._inputs else {}
         (batch, _, queries, _), (key_batch, _, keys, _) = query.shape, key.shape
         if batch != key_batch:  # as with learned queries
             batch = key_batch if batch == 1 else batch
@@ -120,9 +121,9 @@ class _Implementation:
         documents = None if packed else documents_of(mask, position_ids) if seq_idx is None else seq_idx
         if seq_idx is not None and not packed and not queries == keys == seq_idx.shape[-1]:
             raise InvalidInput(f"seq_idx: it has {seq_idx.shape[-1]} tokens, but the layer has {keys} keys.")
-        for name, tensor in zip(_MODEL_INPUTS, (mask.padding, documents, position_bias, s_aux), strict=True):
-            if tensor is not None:
-                inputs[name] = tensor
+        if not mask.padding is documents is position_bias is s_aux is None:
+            given = zip(_MODEL_INPUTS, (mask.padding, documents, position_bias, s_aux), strict=True)
+            inputs.update({name: tensor for name, tensor in given if tensor is not None})
         if packed:
             call["sequences"] = _sequences(mask, inputs, cu_seq_lens_q, cu_seq_lens_k, query.device)
         if self._counts_keys and mask.dropped > 0:
@@ -259,7 +260,7 @@ def _assume(mask: ModelMask, module: torch.nn.Module, causal: bool | None, windo
 
 def _collects_attentions() -> bool:
     """Some models record their layers' weights by hooks, and do not hand `output_attentions` down."""
-    collected = not torch.compiler.is_compiling() and output_capturing._active_collector.get()
+    collected = not torch.compiler.is_dynamo_compiling() and output_capturing._active_collector.get()
     return bool(collected) and any(name.endswith("attentions") for name in collected)
 
 

@@ -72,6 +72,7 @@ class CudaExecutor:
         self.index = device_index
         self.driver = _open_driver()
         self.failures = Failures(self._mapped_word)
+        self.raise_failures = self.failures.raise_any
         self._device = ctypes.c_int()
         self.driver.call("cuDeviceGet", ctypes.byref(self._device), device_index)
         self.target = target_of(*map(self._attribute, (_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _SHARED_BYTES_OPT_IN)))
@@ -82,9 +83,6 @@ class CudaExecutor:
 
     def processors(self) -> int:
         return self._processors
-
-    def raise_failures(self) -> None:
-        self.failures.raise_any()
 
     def _mapped_word(self) -> tuple[ctypes.c_uint32, int]:
         with self.current():
@@ -161,24 +159,21 @@ class CudaFunction:
         get_context, launch_kernel = driver.library.cuCtxGetCurrent, driver.library.cuLaunchKernelEx
         current_stream = torch_private.stream_getter()
 
-        def enqueue(block: _Block, addresses: Sequence[int]) -> None:
-            block.point_at(addresses)
-            if block.maps:
-                point_maps(block.maps, addresses, driver)
-            block.config.stream = current_stream(index)
-            if status := launch_kernel(block.config_address, handle, block.parameters, None):
-                raise driver.error(f"launching {source.name}", status)
-
         def launch(addresses: Sequence[int]) -> None:
             try:
                 block = spare.pop()
             except IndexError:
                 block = _Block(source, binding, packed, placeholder)
             if get_context(block.context_address) or block.context.value != context:
+                spare.append(block)
                 with device.current():
-                    enqueue(block, addresses)
-            else:
-                enqueue(block, addresses)
+                    return launch(addresses)
+            block.point_at(addresses)
+            if block.maps:
+                point_maps(block.maps, addresses, driver)
+            block.config.stream = current_stream(index)
+            if status := launch_kernel(block.config_address, handle, block.parameters, None):
+                raise driver.error(f"launching {source.name}", status)
             spare.append(block)
 
         return launch

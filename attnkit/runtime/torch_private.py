@@ -70,7 +70,8 @@ def guard_of(tensor: torch.Tensor) -> Callable[[Any], bool]:
 
 def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
     """`empty_strided`, for use at once. On the current GPU it is Inductor's, which skips the dispatcher."""
-    if device.type == "cuda" and device.index == torch._C._cuda_getDevice() and not _count_dispatch_modes():
+    index = device.index  # the CPU has none, and a device's `type` is slow to read
+    if index is not None and index == torch._C._cuda_getDevice() and not _count_dispatch_modes():
         return _guards._empty_strided_cuda
     return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
@@ -88,6 +89,16 @@ def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
 def with_forward_gradients() -> contextlib.AbstractContextManager[Any]:
     """Autograd switches them off within a custom function's `jvp`."""
     return forward_ad._set_fwd_grad_enabled(True)
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
+
+
+def unwrapped(function: Any) -> Callable[..., Any]:
+    """An `autograd.Function`'s `apply`, without the wrappers around either pass, which only cost time here."""
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply
 
 
 def in_forward_ad() -> bool:

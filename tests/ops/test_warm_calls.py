@@ -54,6 +54,16 @@ def test_a_repeated_training_call_gives_the_gradients_that_are_wanted_now(quick,
     torch.testing.assert_close(results, [first_call(lambda x=case: gradients(*x)) for case in cases])
 
 
+def test_a_repeated_backward_pass_notices_another_kind_of_gradient(quick):
+    given = [x.requires_grad_() for x in quick.tensors(20, head=16)]
+    output = ak.attention(*given)
+    usual = torch.randn_like(output)
+    shifted = torch.cat([usual.flatten()[:1], usual.flatten()])[1:].view(usual.shape)
+    alike = [usual, usual, shifted, usual.mT.contiguous().mT, (-usual)._neg_view(), usual]
+    first, *others = (torch.autograd.grad(output, given, each, retain_graph=True) for each in alike)
+    torch.testing.assert_close(others, [first] * len(others))
+
+
 CHANGES = {
     "strides": lambda q, k, v: (q.transpose(1, 2).contiguous().transpose(1, 2), k, v),
     "columns": lambda q, k, v: (q.mT.contiguous().mT, k, v),

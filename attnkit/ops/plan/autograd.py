@@ -15,13 +15,13 @@ from attnkit._errors import Unavailable
 from attnkit.blueprint import Blueprint
 from attnkit.ops.call.call import Call
 from attnkit.ops.call.storage import check_storage, materialised
-from attnkit.ops.plan.backward import run_backward
+from attnkit.ops.plan.backward import remember_backward, repeat_backward, run_backward
 from attnkit.ops.plan.forward import Arguments, ForwardPlan
 from attnkit.ops.plan.launches import Runnable
 from attnkit.ops.plan.mask_tables import keeping, kept_tables
 from attnkit.ops.plan.pairs.second import FirstPass, differentiable_again
 from attnkit.ops.plan.specialised import Specialised
-from attnkit.runtime.torch_private import in_forward_ad, in_transform, profiled
+from attnkit.runtime.torch_private import in_forward_ad, in_transform, is_profiling, profiled, unwrapped
 
 _requires_grad = operator.attrgetter("requires_grad")
 
@@ -118,7 +118,7 @@ class _Attend(torch.autograd.Function):
     def forward(
         ctx: Any, kernels: tuple[ForwardPlan, Runnable, bool, Any, Blueprint], *operands: torch.Tensor
     ) -> tuple[Any, ...]:
-        output, lse, kept = kernels[0].run(Arguments(operands, kernels[3]))
+        output, lse, kept = kernels[0].run((operands, kernels[3]))
         ctx.kernels, ctx.tables, ctx.ambient = kernels, kept_tables.get(), contextvars.copy_context()
         ctx.save_for_backward(*operands, output, *kept)
         ctx.set_materialize_grads(False)
@@ -134,7 +134,9 @@ class _Attend(torch.autograd.Function):
             )
         saved = ctx.saved_tensors
         if not torch.is_grad_enabled() and ctx.tables is kept_tables.get():
-            return None, *_gradients(ctx, saved, d_output, d_lse)
+            usual = d_output is not None and d_lse is None and not is_profiling()
+            found = repeat_backward(plan, runnable, saved, numbers, d_output) if usual else None
+            return None, *(found or _gradients(ctx, saved, d_output, d_lse))
         with torch.no_grad(), keeping(ctx.tables):
             gradients = _gradients(ctx, saved, d_output, d_lse)
         if not torch.is_grad_enabled():
@@ -150,10 +152,12 @@ def _gradients(
     # Saved-tensor hooks, such as those that offload to the CPU, may hand back another layout.
     tensors, count = plan.restored(saved), len(plan.operands)
     arguments = Arguments(tensors[:count], numbers)
+    d_output, d_lse = materialised(d_output), materialised(d_lse)
     with profiled("attnkit::attention_backward"):
-        found = run_backward(plan, runnable, arguments, tensors[count:], materialised(d_output), materialised(d_lse))
+        found = run_backward(plan, runnable, arguments, tensors[count:], d_output, d_lse)
+    if tensors is saved and d_output is not None and d_lse is None:
+        remember_backward(plan, runnable, *saved, d_output)
     return found if all(needed) else [x if wanted else None for x, wanted in zip(found, needed, strict=True)]
 
 
-_apply = super(torch.autograd.Function, _Attend).apply
-"""`_Attend.apply` without its wrapper, which serves only `torch.func` and costs as much as an allocation or two."""
+_apply = unwrapped(_Attend)

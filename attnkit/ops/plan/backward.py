@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
+import operator
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -16,8 +19,10 @@ from attnkit.ops.call.views import View, like_queries, row_facts
 from attnkit.ops.plan.forward import Arguments, ForwardPlan, layout_of
 from attnkit.ops.plan.launches import Plan, Runnable
 from attnkit.ops.plan.selections import Inversion
-from attnkit.runtime.torch_private import allocator
+from attnkit.runtime.torch_private import allocator, guard_of
 from attnkit.targets import DType
+
+_address = torch.Tensor.data_ptr
 
 
 def gradients_of(kernels: Sequence[Kernel]) -> dict[str, Output]:
@@ -56,6 +61,7 @@ class BackwardPlan:
         views = {name: view for name, view in forward.views.items() if name != "lse"}
         views, flops = {**views, **upstream, **written}, functools.partial(count_flops, forward.call.signature, True)
         self._plan = Plan(runnable, views, forward.call.scalars, self._device, forward.numbers, flops)
+        self.operands = len(names)
         self._nothing: list[torch.Tensor | None] = [None] * len(names)
         self._receivers: list[tuple[int, torch.dtype, tuple[int, ...], tuple[int, ...] | None]] = []
         """Each one's operand, dtype, shape and strides. A total has no strides, and starts as zeros."""
@@ -67,7 +73,7 @@ class BackwardPlan:
             self._receivers.append((names.index(subject), getattr(torch, dtype.name), tuple(shape), strides))
 
     def run(
-        self, arguments: Arguments, results: Sequence[torch.Tensor], *upstream: torch.Tensor | None
+        self, arguments: tuple[Any, Any], results: Sequence[torch.Tensor], *upstream: torch.Tensor | None
     ) -> list[torch.Tensor | None]:
         """The gradient of each operand, or None. `results` are the output, and what the forward pass kept."""
         (operands, numbers), device, written, gradients = arguments, self._device, [], [*self._nothing]
@@ -100,6 +106,23 @@ def _is_readable(forward: ForwardPlan, d_output: torch.Tensor) -> bool:
         readable = d_output.stride(3) == 1 and aligned >= signature.aligned and narrow >= signature.narrow
         known = forward.backward_plans.keep(key, readable)
     return known
+
+
+def repeat_backward(
+    forward: ForwardPlan, runnable: Runnable, saved: Sequence[torch.Tensor], numbers: Any, d_output: torch.Tensor
+) -> list[torch.Tensor | None] | None:
+    """The gradients, with no further checks, if `remember_backward` has seen tensors that are just like these."""
+    (guards, plan), tensors = forward.backward_plans.get(runnable, ((), None)), (*saved, d_output)
+    if plan is None or not all(map(operator.call, guards, tensors)) or math.gcd(16, *map(_address, tensors)) != 16:
+        return None
+    return plan.run((saved[: plan.operands], numbers), saved[plan.operands :], d_output, None)
+
+
+def remember_backward(forward: ForwardPlan, runnable: Runnable, *tensors: torch.Tensor) -> None:
+    """Note the saved tensors and the output's gradient of a call that has run, if kernels took them as they are."""
+    plan = forward.backward_plans.get((runnable, tensors[-1].stride(), None, ()))
+    if plan is not None and not forward.call.signature.selected:
+        forward.backward_plans.keep(runnable, ([*map(guard_of, tensors)], plan))
 
 
 def run_backward(

@@ -155,6 +155,7 @@ class Plan:
         flops: Callable[[Mapping[str, torch.Tensor]], int] = lambda tensors: 0,
     ) -> None:
         self._runnable, self._views, self._device, self._flops = runnable, views, device, flops
+        self._raise_failures = runnable.executor.raise_failures
         self._filled = [0 not in view.shape for view in views.values()]
         self._workspaces, counts = runnable.sized(views, scalars, device)
         self.workspace_bytes = sum(each.bytes for each in self._workspaces)
@@ -210,7 +211,7 @@ class Plan:
     def _launch(
         self, tensors: Sequence[torch.Tensor | None], numbers: Sequence[Any], workspace: torch.Tensor | None = None
     ) -> None:
-        self._runnable.executor.raise_failures()
+        self._raise_failures()
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         if 0 in itertools.compress(addresses, self._filled):
             check_storage(zip(self._views, tensors, strict=True))
