@@ -85,8 +85,17 @@ def attend_with(
     if attn_mask is not None and leading is not None:
         attn_mask = _folded_mask(attn_mask, leading)
     inputs = inputs if attn_mask is None else {**(inputs or {}), "attn_mask": attn_mask}
-    out: Tensor = attend.forward(query, key, value, inputs=inputs, scale=scale)
+    out: Tensor = (
+        attend.forward(query, key, value, inputs=inputs, scale=scale)
+        if q[-1] != 0 and v[-1] != 0
+        else _zeros(query, key, value)
+    )
     return out if leading is None or len(leading) == 2 else out.view(*leading, *out.shape[2:])
+
+
+def _zeros(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """PyTorch's result for heads of size 0, with its gradients. Sums of no terms give both."""
+    return query @ (key.mT @ value).repeat_interleave(query.shape[1] // max(key.shape[1], 1), 1)
 
 
 def plain_attention(*options: Any) -> Attention:

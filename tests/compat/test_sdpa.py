@@ -151,6 +151,14 @@ def test_each_sequence_of_a_nested_tensor_attends_alone(layout):
     assert ours.layout is layout and (layout is torch.strided or ours.shape == nested[0].shape)
 
 
+@pytest.mark.parametrize(("size", "value_size"), [(0, 8), (8, 0)])
+def test_heads_of_size_zero_give_zeros(size, value_size):
+    q, k, v = (torch.ones(2, heads, 3, n, requires_grad=True) for heads, n in ((4, size), (2, size), (2, value_size)))
+    out = scaled_dot_product_attention(q, k, v, enable_gqa=True)
+    assert torch.equal(out, torch.zeros(2, 4, 3, value_size))
+    assert not any(each.any() for each in torch.autograd.grad(out.sum(), (q, k, v)))
+
+
 def test_the_output_s_dimensions_lie_in_the_order_of_the_query_s():
     for order in itertools.permutations(range(3)):
         q = torch.randn(2, 3, 5, 8).permute(*order, 3)

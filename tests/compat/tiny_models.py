@@ -18,14 +18,14 @@ _GENERATORS = (
 KINDS = sorted({kind for names in (*_GENERATORS, modeling_auto.MODEL_MAPPING_NAMES) for kind in names})
 TOKENS = 12
 _MOST_PARAMETERS = 40e6
-_LAYERS = r"(num|n)_(\w+_)?layers?|(en|de)coder_layers|depth"
+_LAYERS = r"(num|n)_(?!feat_|kv_shared)(\w+_)?layers?|(en|de)coder_layers|depth"
 # Sizes by the fields' names. Heads are alike in most models, so that their kernels are too.
 _DEPTHS = {
     _LAYERS: 4,
     r"(\w+_)?(intermediate_size|ffn_dim|ffn_hidden_size|mlp_dim)(_mlp)?|d_ff|d_inner|dim_feedforward": 32,
     r"(num|n)_(local_|routed_)?experts|moe_num_experts": 4,
     r"num_experts_per_tok(en)?|moe_top_?k|top_k_experts|moe_k": 2,
-    r"n_group|topk_group|first_k_dense_replace": 1,
+    r"n_group|topk_group|first_k_dense_replace|n_shared_experts": 1,
     r"sliding_window(_size)?|attention_chunk_size|local_attention|index_topk": 8,
     r"max_position_embeddings": 512,
 }
@@ -36,18 +36,19 @@ _WIDTHS = {
     r"(\w+_)?head_(dim|size)|d_kv|d_head|kv_channels|\w+_lora_rank|\w*state_size|mamba_d_state": 16,
     r"qk_(nope|rope)_head_dim|rotary_dim|mamba_(n|num)_heads|mamba_chunk_size|chunk_size": 8,
     r"mamba_d_head": 16,
+    r"mamba_d_ssm": 128,
     r"(\w+_)?vocab_size(_\w+)?": 512,
 }
 _UNGROUPED = {r"(swa_)?(num_)?(key_value|kv)_heads": 4}
 _RECIPES = (_DEPTHS | _WIDTHS, _DEPTHS | _WIDTHS | _UNGROUPED, _DEPTHS, {_LAYERS: 1})
-_GIVEN = {"attn_layer_indices": [1], "prediction_length": 4, "out_features": None, "out_indices": [0]}
+_GIVEN = {"attn_layer_indices": [1], "index_kpool": 4, "prediction_length": 4, "out_features": None, "out_indices": [0]}
 _GIVEN |= dict.fromkeys(("alibi", "use_relative_position_bias"), True)
-_DERIVED = ("model_type", "per_layer_config", "stage_names", "qk_head_dim")
+_DERIVED = ("model_type", "per_layer_config", "stage_names", "image_embedding_size", "qk_head_dim")
 
 
 def _shrunk(config, recipe):
     fields = {name: _GIVEN.get(name, value) for name, value in config.to_dict().items() if name not in _DERIVED}
-    if "qk_rope_head_dim" in fields:
+    if "qk_nope_head_dim" in fields:
         fields.pop("head_dim", None)
     depth = next((value for name, value in fields.items() if re.fullmatch(_LAYERS, name)), None)
     for name, value in list(fields.items()):
@@ -56,10 +57,14 @@ def _shrunk(config, recipe):
             fields[name] = _shrunk(inner, recipe)
         elif sizes and type(value) is int and value > 0:
             fields[name] = min(value, sizes[-1]) if re.fullmatch(_LAYERS, name) else sizes[-1]
+        elif sizes and value is None and re.search("vocab_size$|experts|moe_intermediate", name):
+            fields[name] = sizes[-1]
         elif name == "depths":
             fields[name] = [min(each, 2) for each in value]
         elif name == "num_kv_shared_layers":
             fields[name] = min(value, 2)
+        elif name in ("conv_dim", "hidden_sizes") and isinstance(value, list | tuple) and len(recipe) > len(_DEPTHS):
+            fields[name] = [64] * len(value)
         elif name == "image_size" and type(value) is type(fields.get("patch_size")) is int and "depths" not in fields:
             fields[name] = 4 * fields["patch_size"]
         elif isinstance(value, list) and len(value) == depth and depth > recipe[_LAYERS]:  # keep each kind of layer
@@ -67,7 +72,11 @@ def _shrunk(config, recipe):
             fields[name] = (kinds * depth)[: recipe[_LAYERS]]
         elif re.search("token_(id|index)$", name) and type(value) is int and value > 500 and len(recipe) > len(_DEPTHS):
             fields[name] = 100 + value % 400
-        if isinstance(value, dict) and "mrope_section" in value and len(recipe) > len(_DEPTHS):
+        if (
+            name == "rope_parameters"
+            and "mrope_section" in str(config.ignore_keys_at_rope_validation)
+            and len(recipe) > len(_DEPTHS)
+        ):
             half = int(8 * value.get("partial_rotary_factor", 1))
             fields[name] = {**value, "mrope_section": [half - 2 * (half // 3), half // 3, half // 3]}
     return type(config)(**fields)
@@ -148,4 +157,4 @@ def tiny(kind):
                 with trying(), torch.no_grad():
                     model(**batch)
                     return model, config, batch
-    return " | ".join(" ".join(each.split())[:100] for each in dict.fromkeys(reasons)) or "Its inputs are unusual."
+    return " | ".join(" ".join(each.split())[-130:] for each in dict.fromkeys(reasons)) or "Its inputs are unusual."
