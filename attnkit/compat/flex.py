@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import contextvars
 import inspect
-import math
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
-import attrs
 import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
-from attnkit import dsl
 from attnkit._errors import InvalidInput, Unavailable
 from attnkit.compat._block_masks import (
     DeferredBlockMask,
@@ -29,7 +26,7 @@ from attnkit.compat._options import attention_for, check_ranks, number
 from attnkit.ops.attention import Attention
 from attnkit.ops.compiled.subgraphs import SubgraphHook
 from attnkit.runtime.torch_private import in_export, outside_graphs
-from attnkit.traits import Fields, Observation, Rows, Scores, Summary
+from attnkit.traits.row import RowMax
 
 __all__ = ["create_block_mask", "flex_attention"]
 
@@ -79,14 +76,13 @@ def flex_attention(
 
     functions = score_mod, None if block_mask is None else block_mask.mask_mod
     attend = _attend_in_graph if torch.compiler.is_dynamo_compiling() else _attend
-    result = attend(functions, (False, *blocks), (query, key, value), inputs, scale, return_lse)
+    largest = return_aux is not None and bool(return_aux.max_scores)
+    call = {"scale": scale, "return_lse": return_lse, "return_statistics": largest}
+    result = attend(functions, (largest, *blocks), (query, key, value), inputs, call)
     if return_aux is None:
         return result
-    (out, lse), max_scores = result if return_lse else (result, None), None
-    if return_aux.max_scores:
-        with torch.no_grad():
-            max_scores = attend(functions, (True, *blocks), (query, key, value[..., :8]), inputs, scale, True)[1]
-    return out, AuxOutput(lse=lse, max_scores=max_scores)
+    out, *others = result if return_lse or largest else (result,)
+    return out, AuxOutput(others[0] if return_lse else None, others[-1]["largest"].detach() if largest else None)
 
 
 def _widened(cached: Tensor, query: Tensor) -> Tensor:
@@ -95,13 +91,13 @@ def _widened(cached: Tensor, query: Tensor) -> Tensor:
     return cached.to(query.dtype) if narrower and cached.is_floating_point() else cached
 
 
-def _attend(functions: _Functions, options: Any, tensors: Any, inputs: Any, scale: Any, lse: bool) -> Any:
+def _attend(functions: _Functions, options: Any, tensors: Any, inputs: Any, call: Any) -> Any:
     if torch.compiler.is_compiling() and in_export():  # the program must keep these very functions
-        return _attention(*functions, *options).forward(*tensors, inputs=inputs, scale=scale, return_lse=lse)
+        return _attention(*functions, *options).forward(*tensors, inputs=inputs, **call)
     attend = attention_for(_of_present_functions, functions[0] is not None, functions[1] is not None, *options)
     token = _FUNCTIONS.set(functions)
     try:
-        return attend.forward(*tensors, inputs=inputs, scale=scale, return_lse=lse)
+        return attend.forward(*tensors, inputs=inputs, **call)
     finally:
         _FUNCTIONS.reset(token)
 
@@ -109,16 +105,16 @@ def _attend(functions: _Functions, options: Any, tensors: Any, inputs: Any, scal
 _attend_eagerly = outside_graphs(_attend)
 
 
-def _attend_in_graph(functions: _Functions, options: Any, tensors: Any, inputs: Any, scale: Any, lse: bool) -> Any:
+def _attend_in_graph(functions: _Functions, options: Any, tensors: Any, inputs: Any, call: Any) -> Any:
     """The functions may be closures that exist only in Dynamo's trace, so it traces them too."""
     from attnkit.ops.compiled.dynamo import traced_hook
 
     score = (None, {}) if functions[0] is None else traced_hook(functions[0], "score", tensors[0])
     mask = (None, {}) if functions[1] is None else traced_hook(functions[1], "mask", tensors[0])
     if score is None or mask is None:
-        return _attend_eagerly(functions, options, tensors, inputs, scale, lse)
+        return _attend_eagerly(functions, options, tensors, inputs, call)
     attend = attention_for(_of_subgraphs, score[0], mask[0], *options)
-    return attend.forward(*tensors, inputs={**inputs, **score[1], **mask[1]}, scale=scale, return_lse=lse)
+    return attend.forward(*tensors, inputs={**inputs, **score[1], **mask[1]}, **call)
 
 
 def _of_present_functions(scored: bool, masked: bool, *options: Any) -> Attention:
@@ -139,33 +135,8 @@ def _of_subgraphs(score: str | None, mask: str | None, *options: Any) -> Attenti
 
 
 def _attention(score: Any, mask: Any, largest: bool, *blocks: Any) -> Attention:
-    return Attention(
-        score=score, mask=within_blocks(mask, *blocks) if blocks else mask, state=_LargestScore() if largest else None
-    )
-
-
-@attrs.frozen
-class _LargestScore:
-    """A state that weighs nothing, and gives a row's largest score in place of its LSE."""
-
-    has_lse: ClassVar[bool] = True
-    ordered: ClassVar[bool] = False
-
-    def init(self, rows: Rows) -> Fields:
-        return {"top": rows.full(-math.inf)}
-
-    def observe(self, rows: Rows, state: Fields, scores: Scores) -> Observation:
-        top = dsl.reduce_max(scores.hide(scores.values, -math.inf), rows.keys)
-        return Observation(state={"top": dsl.maximum(state["top"], top)}, scores=scores)
-
-    def weights(self, rows: Rows, state: Fields, scores: Scores) -> tuple[Fields, dsl.Tile]:
-        return state, dsl.full(0, rows.dtype, *scores.values.axes)
-
-    def merge(self, rows: Rows, near: Fields, far: Fields) -> tuple[Fields, dsl.Value, dsl.Value]:
-        return {"top": dsl.maximum(near["top"], far["top"])}, 1, 1
-
-    def finish(self, rows: Rows, state: Fields) -> Summary:
-        return Summary(lse=state["top"] * rows.unit)
+    statistics = {"largest": RowMax("score")} if largest else None
+    return Attention(score=score, mask=within_blocks(mask, *blocks) if blocks else mask, statistics=statistics)
 
 
 def _check_block_mask(mask: Any, query: Tensor, keys: int) -> None:
