@@ -42,7 +42,8 @@ def attend_packed(
 ) -> _Results:
     """The same within sequences that lie end to end, row after row of the batch."""
     rows = q.shape[0], q.shape[2]
-    q, k, v, sinks = (each if each is None else each.transpose(1, 2).flatten(0, 1) for each in (q, k, v, sinks))
+    q, k, v = (each.transpose(1, 2).flatten(0, 1) for each in (q, k, v))
+    sinks = None if sinks is None else sinks.transpose(1, 2).flatten(0, 1)
     output, weights = _attend(attend, q, k, v, call, sinks, weighs)
     if weights is not None:
         weights = weights.unflatten(2, (rows[0], -1)).unflatten(0, rows).diagonal(0, 0, 3).permute(3, 1, 0, 2)

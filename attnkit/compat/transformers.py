@@ -260,8 +260,8 @@ def _assume(mask: ModelMask, module: torch.nn.Module, causal: bool | None, windo
 
 def _collects_attentions() -> bool:
     """Some models record their layers' weights by hooks, and do not hand `output_attentions` down."""
-    collected = not torch.compiler.is_dynamo_compiling() and output_capturing._active_collector.get()
-    return bool(collected) and any(name.endswith("attentions") for name in collected)
+    collected = None if torch.compiler.is_dynamo_compiling() else output_capturing._active_collector.get()
+    return any(name.endswith("attentions") for name in collected) if collected else False
 
 
 def _select(call: dict[str, Any], indices: Tensor, query: Tensor, key: Tensor, masked: bool, dense: bool) -> None:

@@ -109,7 +109,7 @@ def _is_readable(forward: ForwardPlan, d_output: torch.Tensor) -> bool:
 
 
 def repeat_backward(
-    forward: ForwardPlan, runnable: Runnable, saved: Sequence[torch.Tensor], numbers: Any, d_output: torch.Tensor
+    forward: ForwardPlan, runnable: Runnable, saved: Sequence[torch.Tensor], numbers: Any, d_output: Any
 ) -> list[torch.Tensor | None] | None:
     """The gradients, with no further checks, if `remember_backward` has seen tensors that are just like these."""
     (guards, plan), tensors = forward.backward_plans.get(runnable, ((), None)), (*saved, d_output)
