@@ -34,7 +34,8 @@ class _Gemm:
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
         assert isinstance(request.signature, GemmSignature)
-        yield self._choose(request.target, request.signature)
+        unwidened = request.target.vendor == "cpu" and request.target.multiplies(request.dtype("key"))
+        yield (_cpu_matrix if unwidened else self._choose)(request.target, request.signature)
 
 
 class _Shape(NamedTuple):
@@ -135,6 +136,13 @@ def _cpu(target: Target, signature: GemmSignature) -> Proposal:
     if along_sums:
         return proposal
     return proposal.replace(partitioner=UnitPartitioner(), planes=1, holds_b=bool(rows and transposed))
+
+
+def _cpu_matrix(target: Target, signature: GemmSignature) -> Proposal:
+    """A matrix instruction is so quick that only large tiles make up for copying its operands."""
+    sizes = (16, 128, 256), (64, 128, 256), (128, 128, 128), (256, 256, 128)
+    shape = _fitting(signature, *(_Shape(*each, 1, 1) for each in sizes))
+    return shape.proposal(MatrixTile(), RegisterStaged(), Sequential(), Grid())
 
 
 def _aligned(vendor: str, oldest: str, newest: str | None = None) -> Scope:

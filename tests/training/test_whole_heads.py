@@ -64,7 +64,7 @@ def test_one_pass_is_taken_only_where_it_pays(set_threads, monkeypatch, batch, h
     monkeypatch.setattr("attnkit.ops.plan.specialised._KNOWN", Recent(1))
 
     def note(runnable, kernels, executor, *_):
-        runnable.executor = executor
+        runnable.executor, runnable.load = executor, list
         traced.extend(kernel.name for kernel in kernels if kernel.name.startswith("backward"))
 
     monkeypatch.setattr(plan.Runnable, "__init__", note)

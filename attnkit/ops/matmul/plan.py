@@ -12,6 +12,7 @@ from torch import Tensor
 
 from attnkit._errors import InvalidConfig, Unavailable
 from attnkit.blueprint import Blueprint, Implementation, Proposal
+from attnkit.blueprint.cpu_operands import unwidened_precisions
 from attnkit.blueprint.expansion import LONGEST_STAGE, first_valid, make_request
 from attnkit.blueprint.selection import select
 from attnkit.components.kernels.gemm import GemmConfig, gemm_kernels
@@ -88,7 +89,9 @@ def _rows_of(operand: Tensor) -> View:
 
 def expand_gemm(target: Target, signature: GemmSignature) -> GemmConfig:
     """The config that the selected routine proposes."""
-    request, forced, blueprint = make_request(target, signature, None), Implementation(), Blueprint()
+    forced, blueprint = Implementation(), Blueprint()
+    unwidened = [] if signature.rows in (1, 4) else unwidened_precisions(target, signature, forced)
+    request = make_request(target, signature, next(iter(unwidened), None))
     routine = select(request, forced, blueprint, operator="gemm")
     proposals = list(routine.propose(request, forced, blueprint))
     return first_valid(proposals, lambda proposal: _expand(request, signature, routine.name, proposal))
