@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -72,7 +73,7 @@ def test_random_batches_have_the_prepared_signatures(kind, group, target, monkey
         met.add(call.signature)
         raise Found
 
-    monkeypatch.setattr(prepare, "specialise", lambda blueprint, seen, call, device: prepared.add(call.signature))
+    monkeypatch.setattr(prepare, "specialise", lambda _, seen, call, device: prepared.add(call.signature) or Mock())
     monkeypatch.setattr(forward, "specialise", meet)
     with ak.interpret(target):
         ak.prepare_serving(attend, **random_call(kind, group), progress=False)

@@ -70,8 +70,17 @@ def scale(settings: Settings) -> Iterator[Row]:
     for case in (window(sparse.length // 8), documents(shapes.document, settings.device)):
         for backward in (False, True):
             yield measure(case, sparse, backward, settings)
+    if not settings.tiny:
+        yield from million(settings)
     for shape in shapes.dense if settings.tiny else _GPU_DECODE if settings.gpu else _CPU_DECODE:
         yield measure(DECODING, shape, False, settings)
+
+
+def million(settings: Settings) -> Iterator[Row]:
+    """Documents, up to a million tokens. So few heads share the mask's table that its cost shows."""
+    shape = Shape(1, 4, 4, 104_960, 128) if settings.gpu else Shape(1, 1, 1, 104_960, 64)
+    for backward in (False, True):
+        yield measure(documents(settings.shapes.document, settings.device), shape, backward, settings)
 
 
 def measure(case: Case, shape: Shape, backward: bool, settings: Settings) -> Row:
