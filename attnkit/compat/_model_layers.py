@@ -109,6 +109,12 @@ def knows_its_causality(layer: type) -> bool:
     return not models or any(each._supports_sdpa or each._supports_flash_attn for each in models)
 
 
+@torch.compiler.assume_constant_result
+def is_model_layer(layer: type) -> bool:
+    """Whether it is a layer of a model, and not a module that someone hands to the attention function directly."""
+    return dispatches(layer)
+
+
 def offer_classes(model: type, name: str) -> None:
     """Some models pick their layer's class from a dict by implementation. A registered name gets SDPA's, or eager's."""
     for base in model.__mro__:

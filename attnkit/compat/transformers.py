@@ -17,7 +17,7 @@ from attnkit.blueprint.blueprint import hooks_of, inputs_of
 from attnkit.compat._model_calls import attend_packed, attend_under
 from attnkit.compat._model_checks import guard
 from attnkit.compat._model_documents import documents_of, watch_positions
-from attnkit.compat._model_layers import is_for_attention, knows_its_causality
+from attnkit.compat._model_layers import is_for_attention, is_model_layer, knows_its_causality
 from attnkit.compat._model_masks import ModelMask, at_offsets, same_document, unpadded
 from attnkit.compat._model_positions import DROPPED, after_dropped_keys, dropped_by_pages
 from attnkit.components import Bias, Causal, SlidingWindow, Softcap, Softmax, TensorMask, Window
@@ -112,7 +112,7 @@ class _Implementation:
             if attention_mask is not None:
                 inputs.update(_dense(attention_mask, keys))
             elif indices is None:
-                _assume(mask, module, is_causal, sliding_window)
+                _assume(mask, module, is_causal, sliding_window, cu_seq_lens_q is not None)
         weighs = bool(others.get("output_attentions")) or _collects_attentions()
         call: dict[str, Any] = {"inputs": inputs, "scale": scaling if self._scale is None else self._scale}
         if indices is not None:
@@ -249,11 +249,12 @@ def _dense(mask: Any, keys: int) -> dict[str, Tensor]:
     return {"model_mask" if mask.dtype is torch.bool else "model_additive_mask": mask[..., :keys]}
 
 
-def _assume(mask: ModelMask, module: torch.nn.Module, causal: bool | None, window: int | None) -> None:
-    """Fill in a mask for a layer that was given none, as FlashAttention would."""
+def _assume(mask: ModelMask, module: torch.nn.Module, causal: bool | None, window: int | None, packed: bool) -> None:
+    """Fill in a mask for a layer that was given none, as FlashAttention would unless eager attention and SDPA agree."""
     if causal is None:
         causal = getattr(module, "is_causal", True) and knows_its_causality(type(module))
-    mask.left = None if window is None else window - 1
+    if window is not None and (causal or packed or not is_model_layer(type(module))):
+        mask.left = window - 1
     mask.right = 0 if causal else mask.left
     mask.may_be_packed = causal and mask.shape[2] == mask.shape[3] > 1
 

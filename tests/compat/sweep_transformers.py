@@ -37,6 +37,9 @@ def weigh(model, batch):
 
 
 def generate(model, batch, **options):
+    """Prompts are padded on the left, where eager attention averages values, and a recurrent layer may pass that on."""
+    if model.config._attn_implementation == "eager" and model.config.model_type == "recurrent_gemma":
+        model = build(type(model), model.config, "sdpa")
     prompts = {name: each.flip(1) if name == "attention_mask" else each for name, each in batch.items()}
     prompts.pop("decoder_input_ids", None)
     options |= {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}

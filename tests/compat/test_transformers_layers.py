@@ -82,7 +82,9 @@ def test_stray_keys_of_a_batch_are_ignored_and_a_layer_s_own_are_not(calls):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["falcon", "bridgetower", "minimax_m3_vl_text", "inkling2_text", "data2vec-vision"])
+@pytest.mark.parametrize(
+    "kind", ["falcon", "bridgetower", "diffusion_gemma", "minimax_m3_vl_text", "inkling2_text", "data2vec-vision"]
+)
 def test_unusual_layers_agree_with_eager_attention(calls, kind):
     eager, config, batch = tiny(kind)
     with torch.no_grad():
