@@ -137,6 +137,8 @@ class Graph:
         """What must hold as an operand is read."""
         self.lengths: Sequence[Tile] = ()
         """Of the queries and the keys. Like the coordinates, they are whatever a kernel says."""
+        self.results: dict[tuple[Node, Operand], Node] = {}
+        """For some weights and rows, a load of their combination, from a tensor that may be at hand."""
         self.origins: dict[str, str] = {}
         """For a tangent, cotangent or gradient, the tensor whose shape it has."""
         with self.open():
@@ -214,6 +216,10 @@ class Graph:
     def guess(self, leaves: Iterable[Node], values: Iterable[Tile], trusted: Tile) -> None:
         """In the `trusted` rows, these values stand for these reductions."""
         self.guesses |= {leaf: (value._node, trusted._node) for leaf, value in zip(leaves, values, strict=True)}
+
+    def recall(self, weights: Tile, rows: Operand, load: Tile) -> None:
+        """Where the load's tensor is at hand, it stands for this combination."""
+        self.results[weights._node, rows] = load._node
 
     def reductions(self) -> set[Node]:
         """Every leaf so far that is not a product."""

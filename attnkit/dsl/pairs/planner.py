@@ -36,15 +36,16 @@ def schedule(program: Program, known: Collection[str]) -> Schedule:
     graph = program.graph
     with graph.open():
         given = {leaf for leaf in graph.definitions if graph.name(leaf) in known}
-        planner = _Planner(graph, set(given))
+        results = {key: load for key, load in graph.results.items() if load.attrs["tensor"].name in known}
+        planner = _Planner(graph, set(given), results)
         by_keys = [term for term in program.terms if _suits_keys(graph, term)]
         others = [term for term in program.terms if term not in by_keys]
         needed = [*(node for term in program.terms for node in term[:2]), *(x.holds for x in program.checks)]
         sweeps = list(planner.sweeps(needed, others, [] if by_keys else program.checks))
         if by_keys:
-            combined = planner.combined(by_keys, {})
-            assert combined is not None
-            sweeps.append(Sweep(held="key", combined=combined, terms=by_keys, checks=program.checks))
+            last = planner.last(by_keys, {})
+            assert last is not None
+            sweeps.append(attrs.evolve(last, held="key", checks=program.checks))
     return Schedule(sweeps, graph.ordered(planner.available - given))
 
 
@@ -60,8 +61,8 @@ def _suits_keys(graph: Graph, term: Term) -> bool:
 
 
 class _Planner:
-    def __init__(self, graph: Graph, available: set[Node]) -> None:
-        self._graph, self.available = graph, available
+    def __init__(self, graph: Graph, available: set[Node], results: Mapping[tuple[Node, Operand], Node]) -> None:
+        self._graph, self.available, self._results = graph, available, results
         self._needs: dict[Node, frozenset[Node]] = {}
 
     def _is_of_row(self, node: Node) -> bool:
@@ -98,12 +99,12 @@ class _Planner:
                 continue
             guessed = [leaf for leaf in pending if leaf in graph.guesses]
             reduced = self._ready(guessed or pending)
-            combined = None if guessed or len(reduced) < len(pending) else self.combined(terms, reduced)
+            last = None if guessed or len(reduced) < len(pending) else self.last(terms, reduced)
             late = self._lacks(
                 *(x.holds for x in checks), *(n for x in terms if x.domain.kind == "pair" for n in x[:2])
             )
-            if combined is not None and not late:
-                yield from _last(reduced, combined, terms, checks)
+            if last is not None and not late:
+                yield from _by_domain(attrs.evolve(last, checks=checks))
                 self.available |= reduced.keys()
                 return
             yield Sweep(held="query", reduced=reduced, needless=graph.guesses[guessed[0]][1] if guessed else None)
@@ -112,7 +113,7 @@ class _Planner:
     def _search(self, leaf: Node) -> Iterator[Sweep]:
         root = self._graph.definitions[leaf]
         assert isinstance(root, Root)
-        trial = _Planner(self._graph, {*self.available, *root.start}).sweeps([*root.step.values()], (), ())
+        trial = _Planner(self._graph, {*self.available, *root.start}, {}).sweeps([*root.step.values()], (), ())
         step = [*(attrs.evolve(sweep, needless=root.done) for sweep in trial), Sweep(held=None, cells=root.step)]
         yield from (Sweep(held=None, cells=root.start), *step * root.steps)
         self.available.add(leaf)
@@ -128,19 +129,35 @@ class _Planner:
                     ready[leaf] = addends[0]
         return ready
 
-    def combined(
-        self, terms: Iterable[Term], reduced: Collection[Node]
-    ) -> dict[Node, list[tuple[Addend, Operand]]] | None:
-        """How to sum the terms' products beside these reductions, or None if they must wait for them."""
-        found: dict[Node, list[tuple[Addend, Operand]]] = {}
+    def last(self, terms: Sequence[Term], reduced: Mapping[Node, Addend]) -> Sweep | None:
+        """The sweep that adds up these terms beside these reductions, or None if their products must wait."""
+        combined, recalled = dict[Node, list[tuple[Addend, Operand]]](), list[tuple[Node, Addend]]()
         for leaf in self._graph.behind(term.value for term in terms):
             if isinstance(combination := self._graph.definitions.get(leaf), Combination):
+                beside = reduced if combination.domain.side == "query" else {}
                 for weights, rows in combination.parts:
-                    addends = self._addends(weights, reduced if combination.domain.side == "query" else ())
+                    addends = self._addends(weights, beside)
+                    if not addends and (split := self._recall(weights, rows, beside)):
+                        addends, recalled = split[:1], [*recalled, (leaf, split[1])]
                     if not addends:
                         return None
-                    found.setdefault(leaf, []).extend((each, rows) for each in addends)
-        return found
+                    combined.setdefault(leaf, []).extend((each, rows) for each in addends)
+        return Sweep(held="query", reduced=reduced, combined=combined, recalled=recalled, terms=terms)
+
+    def _recall(self, value: Node, rows: Operand, reduced: Collection[Node]) -> list[Addend]:
+        """Weights as what can be summed now, and a multiple of those whose sum is at hand, as in a tangent's."""
+        if len(monomials := self._monomials(value)) != 2:
+            return []
+        now, late = sorted(monomials, key=lambda factors: bool(self._lacks(*(node for node, _ in factors))))
+        of_rows = [each for each in late if KEY not in each[0].axes]
+        of_pairs = [each for each in late if each not in of_rows]
+        if self._lacks(*(node for node, _ in now)) or not self._lacks(*(node for node, _ in of_rows)) <= set(reduced):
+            return []
+        for (weights, own), load in self._results.items():
+            scaled = weights.op == "mul" and KEY not in weights.args[1].axes and not self._lacks(weights)
+            if own == rows and scaled and of_pairs == [(weights.args[0], False)]:
+                return [Addend(self._product(now)), Addend(load, self._product([*of_rows, (weights.args[1], True)]))]
+        return []
 
     def _addends(self, value: Node, reduced: Collection[Node]) -> list[Addend]:
         """A value as a sum of addends that can be had while these are being reduced. None if it is no such sum."""
@@ -186,17 +203,11 @@ class _Planner:
         return found if found is not None and not self._lacks(*found.args) else None
 
 
-def _last(
-    reduced: Mapping[Node, Addend],
-    combined: Mapping[Node, Sequence[tuple[Addend, Operand]]],
-    terms: Sequence[Term],
-    checks: Sequence[Check],
-) -> Iterator[Sweep]:
-    """Terms that need no pair get a kernel for each domain, unless a sweep holds their rows anyway."""
-    meets = bool(reduced or combined) or any(term.domain.kind == "pair" for term in terms)
-    if meets:
-        yield Sweep(held="query", reduced=reduced, combined=combined, terms=terms, checks=checks)
-    for domain in () if meets else dict.fromkeys(term.domain for term in terms):
-        yield Sweep(
-            held=None, terms=[term for term in terms if term.domain == domain], checks=checks if domain.width else ()
-        )
+def _by_domain(sweep: Sweep) -> Iterator[Sweep]:
+    """Terms that need no pair get a kernel for each domain, unless the sweep holds their rows anyway."""
+    if sweep.reduced or sweep.combined or any(term.domain.kind == "pair" for term in sweep.terms):
+        yield sweep
+        return
+    for domain in dict.fromkeys(term.domain for term in sweep.terms):
+        terms = [term for term in sweep.terms if term.domain == domain]
+        yield Sweep(held=None, terms=terms, checks=sweep.checks if domain.width else ())

@@ -29,6 +29,8 @@ class Sweep:
     held: Literal["query", "key"] | None
     reduced: Mapping[Node, Addend] = attrs.Factory(dict)
     combined: Mapping[Node, Sequence[tuple[Addend, Operand]]] = attrs.Factory(dict)
+    recalled: Sequence[tuple[Node, Addend]] = ()
+    """Further addends of its combinations. Their values are loads, of sums that an earlier program found."""
     terms: Sequence[Term] = ()
     checks: Sequence[Check] = ()
     cells: Mapping[Node, Node] = attrs.Factory(dict)
@@ -99,6 +101,7 @@ class Sweep:
 
         def with_terms(sweep: Sweep, terms: Sequence[Term]) -> Sweep:
             combined = {leaf: parts for leaf, parts in self.combined.items() if any(leaf in uses[x] for x in terms)}
-            return attrs.evolve(sweep, combined=combined, terms=terms)
+            recalled = [each for each in self.recalled if each[0] in combined]
+            return attrs.evolve(sweep, combined=combined, recalled=recalled, terms=terms)
 
         return with_terms(self, first), with_terms(Sweep(held=self.held), later)

@@ -18,7 +18,7 @@ from attnkit.components.kernels.forward.audit import Audit
 from attnkit.components.kernels.masks.walk import Walk, by_length
 from attnkit.components.kernels.sweep.layout import SweepLayout
 from attnkit.components.kernels.sweep.places import Places, varies_with
-from attnkit.components.kernels.sweep.sums import Accumulator, HeldSum, Maximum, crossing_scale
+from attnkit.components.kernels.sweep.sums import Accumulator, HeldSum, Maximum, Place, crossing_scale
 from attnkit.components.readers.offsets import spread_over_plane
 from attnkit.components.stage.layouts import pick
 from attnkit.components.stage.ring import Position
@@ -109,12 +109,15 @@ class SweepJob:
         self._fixed = trace.places.replay(self._rows).invariants(sweep.of_pairs(), self._is_fixed)
         self._carries = {x: Variable.of("carry", dsl.full(0, graph.dtype, layout.held)) for x in sweep.scans(graph)}
         self._maxima: dict[Node, Maximum] = {}
+        self._places: dict[Node, Place] = {}
         self._totals: dict[Node | Term, HeldSum] = {}
         for leaf in sweep.reduced:
             if (reduction := graph.reduction(leaf)).kind == "sum":
                 self._totals[leaf] = HeldSum(layout)
+            elif reduction.kind == "max":
+                self._maxima[leaf] = Maximum(layout, reduction.least, graph.largest)
             else:
-                self._maxima[leaf] = Maximum(layout, reduction.least, located=reduction.kind == "argmax")
+                self._places[leaf] = Place(layout, reduction.least)
         for term in sweep.terms:
             if term.domain.kind == "pair" and not varies_with(term.place, self._streamed_side):
                 self._totals[term] = HeldSum(layout)
@@ -129,6 +132,9 @@ class SweepJob:
                     sums[key] = _Sum(leaf, addend, [], Accumulator(layout, rows.domain.width))
                 sums[key].parts.append((addend.value, rows))
         self._sums = list(sums.values())
+        for top, maximum in self._maxima.items():
+            maximum.followers += [each.accumulator for each in self._sums if each.addend.follows is top]
+            maximum.followers += [self._totals[leaf] for leaf, addend in sweep.reduced.items() if addend.follows is top]
         return list(self._phases())
 
     @property
@@ -218,14 +224,10 @@ class SweepJob:
             tile = visible(leaf.args[0])
             replay.bind(leaf, dsl.running_sum(tile, keys, reverse=True) + carry.get())
             carry.set(carry.get() + dsl.reduce_sum(tile, keys))
+        for leaf, extreme in (self._places | self._maxima).items():
+            extreme.observe(hide(replay(sweep.reduced[leaf].value), -math.inf), site.kv_idx)
         for leaf, maximum in self._maxima.items():
-            before = self._finite(maximum)
-            maximum.observe(hide(replay(sweep.reduced[leaf].value), -math.inf), site.kv_idx)
-            followers: list[HeldSum | Accumulator] = [x.accumulator for x in self._sums if x.addend.follows is leaf]
-            followers += [self._totals[other] for other, addend in sweep.reduced.items() if addend.follows is leaf]
-            replay.bind(leaf, now := self._finite(maximum))
-            for follower in followers:
-                follower.rescale(dsl.exp(before - now))
+            replay.bind(leaf, maximum.reference.get())
         for holds, message in sweep.checks:
             with dsl.when(dsl.any_in_plane(~replay(holds)), rare=True):
                 dsl.check(hide(dsl.where(replay(holds), 0.0, 1.0).to(graph.dtype), 0) == 0, message)
@@ -237,9 +239,6 @@ class SweepJob:
         for each in self._sums:
             weights[each] = each.accumulator.rounded([visible(value) for value, _ in each.parts], step.index)
         return weights
-
-    def _finite(self, maximum: Maximum) -> Tile:
-        return dsl.maximum(maximum.top.get(), -self._graph.largest)
 
     def _combine(self, summed: _Sum, step: Step) -> Pending:
         layout, into = self._layout, summed.accumulator.recent
@@ -290,7 +289,9 @@ class SweepJob:
             return dsl.where(failed, math.nan, total) if total.dtype.is_float else total
 
         for leaf, addend in sweep.reduced.items():
-            found[leaf] = finished((self._maxima.get(leaf) or self._totals[leaf]).total(), addend.factor)
+            found[leaf] = finished(
+                (self._maxima.get(leaf) or self._places.get(leaf) or self._totals[leaf]).total(), addend.factor
+            )
             replay.bind(leaf, found[leaf])
         for leaf in (each for each in sweep.reduced if each in graph.guesses):
             guess, trusted = map(replay, graph.guesses[leaf])
@@ -298,6 +299,9 @@ class SweepJob:
         places.keep(self._rows, found)
         for each in self._sums:
             found[each.leaf] = found.get(each.leaf, 0) + finished(each.accumulator.total(), each.addend.factor)
+        for leaf, (load, factor, _) in sweep.recalled:
+            column = dsl.iota(layout.width(sweep.combined[leaf][0][1].domain.width))
+            found[leaf] += finished(places.replay(self._rows, column)(load).to(graph.dtype), factor)
         own = self._tokens < self._walk.bottom
         for term in sweep.terms:
             if term in self._totals:

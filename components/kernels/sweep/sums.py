@@ -14,6 +14,9 @@ from attnkit.dsl import Tile, Variable
 from attnkit.layout import Owner
 from attnkit.targets import DType
 
+_SLACK = 5.5
+"""How far values may pass a maximum's reference before its followers are rescaled."""
+
 
 class HeldSum:
     """A sum over the streamed tokens, for each held one. Each unit keeps its own part until the end."""
@@ -39,22 +42,48 @@ class HeldSum:
 
 
 class Maximum:
-    """Each row's largest value so far, and where it was if `located`. Of equal ones, the last key's counts."""
+    """Each row's largest value. Its `followers` are sums of exp(value - reference), and the reference lags behind."""
 
-    def __init__(self, layout: SweepLayout, least: float, located: bool) -> None:
-        self._keys, self._located = layout.streamed, located
-        self.top = Variable.of("top", dsl.full(least, layout.request.dtype("scores"), layout.held))
+    def __init__(self, layout: SweepLayout, least: float, largest: float) -> None:
+        wide, self._keys, self._lowest = layout.request.dtype("scores"), layout.streamed, -largest
+        self._top = Variable.of("top", dsl.full(least, wide, layout.held, layout.streamed.without(Owner.REGISTER)))
+        self.reference = Variable.of("reference", dsl.full(max(least, -largest), wide, layout.held))
+        self.followers: list[HeldSum | Accumulator] = []
+
+    def observe(self, tile: Tile, keys: Tile) -> None:
+        self._top.set(dsl.maximum(self._top.get(), dsl.reduce_max(tile, self._keys, partial=True)))
+        if self.followers:
+            with dsl.when(dsl.any_in_plane(self._top.get() > self.reference.get() + _SLACK), rare=True):
+                self.total()
+
+    def total(self) -> Tile:
+        """It also brings the followers up to date."""
+        top = dsl.reduce_max(self._top.get(), self._keys)
+        reference = dsl.maximum(top, self._lowest)
+        for each in self.followers:
+            each.rescale(dsl.exp(self.reference.get() - reference))
+        self.reference.set(reference)
+        return top
+
+
+class Place:
+    """The key that has each row's largest value. Of equal ones, the last counts."""
+
+    def __init__(self, layout: SweepLayout, least: float) -> None:
+        self._keys, self._top = (
+            layout.streamed,
+            Variable.of("top", dsl.full(least, layout.request.dtype("scores"), layout.held)),
+        )
         self._place = Variable.of("place", dsl.full(-1, DType.int32, layout.held))
 
     def observe(self, tile: Tile, keys: Tile) -> None:
-        highest, before = dsl.reduce_max(tile, self._keys), self.top.get()
-        if self._located:
-            place = dsl.reduce_max(dsl.where(tile == highest, keys, -1), self._keys)
-            self._place.set(dsl.where(highest > before, place, self._place.get()))
-        self.top.set(dsl.where(highest > before, highest, before))
+        highest, before = dsl.reduce_max(tile, self._keys), self._top.get()
+        place = dsl.reduce_max(dsl.where(tile == highest, keys, -1), self._keys)
+        self._place.set(dsl.where(highest > before, place, self._place.get()))
+        self._top.set(dsl.where(highest > before, highest, before))
 
     def total(self) -> Tile:
-        return (self._place if self._located else self.top).get()
+        return self._place.get()
 
 
 class Accumulator:

@@ -132,6 +132,8 @@ class _Tracer:
             attended = graph.combination(domain, [(variant.apply_dropout(site, weight), operands[2])])
             place = self._of_elements(name if variant.has_writer else "output")
             terms.append(Term.of(place, attended * variant.gain("value", site), domain))
+            if not variant.has_writer and not variant.dropout and dsl.known(variant.gain("value", site)) == 1:
+                graph.recall(weight, operands[2], self._of_elements("known_output"))
             if variant.has_writer:
                 with graph.checking() as of_writer:
                     written = variant.written(site.at(kv_idx=None), place.to(graph.dtype), graph.q_idx, graph.column)

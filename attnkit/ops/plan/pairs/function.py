@@ -12,7 +12,7 @@ from attnkit.dsl.pairs import Program
 from attnkit.ops.plan.pairs.launch import PairCall, Tensors, empty_result, run
 from attnkit.runtime.torch_private import in_forward_ad, in_transform
 
-_OF_SEQUENCES = ("query", "key", "value", "output", "attended", "lse", "known_lse", "weights", "row_")
+_OF_SEQUENCES = ("query", "key", "value", "output", "attended", "lse", "known_", "weights", "row_")
 """How the names begin of the tensors whose first dimension is the batch."""
 
 
@@ -92,7 +92,11 @@ class _Evaluate(torch.autograd.Function):
         ctx.mark_non_differentiable(*leaves)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*given, *leaves)
-        ctx.save_for_forward(*given, *leaves)
+        ctx.save_for_forward(
+            *given,
+            *leaves,
+            *(x for name, x in zip(ctx.step.program.outputs, results, strict=False) if name == "output"),
+        )
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -140,4 +144,6 @@ class _Evaluate(torch.autograd.Function):
 
 
 def _saved(ctx: Any) -> dict[str, Tensor]:
-    return dict(zip((*ctx.step.given, *ctx.step.leaves), ctx.saved_tensors, strict=True))
+    """A tangent is also given the output. Like the leaves, it only saves work, and is not differentiated."""
+    saved = dict(zip((*ctx.step.given, *ctx.step.leaves, "known_output"), ctx.saved_tensors, strict=False))
+    return {name: each.detach() if name == "known_output" else each for name, each in saved.items()}
