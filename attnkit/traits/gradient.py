@@ -66,6 +66,8 @@ class Pass:
     """Whether it finds the gradients of the inputs that scores and weights read."""
     delta_pass: bool = False
     """Whether it only measures delta, exactly, or what the state foresees."""
+    sweep: bool = False
+    """Whether it is a row program's: products, then vector work, as in a forward pass."""
 
     @property
     def needs_score_gradient(self) -> bool:

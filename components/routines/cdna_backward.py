@@ -74,7 +74,7 @@ def _fills_registers(request: Request, work: Pass) -> bool:
     """Whether a plane is best alone on its SIMD. In lighter passes several fit, and hide each other's waits."""
     if work.keys_held:
         return bool(work.added) or widest_head(request) > 64
-    return not (work.added or work.delta_pass) and widest_head(request) > 128
+    return not (work.added or work.delta_pass or work.sweep) and widest_head(request) > 128
 
 
 def _held_tiles(request: Request, blueprint: Blueprint, work: Pass) -> int:

@@ -89,9 +89,10 @@ class _Hopper:
         fused = (32 if produced else 64) < head <= 128
         if produced:
             # Jobs that hold keys are long and uneven, so the hardware deals them better than a fixed order does.
-            added = work is not None and bool(work.added)
-            batch = Grid(level=blueprint.mask is not None) if head > 64 or added else proposal.components.batch
-            proposal = proposal.replace(schedule=ProducerConsumer(), batch=batch)
+            added, sweep = work is not None and bool(work.added), work is not None and work.sweep
+            uneven = added or (head > 64 and not sweep)
+            batch = Grid(level=blueprint.mask is not None) if uneven else proposal.components.batch
+            proposal = proposal.replace(schedule=ProducerConsumer(take_turns=sweep), batch=batch)
             memories = [BulkCopy()] if head > 64 else [BulkCopy(3, held_buffers=2), BulkCopy()]
         roomy = work is not None and not work.added and head <= (64 if work.keys_held else 128)
         most = 128 if produced and roomy and request.signature.fetches < 2 else 64

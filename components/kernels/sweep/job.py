@@ -155,19 +155,15 @@ class SweepJob:
         needed = {leaf: self._needed(used) if len(uses) > 1 else None for leaf, used in uses.items()}
         # A branch must wait for its own product, and so for any before it.
         ordered = sorted(needed, key=lambda leaf: needed[leaf] is None)
-        dots = {f"project_{number}": leaf for number, leaf in enumerate(ordered)}
-        for name, leaf in dots.items():
-            reads = self._streams([each for pair in self._graph.pairs(leaf) for each in pair], False)
-            yield Phase(name, functools.partial(self._project, leaf, needed[leaf]), reads=reads)
-        yield Phase("locate", self._locate)
-        weigh = functools.partial(self._weigh, dots)
-        yield Phase("weigh", weigh, needs=("locate", *dots), reads=("rows",) * bool(self._fields))
+        reads = self._streams([each for leaf in ordered for pair in self._graph.pairs(leaf) for each in pair], False)
+        yield Phase("project", functools.partial(self._project, {leaf: needed[leaf] for leaf in ordered}), reads=reads)
+        yield Phase("weigh", self._weigh, needs=("project",), reads=("rows",) * bool(self._fields))
         for number, each in enumerate(self._sums):
             reads = self._streams([rows for _, rows in each.parts], True)
             yield Phase(f"combine_{number}", functools.partial(self._combine, each), needs=("weigh",), reads=reads)
         if self._crossing:
             reads = self._streams([rows for *_, rows in self._crossing], True)
-            yield Phase("cross", self._cross, needs=("locate", "weigh"), reads=reads)
+            yield Phase("cross", self._cross, needs=("project", "weigh"), reads=reads)
 
     def _needed(self, used: Node) -> tuple[Tile, Tile] | None:
         """The streamed tokens outside which this job discards a dot, if those can be solved for."""
@@ -177,7 +173,15 @@ class SweepJob:
         solved = dsl.intervals(predicate, streamed, length, held, (walk.top, walk.bottom - 1))
         return solved.may if solved.tight and dsl.depends_on(predicate, streamed) else None
 
-    def _project(self, leaf: Node, needed: tuple[Tile, Tile] | None, step: Step) -> Pending | Tile:
+    def _project(self, needed: dict[Node, tuple[Tile, Tile] | None], step: Step) -> tuple[Site, Replay]:
+        """It waits for its products, so that planes which take turns at it have the matrix units in turn."""
+        dots = {leaf: self._dot(leaf, tokens, step) for leaf, tokens in needed.items()}
+        site, replay = self._locate(step)
+        for leaf, dot in dots.items():
+            replay.bind(leaf, dot.wait() if isinstance(dot, Pending) else dot)
+        return site, replay
+
+    def _dot(self, leaf: Node, needed: tuple[Tile, Tile] | None, step: Step) -> Pending | Tile:
         into = Variable("dot", self._graph.dtype, self._layout.held, self._layout.streamed)
         if needed is None:
             return self._multiply(leaf, into, step)
@@ -208,11 +212,9 @@ class SweepJob:
             replay.invariants(self._sweep.of_pairs(), lambda node: not varies_with(node, "query"))
         return site, replay
 
-    def _weigh(self, dots: dict[str, Node], step: Step) -> dict[object, list[Tile]]:
+    def _weigh(self, step: Step) -> dict[object, list[Tile]]:
         """Add to the sums that are not products, and give the weights of those that are."""
-        (site, replay), graph, sweep, layout = step.results["locate"], self._graph, self._sweep, self._layout
-        for name, leaf in dots.items():
-            replay.bind(leaf, step.results[name])
+        (site, replay), graph, sweep, layout = step.results["project"], self._graph, self._sweep, self._layout
         for place, node in enumerate(self._fields):
             axis = Axis("field", [register(len(self._fields))])
             field = pick(step.tiles["rows"].load(axis, layout.streamed), axis, place)

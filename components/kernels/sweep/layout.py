@@ -82,7 +82,7 @@ def lay_out(graph: Graph, sweep: Sweep, blueprint: Blueprint, request: Request, 
     asked = attrs.evolve(request, signature=attrs.evolve(signature, head_dim=widest, value_dim=widest, **plain))
     _, forced, propose = backward_proposer(blueprint, asked)
     crosses = any(rows.domain.side == sweep.held for rows in sweep.partners())
-    work = Pass(keys_held=False, added=frozenset({"key"})) if crosses else Pass(keys_held=False, delta_pass=True)
+    work = Pass(keys_held=False, added=frozenset({"key"})) if crosses else Pass(keys_held=False, sweep=True)
 
     def narrowed() -> Iterator[Proposal]:
         for each in dict.fromkeys(each.replace(stage=None) for each in propose(work)):
