@@ -251,3 +251,36 @@ def test_on_a_gpu_a_bad_index_spoils_its_own_rows(quick, unchecked, index):
     assert unchecked.named() == {"selected"}
     out.sum().backward()
     assert k.grad[:, 0].isfinite().all()
+
+
+@pytest.mark.slow(most=0)
+@on("cpu", "interpret-sm_90", "gpu")
+@pytest.mark.parametrize(("heads", "block"), [(16, 1), (4, 7), (1, 32)])
+def test_dropout_drops_the_weights_that_it_would_under_a_mask(family, monkeypatch, heads, block):
+    monkeypatch.setattr(tiles, "LEAST_GATHERED", 0)
+    q, k, v = tensors = [x.requires_grad_() for x in family.tensors(21, 70, heads=heads, kv_heads=1, head=32)]
+    lists = draw(q, k, 1, block, 5)
+    listed = (lists[..., None] == torch.arange(70, device=k.device) // block).any(-2)
+    calls = {None: {"selected": ak.Selected(lists, block=block)}, c.TensorMask(): {"inputs": {"mask": listed}}}
+    results = []
+    for mask, options in calls.items():
+        torch.manual_seed(1)
+        out = ak.Attention(mask=mask, dropout=0.5)(q, k, v, **options)
+        results.append([each.float() for each in (out, *torch.autograd.grad(out.sum(), tensors))])
+    for ours, masked in zip(*results, strict=True):
+        assert (ours - masked).norm() < 0.02 * masked.norm()
+
+
+@pytest.mark.slow(most=0)
+def test_packed_lists_are_made_and_used_in_one_graph_of_any_length():
+    choose, attend = ak.TopK(2, mask=c.Causal()), ak.Attention(mask=c.Causal())
+
+    def layer(q, k, v, offsets):
+        sequences = ak.Packed(offsets, offsets)
+        return attend(q, k, v, sequences=sequences, selected=ak.Selected(choose(q, k, sequences=sequences)))
+
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for total in (50, 61):
+        q, k, v = (torch.randn(total, heads, 16, requires_grad=True) for heads in (4, 2, 2))
+        outs = [each(q, k, v, torch.tensor([0, 9, total]).int()) for each in (layer, compiled)]
+        torch.testing.assert_close(*((out, *torch.autograd.grad(out.sum(), (q, k, v))) for out in outs))
