@@ -12,6 +12,7 @@ from attnkit.dsl.control import (
     Turns,
     Variable,
     barrier,
+    by_strips,
     interleave,
     keep_order,
     loop,
@@ -22,7 +23,7 @@ from attnkit.dsl.control import (
     when,
 )
 from attnkit.dsl.counters import Counters, Queue
-from attnkit.dsl.credits import Credits, Share, extremes, vanishes_with
+from attnkit.dsl.credits import Credits, Share, at_coordinates, extremes, vanishes_with
 from attnkit.dsl.derivatives import Load, loads_behind, vjp
 from attnkit.dsl.edges import Edges
 from attnkit.dsl.functions import (

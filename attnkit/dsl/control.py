@@ -158,6 +158,12 @@ def interleave() -> None:
     current().emit("hint", kind="interleave")
 
 
+def by_strips(axis: Axis) -> None:
+    """On NVIDIA's chips, take what follows a few registers of this axis at a time, until a product or a wait."""
+    if current().kernel.target.vendor == "nvidia":
+        current().emit("hint", kind="strips", axis=axis)
+
+
 class Turns:
     """Makes groups of planes take turns, so that one multiplies while the others do vector work."""
 

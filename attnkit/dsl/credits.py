@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from attnkit.dsl.builder import current
 from attnkit.dsl.derivatives import Load, differentiable_operands, loads_behind, vjp
 from attnkit.dsl.functions import maximum, minimum, where
 from attnkit.dsl.ir import Node
-from attnkit.dsl.ranges import RULES
+from attnkit.dsl.ranges import RULES, over_all_lanes
 from attnkit.dsl.reductions import fold_plane
 from attnkit.dsl.terms import Terms, Varies, is_pure, moved
 from attnkit.dsl.tile import Tile
@@ -64,16 +65,9 @@ class Credits(Terms):
 
     def credits(self, share: Share, stop: Sequence[Tile], coordinates: Mapping[Axis, Tile]) -> Iterator[Credit]:
         """A share's loads, traced again at other coordinates."""
-        loads, nodes = self._loads(share.term, stop), {axis: tile._node for axis, tile in coordinates.items()}
+        loads = self._loads(share.term, stop)
         slopes = vjp([share.term], [1.0], [*(load.value for load in loads), *stop])
-
-        def there(tile: Tile) -> Tile:
-            movable = self.varies(tile._node) is not Varies.FREELY or _is_computed(tile._node)
-            copy, written = moved(tile._node, nodes) if movable else tile._node, current().positions.get(tile._node)
-            if written and movable:
-                current().positions[copy] = moved(written, nodes)
-            return Tile(copy)
-
+        there = functools.partial(at_coordinates, coordinates)
         for load, slope in zip(loads, slopes, strict=False):
             if slope is not None:
                 slope = Tile(slope._node.args[0]) if _is_broadcast(slope._node) else slope
@@ -112,10 +106,13 @@ def _is_broadcast(node: Node) -> bool:
     return node.op == "identity" and not node.attrs
 
 
-def _is_computed(node: Node) -> bool:
-    """Whether all that varies in it comes from coordinates, and not from a variable."""
-    inner = ir.ancestors([node], lambda each: each.args if each.axes else ())
-    return all(not each.axes or each.op == "iota" or is_pure(each) for each in inner)
+def at_coordinates(coordinates: Mapping[Axis, Tile], tile: Tile) -> Tile:
+    """Compute a value again, with these in place of its axes' coordinates. What it reads from variables stays."""
+    nodes, positions = {axis: each._node for axis, each in coordinates.items()}, current().positions
+    copy = moved(tile._node, nodes)
+    if tile._node in positions:
+        positions[copy] = moved(positions[tile._node], nodes)
+    return Tile(copy)
 
 
 def vanishes_with(value: Tile, source: Tile) -> bool:
@@ -140,16 +137,21 @@ def extremes(index: Tile, size: Tile) -> tuple[Tile, Tile]:
     written = current().positions.get(index._node)
     bounds = _interval(written) if written and len(index.axes) > 1 else None
     if bounds is None:
-        return fold_plane("min", index), fold_plane("max", index)
+        return _folded(index._node)
     low, high = bounds
     return minimum(maximum(low, 0), size - 1), where(low < 0, size - 1, minimum(high, size - 1))
+
+
+def _folded(node: Node) -> tuple[Tile, Tile]:
+    tile = over_all_lanes(node) if len(node.axes) == 1 else Tile(node)
+    return fold_plane("min", tile), fold_plane("max", tile)
 
 
 def _interval(node: Node) -> tuple[Tile, Tile] | None:
     if node.dtype is not DType.int32 or node.attrs.get("wraps"):
         return None
     if len(node.axes) < 2:
-        return fold_plane("min", Tile(node)), fold_plane("max", Tile(node))
+        return _folded(node)
     ranges = list(map(_interval, node.args)) if node.op in ("add", "sub", "neg", "abs", "min", "max", "mul") else [None]
     if ranges[0] is None or ranges[-1] is None:
         return None

@@ -77,6 +77,9 @@ class Lines:
         tile, target = tile.broadcast(self.rows, self.columns), current().kernel.target
         if target.vendor == "cpu" and not self.diagonal:
             return reduce_sum(tile, self.rows), self.columns
+        if not self.diagonal and self.rows.registers > 1:  # apart from the exchanges, so that it can go by strips
+            folded = attrs.evolve(self, rows=self.rows.without(Owner.REGISTER))
+            return folded.sums(reduce_sum(tile, self.rows, partial=True))
         line = self.axis(target) if target.vendor == "cpu" else self._summed_axis()
         return Tile(current().emit("line_sums", [tile._node], tile.dtype, (*self.planes, line), lines=self)), line
 

@@ -37,12 +37,12 @@ class Analysis:
 
     def edge_truth(self, node: Node) -> Range:
         """Of a predicate along at most one axis."""
-        tile = _over_all_lanes(node)
+        tile = over_all_lanes(node)
         return ~any_in_plane(~tile), any_in_plane(tile)
 
     def edge_range(self, node: Node) -> Range | None:
         """Of an integer along at most one axis."""
-        tile = _over_all_lanes(node)
+        tile = over_all_lanes(node)
         low, high = (fold(tile, tile.axes[0]) if tile.axes else tile for fold in (reduce_min, reduce_max))
         return low.to(DType.int64), high.to(DType.int64)
 
@@ -84,7 +84,7 @@ class Analysis:
         return where(safe, low, full(-(2**63), DType.int64)), where(safe, high, full(2**63 - 1, DType.int64))
 
 
-def _over_all_lanes(node: Node) -> Tile:
+def over_all_lanes(node: Node) -> Tile:
     """The same set of values. The other axis's lanes, which would repeat them, take a share of the work instead."""
     if not node.axes:
         return Tile(node)
@@ -117,7 +117,7 @@ def _by_blocks(node: Node) -> Range:
         if quotient is not None:
             lanes, count = axis.without(Owner.REGISTER), (axis.size - 1) // quotient.args[1].attrs["value"] + 2
             axes[axis] = Axis(f"{axis.name}_block", [*lanes.digits, register(-(-count // lanes.size))])
-            spread = _over_all_lanes(quotient)
+            spread = over_all_lanes(quotient)
             low, high = (fold(spread, spread.axes[0]) for fold in (reduce_min, reduce_max))
             nodes[quotient] = node_of(minimum(low + iota(axes[axis]), high))
             covered &= high - low < axes[axis].size

@@ -123,7 +123,7 @@ def fetches(score: Tile, rows: Axis, columns: Axis) -> int:
 def moved(node: Node, coordinates: Mapping[Axis, Node], also: Container[Node] = ()) -> Node:
     """Compute a pure value again at other coordinates. Of what they do not change, the nodes of `also` are copied."""
     copies: dict[Node, Node] = {}
-    for each in ir.ancestors([node], lambda each: each.args if each.axes or each in also else ()):
+    for each in ir.ancestors([node], lambda x: x.args if is_pure(x) and (x.axes or x in also) else ()):
         if each.op == "iota" and each.axes[0] in coordinates:
             copies[each] = coordinates[each.axes[0]]
         elif is_pure(each) and (each in also or any(arg in copies for arg in each.args)):

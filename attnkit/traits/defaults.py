@@ -90,6 +90,8 @@ class StateMembers(Members):
     """As for a score."""
     ordered: bool = True
     """Whether it must meet a row's keys from the last to the first."""
+    scans: bool = False
+    """Whether it takes running sums along a tile. Those need registers, so routines give it shorter steps."""
     foreseen: Mapping[str, str] = _NONE
     """Maps new names to fields that an ordered state carries. Where `recompute` is given a field of such a name, it is
     exactly what the carried one will be after the row's last tile."""

@@ -41,6 +41,8 @@ class _Cdna:
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
         staged = list(self._staged(request, forced))
+        if request.signature.fetches > 3 or StateMembers.of(blueprint.state).scans:  # a longer step would spill
+            staged.sort(key=lambda each: each.columns > 32)
         best, tile = staged[0], cast(MatrixTile, staged[0].components.tile)
         for memory in _for_turns(request, forced, blueprint, best):
             for each in (tile, attrs.evolve(tile, swizzled=True)):  # padding may be all that leaves no room
@@ -56,7 +58,7 @@ class _Cdna:
         if request.coded("value") and 256 < row_bytes <= 512:  # fp8's 16-wide instructions are too deep
             side, planes = 32, 4
         # Narrow keys leave room in shared memory for more values than the registers can stage.
-        steps = (32, 16) if (request.coded("key") and side == 16) or request.signature.fetches > 3 else (64, 32, 16)
+        steps = (32, 16) if request.coded("key") and side == 16 else (64, 32, 16)
         fitting = [each for each in request.target.instructions if each.dtype is dtype and each.shape[0] == side]
         choices = [(each, step) for step in steps for each in fitting if each.shape[2] <= step or request.coded("key")]
         memory = RegisterStaged(ScheduleMembers.of(forced.schedule).least_buffers)

@@ -15,7 +15,7 @@ from attnkit.components.stage.bulk_copy import BulkCopy
 from attnkit.components.stage.gradient import GradientStage
 from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.stage.signalled_copy import SignalledCopy
-from attnkit.traits import Pass, Request, Schedule, ScheduleMembers, StageMemory
+from attnkit.traits import Pass, Request, Schedule, ScheduleMembers, StageMemory, StateMembers
 
 _FLOATS = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 
@@ -51,16 +51,18 @@ class _Hopper:
         # registers that deferring them would.
         short, apart = head <= 64 or request.coded("value"), request.coded("value")
         middling = produced and not short and head <= 128 and not signature.dropout
-        speculate = middling and not signature.page_size and signature.fetches < 2
+        # A state's running sums take as many registers as lookups do.
+        operands = signature.fetches + 3 * StateMembers.of(blueprint.state).scans
+        speculate = middling and not signature.page_size and operands < 2
         schedule: Schedule = Prefetch()
         if produced:
             take_turns = short or (middling and not gathered) or request.coded("key")
             schedule = ProducerConsumer(take_turns=take_turns, overlap=not apart)
         third = short and produced and not (signature.page_size or signature.dropout or signature.pairs)
-        third &= signature.fetches < 3
+        third &= operands < 3
         planes = 4 if signature.few_queries else 12 if third else 8
         most = 128 if head <= 128 and produced else 96 if head <= 192 and produced else 80 if produced else 64
-        most = 64 if signature.fetches > 2 else most
+        most = 64 if operands > 2 else most
         if request.coded("key") and head > 192 and not produced:  # shared memory has more room than the registers
             most = 32
         batch = Persistent(paired=blueprint.mask is not None and not signature.splits, look_ahead=not apart)
@@ -94,7 +96,7 @@ class _Hopper:
             batch = Grid(level=blueprint.mask is not None) if uneven else proposal.components.batch
             proposal = proposal.replace(schedule=ProducerConsumer(take_turns=sweep), batch=batch)
             memories = [BulkCopy()] if head > 64 else [BulkCopy(3, held_buffers=2), BulkCopy()]
-        roomy = work is not None and not work.added and head <= (64 if work.keys_held else 128)
+        roomy = work is not None and not (work.added or work.delta_pass) and head <= (64 if work.keys_held else 128)
         most = 128 if produced and roomy and request.signature.fetches < 2 else 64
         outputs: tuple[Place, ...] = ("shared", "registers")
         sizes = (8, most), (8, 64), (8, 48), (8, 32), (4, 64), (4, 32)

@@ -53,3 +53,15 @@ def test_a_state_cannot_foresee_a_field_that_it_lacks():
 
     with ak.interpret(), pytest.raises(ak.InvalidConfig, match=r"`foreseen` names \['debt'\]"):
         ak.Attention(state=Mistaken())(*tensors(5, 6)).sum().backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_nan_shows_although_nothing_is_left_for_its_key(quick, dtype):
+    q, k, v = quick.tensors(8, 400, heads=1, head=16, dtype=dtype)
+    k[0, 0, 0, 0] = torch.nan
+    assert ak.Attention(state=StickBreaking())(q, k, v).isnan().all()
+
+
+def test_many_small_shares_add_up_in_16_bits(quick):
+    q, k, v = quick.tensors(8, 6000, heads=1, head=16, dtype=torch.float16)
+    quick.check(q, k, v.abs(), state=StickBreaking(), score=lambda s, b, h, i, j: s - 9)

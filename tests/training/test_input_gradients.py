@@ -104,3 +104,12 @@ def test_nan_reaches_only_its_own_bins(quick):
     upstream[0, 0, 2] = math.nan
     (found,) = torch.autograd.grad(ak.Attention(score=score)(q, k, v, inputs={"w": table}), table, upstream)
     assert found.isnan().any(-1).nonzero().tolist() == [[0, kind(2)]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "name"), [("gfx942", "bucketed"), ("gfx950", "2-D"), ("gfx942", "query and key")])
+def test_amd_kernels_do_not_spill(clang, target, name):
+    shape, score = KINDS[name]
+    inputs = {"w": torch.empty(shape, requires_grad=True)}
+    program = ak.Attention(score=score).emit(target, head_dim=128, dtype="bfloat16", inputs=inputs, backward=True)
+    assert [each.main.compile().resources.spills for each in (program, program.backward)] == [0, 0]

@@ -7,6 +7,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
+from attnkit.layout import Axis
+
 
 def identifier(text: str) -> str:
     """Any text as a C identifier. Names reach us from users' files and functions."""
@@ -26,6 +28,8 @@ class Code:
         self.helpers: dict[str, str] = {}
         self.constants: dict[str, str] = {}
         self.lines: list[str] = []
+        self.strip: tuple[Axis, range] | None = None
+        """If it is set, statements cover only these registers of that axis."""
         self._depth = 1
         self._used: Counter[str] = Counter()
 
@@ -45,6 +49,10 @@ class Code:
         if expression not in self.constants:
             self.constants[expression] = self.fresh(stem)
         return self.constants[expression]
+
+    def registers(self, axis: Axis) -> range:
+        """Those of an axis that a statement is to cover."""
+        return self.strip[1] if self.strip and self.strip[0] == axis else range(axis.registers)
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self._depth + text)

@@ -25,7 +25,7 @@ class GlobalAccess:
     def __init__(self, values: Values, node: Node) -> None:
         self._values, self._node = values, node
         self._tensor: ir.TensorSpec = node.attrs["tensor"]
-        self._access = ir.Access.of(node)
+        self._access, self._present = ir.Access.of(node), ""
         self.axis, self.width = self._widest()
         self.narrow = all(map(self._is_narrow, self._access.offsets))
         starts = [
@@ -61,7 +61,9 @@ class GlobalAccess:
         if self._values.dialect.buffer_flags and self._tensor.name in self._values.kernel.workspaces and all(sizes):
             # A workspace is contiguous, and with a constant stride its rows can share an address register.
             return f"{value} * ({kind}){math.prod(filter(None, sizes))}"
-        return f"{value} * {'(int)' if kind == 'int' else ''}{self._values.parameter(stride)}"
+        step = self._values.parameter(stride)
+        step = f"({self._present} ? {step} : 0)" if self._present else step
+        return f"{value} * {'(int)' if kind == 'int' else ''}{step}"
 
     def offsets(self, index: Index) -> list[str]:
         """Elements from the base: the part that differs between units, then the part between registers."""
@@ -83,6 +85,19 @@ class GlobalAccess:
 
     def pointer(self, index: Index) -> str:
         return " + ".join([self.base, *self.offsets(index)])
+
+    def redirect(self) -> None:
+        """Where a lookup's one scalar mask fails, have it read zeros, with strides of zero.
+
+        A branch round each strip's loads would make it wait for them at once.
+        """
+        masks, code = self._access.masks, self._values.code
+        looks_up = len(self._node.axes) > 1 and not self._tensor.unit_stride and len(masks) == 1 and not masks[0].axes
+        if not looks_up or self._values.dialect.buffer_flags:
+            return
+        code.helper("ak_zeros", "__device__ u64 ak_zeros;")
+        self._present, self._access = self._values.element(masks[0], {}), self._access._replace(masks=())
+        code.line(f"{self.base} = {self._present} ? {self.base} : (decltype({self.base}))&ak_zeros;")
 
     def declare_buffer(self) -> str | None:
         """Name a descriptor of the memory from the base on, if the chip has them and the offsets fit."""
@@ -143,6 +158,7 @@ def load(values: Values, node: Node) -> None:
         code.line(f"u32 {values.words[node]}[{storage.length // 4}];")
     kind, size = memory_type(node.dtype, access.width), node.dtype.bytes
     masked_as_one = not any(mask.axes for mask in ir.Access.of(node).masks)
+    access.redirect()
     buffer = access.declare_buffer() if node.axes and size < 8 else None
     with each_register(code, node.axes, access.steps) as index:
         condition = " & ".join(access.conditions(index))

@@ -74,8 +74,9 @@ def each_register(code: Code, axes: Sequence[Axis], steps: Mapping[str, int] | N
     with contextlib.ExitStack() as loops:
         for variable, axis in zip("ijklmn", axes, strict=False):
             step = (steps or {}).get(axis.name, 1)
-            count = -(-axis.registers // step)
-            index[axis.name] = Counter(0, variable, step) if count > 1 else Counter()
+            covered = code.registers(axis)
+            count = -(-len(covered) // step)
+            index[axis.name] = Counter(covered.start, variable, step) if count > 1 else Counter(covered.start)
             if count > 1:
                 loops.enter_context(
                     code.block(f"AK_UNROLL for (int {variable} = 0; {variable} < {count}; {variable}++)")

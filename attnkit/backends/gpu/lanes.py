@@ -72,7 +72,7 @@ def reduce(values: Values, node: Node) -> None:
         kind != "sum"
         and node.dtype.is_float
         and values.kernel.target.vendor == "nvidia"
-        and axis.registers % (4 * _CHAINS) == 0
+        and len(values.code.registers(axis)) % (4 * _CHAINS) == 0
     )
     run = _CHAINS if in_chains else 1
     with each_register(values.code, source.axes, {axis.name: run}) as index:

@@ -53,6 +53,8 @@ def expand(values: Values, node: Node) -> None:
     base = values.code.fresh("from")  # or each lane's number would be kept in a register throughout the loop
     values.code.line(f"int {base} = {unit}; {values.dialect.pin(base)}")
     for number, indices in _by_line(lines).items():
+        if min(index[lines.columns.name].offset for index in indices) not in values.code.registers(lines.columns):
+            continue
         first, last = (
             values.element(line, {lines.rows.name: Counter(), "line": Counter((number + end) // size)})
             for end in (least, most)

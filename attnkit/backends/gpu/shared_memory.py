@@ -58,7 +58,8 @@ class Fragments:
 
     def require_all(self) -> None:
         for first in self._access.firsts():
-            self.require(first)
+            if all(first[axis.name].offset in self._code.registers(axis) for axis in self.storage.axes):
+                self.require(first)
 
 
 def load(memory: SharedMemory, node: Node) -> None:

@@ -26,6 +26,7 @@ from attnkit.backends.gpu.gathers import Gathers
 from attnkit.backends.gpu.load_counts import LoadCounts
 from attnkit.backends.gpu.shared_access import SharedMemory
 from attnkit.backends.gpu.stagger import Stagger
+from attnkit.backends.gpu.strips import write_strips
 from attnkit.backends.gpu.values import Values, unsupported
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
@@ -79,8 +80,12 @@ class Statements:
         )
 
     def body(self, nodes: Sequence[Node]) -> None:
-        for node in nodes:
-            if node in self.values.placement.aliases:
+        place = 0
+        while place < len(nodes):
+            node, place = nodes[place], place + 1
+            if node.attrs.get("kind") == "strips":
+                place += write_strips(self.values, node.attrs["axis"], nodes[place:], self.body)
+            elif node in self.values.placement.aliases:
                 self.values.storage[node] = self.values.storage[node.args[0]]
             elif node not in self.values.placement.inlined:
                 self._credit(node)

@@ -77,6 +77,8 @@ class Values:
 
     def allocate(self, node: Node) -> Storage:
         """Name a node's array after the Python variable that its line assigns to."""
+        if self.code.strip and self.code.strip[1].start:
+            return self.storage[node]
         target = re.match(r"\s*(?:for )?(\w+) (?:=|in) ", linecache.getline(node.origin.file, node.origin.line))
         stem = node.attrs.get("name") or (target[1] if target else node.op)
         self.storage[node] = self.array(stem, node.dtype, node.axes)

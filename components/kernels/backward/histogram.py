@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from attnkit import dsl
 from attnkit.components.kernels.common.totals import Total
@@ -47,15 +47,19 @@ class Histogram:
             """It is zero while the bins are not in use."""
             self._scale, self._used = Variable.of("scale", 0.0), Variable.of("used", 0.0)
 
-    def add(self, gradient: Tile, mask: Tile) -> None:
-        """Add a step's gradients: straight to the tensor, if their box is too large or one is not finite."""
+    def add(self, gradient: Tile, mask: Tile, again: Callable[[Sequence[Tile]], Sequence[Tile]]) -> None:
+        """Add a step's gradients: straight to the tensor, if their box is too large or one is not finite.
+
+        `again` traces the indices anew, so that no register holds them from one use to the next.
+        """
         fixed, box = not self._bins.dtype.is_float, list[Tile]()
-        for dim in self._dims:
-            low, high = dsl.extremes(self._indices[dim], self._total.size(dim))
-            box += low, dsl.minimum(high - low, self._capacity) + 1
         gradient, present = (dsl.where(mask, gradient, 0), True) if mask.axes else (gradient, mask)
         size = dsl.fold_plane("sum", abs(gradient)) if fixed else dsl.as_tile(1.0)
         with dsl.when((size != 0) & present):
+            indices = again(self._indices)
+            for dim in self._dims:
+                low, high = dsl.extremes(indices[dim], self._total.size(dim))
+                box += low, dsl.minimum(high - low, self._capacity) + 1
             units = size * self._scale.get()
             stale = functools.reduce(operator.or_, (new != old.get() for new, old in zip(box, self._box, strict=True)))
             stale |= (self._copies.get() == 0) | (fixed and ~((units >= _LEAST) & (units + self._used.get() < _FULL)))
@@ -63,10 +67,10 @@ class Histogram:
                 self.empty()
                 self._start(box, size, gradient.axes)
             with dsl.when(self._copies.get() > 0):
-                self._count(gradient * self._scale.get() if fixed else gradient)
+                self._count(again(self._indices), gradient)
                 self._used.set(self._used.get() + size * self._scale.get())
             with dsl.when(self._copies.get() == 0, rare=True):
-                self._total.add(gradient, self._indices, where=gradient != 0)
+                self._total.add(gradient, again(self._indices), where=gradient != 0)
 
     def _start(self, box: Sequence[Tile], size: Tile, axes: Sequence[Axis]) -> None:
         for variable, value in zip(self._box, box, strict=True):
@@ -80,11 +84,12 @@ class Histogram:
         self._scale.set(_USUAL / dsl.maximum(size, 2.0**-96))
         self._used.set(0)
 
-    def _count(self, value: Tile) -> None:
+    def _count(self, indices: Sequence[Tile], gradient: Tile) -> None:
+        value = gradient if self._bins.dtype.is_float else gradient * self._scale.get()
         stride, box = self._copies.get(), [each.get() for each in self._box]
         index = (stride - 1) & dsl.number_among(Owner.LANE, *reversed(value.axes))
         for dim, corner, extent in zip(self._dims[::-1], box[-2::-2], box[::-2], strict=True):
-            index, stride = index + (self._indices[dim] - corner) * stride, stride * extent
+            index, stride = index + (indices[dim] - corner) * stride, stride * extent
         for word in range(self._words):
             whole = value if self._bins.dtype.is_float else dsl.nearest(value)
             self._bins.add(whole, index + word * self._capacity)

@@ -47,8 +47,7 @@ class InputGradients:
             if share.varies in _STILL:
                 self._accumulate(cotangent, share.varies is Varies.NEVER, credit)
             elif share.varies is Varies.FREELY:
-                with dsl.hoisting(self._held, self._streamed):
-                    credit(cotangent, self._afresh())
+                credit(cotangent, {})
             else:
                 lines = self._credits.lines[share.varies]
                 sums, line = lines.sums(cotangent)
@@ -66,6 +65,13 @@ class InputGradients:
         """The tile's own coordinates. Indices cost less to compute again than to keep."""
         zero = dsl.opaque(0)
         return {axis: dsl.iota(axis) + zero for axis in (self._held, self._streamed)}
+
+    def _again(self, indices: Sequence[Tile]) -> list[Tile]:
+        """A whole tile's indices, each strip's just before it is used."""
+        coordinates = self._afresh()
+        dsl.by_strips(self._streamed)
+        with dsl.hoisting(self._held, self._streamed):
+            return [dsl.at_coordinates(coordinates, index) for index in indices]
 
     def _accumulate(self, cotangent: Tile, whole: bool, credit: Callable[[Tile, Mapping[Axis, Tile]], None]) -> None:
         part = dsl.reduce_sum(cotangent, self._streamed, partial=True)
@@ -86,6 +92,7 @@ class InputGradients:
     ) -> None:
         """Take a term's summed cotangent back to its loads. So many `shares`, this one included, may yet need bins."""
         credits = list(self._credits.credits(share, stop, coordinates))
+        again: Callable[[Sequence[Tile]], Sequence[Tile]] = self._again if share.varies is Varies.FREELY else tuple
         for number, (load, slope, distinct, boxed) in enumerate(credits):
             total, in_steps = Total.given(load.tensor, len(load.indices), self._request), share.varies not in _STILL
             gradient = sums * slope.to(sums.dtype)
@@ -96,12 +103,12 @@ class InputGradients:
                 bins = self._bins(share.varies is Varies.FREELY, shares + len(credits) - number - 1)
             if bins:
                 histogram = Histogram(total, bins, self._request, load.indices, self._prologue)
-                histogram.add(gradient, load.mask)
+                histogram.add(gradient, load.mask, again)
                 self._closing.append(histogram.empty)
             elif in_steps and boxed and not along:
                 self._keep(gradient, total, load)
             else:
-                total.credit(load, gradient)
+                total.credit(load._replace(indices=tuple(again(load.indices))), gradient)
 
     def _keep(self, gradient: Tile, total: Total, load: dsl.Load) -> None:
         """Sum the gradient of one element over the steps."""

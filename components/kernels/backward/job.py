@@ -37,6 +37,9 @@ from attnkit.traits import (
     Work,
 )
 
+_CROWDED = 192
+"""Registers, of a unit's sums and its two tiles of products."""
+
 
 class _Picked(Mapping[str, Tile]):
     """The fields of streamed rows, each read from shared memory when it is asked for."""
@@ -81,6 +84,7 @@ class BackwardJob:
         self._streams = {stream.name for stream in trace.config.streams}
         self._masks_fields = any(each.transposed for each in trace.config.streamed_gradients.values())
         """Whether the next packed sequence's fields are zeroed as they are loaded, and not by each of their readers."""
+        self._skips_zeros = StateMembers.of(trace.state).ordered and not trace.add_buffers
         self.side_task = self._run_side_task if trace.handed else None
         self._fused_rows = FusedRows(trace.fused_rows, work) if trace.fused_rows else None
 
@@ -157,6 +161,7 @@ class BackwardJob:
         first, each = self._split.first if self._split else dsl.as_tile(0), dsl.maximum(self._walk.steps, 1)
         starts = {"member": first // each, "index": first % each} if self._split else {"member": first, "index": first}
         self._counters = [Variable.of(name, start) for name, start in starts.items()]
+        self._by_strips = work.needs_score_gradient and _needs_strips(trace, site)
         self._inputs = InputGradients(config, trace.wanted) if work.inputs else None
         self._fields = {}
         if not work.keys_held:
@@ -181,7 +186,8 @@ class BackwardJob:
         if self._walk.has_bits and self._config.request.target.vendor == "nvidia":
             yield Phase("prefetch_mask", self._prefetch_mask, needs=("locate",))
         pairs = self._present(*self._config.request.signature.pair_streams)
-        yield Phase("weigh", self._weigh, needs=("locate", "project"), reads=rows + pairs)
+        both = ("project_gradient",) * self._by_strips
+        yield Phase("weigh", self._weigh, needs=("locate", "project", *both), reads=rows + pairs)
         needs = ("weigh", "project_gradient")[: 1 + work.needs_score_gradient]
         yield Phase("differentiate", self._differentiate, needs=needs, reads=rows)
 
@@ -227,7 +233,7 @@ class BackwardJob:
         site, index = self._step_site(step)
         self._walk.pairs.receive(step.tiles)
         products = step.results["project"]
-        scores = self._walk.scores(site, index, products, self._keys, whole_rows=False)
+        scores = self._walk.scores(site, index, products, self._keys, whole_rows=False, branchless=self._by_strips)
         fields: Mapping[str, Tile] = {name: field.get() for name, field in self._fields.items()}
         if self._work.keys_held:
             own = self._masks_fields or self._variant.sequences.holds("query", site.b, site.q_idx)
@@ -299,7 +305,9 @@ class BackwardJob:
             ring.full.arrive(0)
             ring.head.advance()
         else:
-            self._add_to_total(name, site, token, layout.width, value, self._trace.add_buffers.get(name))
+            # An ordered state may leave nothing for far keys, and adding takes longer than looking.
+            with dsl.when(dsl.any_in_plane(value != 0)) if self._skips_zeros else contextlib.nullcontext():
+                self._add_to_total(name, site, token, layout.width, value, self._trace.add_buffers.get(name))
 
     def _run_side_task(self, step: Tile) -> None:
         if self._fused_rows:
@@ -381,3 +389,17 @@ class BackwardJob:
         else:
             variant.sequences.declare(f"{name}_gradient", variant.columns(name), writable=True)
             variant.sequences.store(f"{name}_gradient", tile, *at, where=own)
+
+
+def _needs_strips(trace: PassTrace, site: Site) -> bool:
+    """Whether a warpgroup's products leave it few registers, and a score's gradient needs more than its weight."""
+    variant, config, state = trace.variant, trace.config, StateMembers.of(trace.state)
+    columns = 2 * config.streamed.registers + sum(config.widths[name].registers for name in config.work.kept)
+    if config.tile.planes == 1 or config.held.registers * columns < _CROWDED or state.ordered:
+        return False
+    if variant.request.signature.fetches > 1 or (not state.bounds_weights and len(trace.fields) > 1):
+        return True
+    site = site.at(q_idx=dsl.symbol("query"), kv_idx=dsl.symbol("key"))
+    products, gradient = (Variable(x, variant.dtype, *site.q_idx.axes, *site.kv_idx.axes).get() for x in "sg")
+    (found,) = dsl.vjp([variant.score(site, products, checked=False)], [gradient], [products])
+    return bool(variant.blueprint.score) and found is not None and not dsl.vanishes_with(found, gradient)

@@ -20,6 +20,7 @@ from attnkit.components.kernels.masks.table_format import FIRST_PATTERN, WHOLE, 
 from attnkit.components.readers.offsets import spread_over_plane
 from attnkit.dsl import Tile
 from attnkit.layout import Axis, Owner
+from attnkit.targets import DType
 from attnkit.traits import Scores, Site, Work
 
 Watch = Callable[[Sequence[dsl.Requirement]], None]
@@ -40,6 +41,21 @@ def by_length(variant: Variant, blocks: Blocks, work: Work) -> Work:
 def _row_of(table: dsl.Tensor, work: Work) -> tuple[Tile, Tile, Tile]:
     """A dimension of size 1 is one on which the mask does not depend."""
     return dsl.minimum(work.b, table.size(0) - 1), dsl.minimum(work.h, table.size(1) - 1), work.tile
+
+
+def _as_bits(parts: Iterator[Tile], held: Axis, streamed: Axis) -> Tile:
+    """Where all the parts that are reached hold, as a test of a few words for each row."""
+    number, bit = dsl.iota(streamed) // WORD, dsl.iota(streamed) % WORD
+    words = [dsl.Variable.of("visible", dsl.full(-1, DType.int32, held)) for _ in range(0, streamed.size, WORD)]
+    for part in parts:
+        for place, word in enumerate(words):
+            shown = dsl.where(part & (number == place), 1 << bit, 0).broadcast(held, streamed)
+            word.set(word.get() & dsl.reduce_sum(shown, streamed))
+    dsl.by_strips(streamed)
+    own = words[0].get()
+    for place, word in enumerate(words[1:], 1):
+        own = dsl.where(number == place, word.get(), own)
+    return own >> bit & 1 != 0
 
 
 class Walk:
@@ -175,11 +191,20 @@ class Walk:
         )
 
     def scores(
-        self, site: Site, step: Tile, products: Tile, keys: Axis, *, whole_rows: bool = True, watch: Watch | None = None
+        self,
+        site: Site,
+        step: Tile,
+        products: Tile,
+        keys: Axis,
+        *,
+        whole_rows: bool = True,
+        watch: Watch | None = None,
+        branchless: bool = False,
     ) -> Scores:
         """A step's scores. Only partial tiles evaluate the mask.
 
-        With `whole_rows`, held rows past the end are left unmasked, as nothing comes of them.
+        With `whole_rows`, held rows past the end are left unmasked, as nothing comes of them. If `branchless`, the mask
+        is first reduced to bits, which every tile tests. What follows then goes by strips.
         """
         variant, partial = self._variant, self.partial(step)
         if not whole_rows:
@@ -214,16 +239,26 @@ class Walk:
                 tokens = self.first(step) + half * size + dsl.iota(streamed) % size
                 yield (dsl.iota(streamed) // size != half) | evaluated(self._blocks.at(site, own, tokens))
 
-        def hide(tile: Tile, fill: float) -> Tile:
-            masked = dsl.Variable.of("masked", dsl.as_tile(tile).broadcast(*products.axes))
+        def parts() -> Iterator[Tile]:
+            """What a score must pass, each from within its branch."""
             by_halves = self.has_patterns and self._form.wide
             for holds, visible in cases:
                 with dsl.when(holds):
-                    for part in evaluated_by_halves() if by_halves and visible is evaluated else [visible()]:
-                        masked.set(dsl.where(part, masked.get(), fill))
+                    yield from evaluated_by_halves() if by_halves and visible is evaluated else [visible()]
+
+        bits = _as_bits(parts(), held, streamed) if branchless else None
+
+        def hide(tile: Tile, fill: float) -> Tile:
+            if bits is not None:
+                return dsl.where(bits, tile, fill).broadcast(*products.axes)
+            masked = dsl.Variable.of("masked", dsl.as_tile(tile).broadcast(*products.axes))
+            for part in parts():
+                masked.set(dsl.where(part, masked.get(), fill))
             return masked.get()
 
         def total(tile: Tile) -> Tile:
+            if bits is not None:
+                return dsl.reduce_sum(hide(tile, 0), keys, partial=True)
             tile = dsl.as_tile(tile).broadcast(*products.axes)
             axes = [axis.without(Owner.REGISTER) if axis == keys else axis for axis in tile.axes]
             result = dsl.Variable("visible_sum", tile.dtype, *axes)
