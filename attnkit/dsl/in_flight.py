@@ -17,14 +17,18 @@ class InFlight:
     """A variable for such a tile.
 
     Computing with a load waits for it. So if `encoded` allows it, and the tile is decoded from bytes that take fewer
-    registers than it does, those are kept instead, and decoded when they are needed.
+    registers than it does, those are kept instead, and decoded when they are needed. Of a tile that
+    will be copied without registers, only what it looks up in a `table`, such as its pages, is kept.
     """
 
-    def __init__(self, name: str, like: Tile, *, encoded: bool) -> None:
+    def __init__(self, name: str, like: Tile, *, encoded: bool = False, table: str | None = None) -> None:
         loads = {tensor: load for tensor, load in _loads(like._node).items() if load.axes}
         from_bytes = like._node.op != "load" and any(load.dtype.bytes == 1 for load in loads.values())
         self._whole, self._parts = None, {}
-        if encoded and from_bytes and sum(map(_bytes, loads.values())) < _bytes(like._node):
+        if table:
+            load = _loads(like._node)[table]
+            self._parts = {table: Variable(name, load.dtype, *load.axes)}
+        elif encoded and from_bytes and sum(map(_bytes, loads.values())) < _bytes(like._node):
             self._parts = {tensor: Variable(name, load.dtype, *load.axes) for tensor, load in loads.items()}
         else:
             self._whole = Variable(name, like.dtype, *like.axes)

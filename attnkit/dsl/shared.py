@@ -105,7 +105,7 @@ class Shared:
     def bulk_load_pieces(self, count: int, piece: Callable[[Tile], Tile], signal: Signal) -> None:
         """The same for `count` loads, such as pages, that fill equal runs of the buffer's rows.
 
-        `piece(number)` traces one. The role's planes divide them, since each asks for its boxes slowly.
+        `piece(number)` traces one. Working out a box is slow, so the role's planes divide them, a lane for each.
         """
         builder = current()
         number = builder.emit("loop", [node_of(0), node_of(count)], DType.int32, step=1, dealt=True)

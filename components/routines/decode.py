@@ -62,17 +62,19 @@ class _Decode:
         # Widening takes registers, so a second tile fits only as codes, and only if a unit's share of a row is short.
         quantised, short = filter(signature.stored, ("key", "value")), row_bytes <= 16 * target.plane_size
         light = all(short and only_scales_rows(request, blueprint, role) for role in quantised)
-        prefetches = copied or (target.vendor == "amd" and light)
+        prefetches = copied or (light and (target.vendor == "amd" or bool(signature.key and signature.value)))
         # One plane of 32 lanes that stages whole tiles in registers has no room for long steps, or for its queries.
         cramped = target.vendor == "amd" and target.plane_size == 32 and row_bytes > 256
         # Long steps must leave shared memory for a plane on each of a compute unit's four SIMDs.
         cramped_simds = target.vendor == "amd" and 4 * 32 * (row_bytes + 64) > target.shared_bytes * planes
+        # So many keep a processor's memory busy, with few splits to merge.
+        rings = 2 if row_bytes > 256 else 4
         stage = LatentStage(value_planes=planes, query="shared" if signature.head_dim > 256 or cramped else "registers")
         for columns in (16,) if cramped or cramped_simds else (32, 16):
             buffers = 3 if copied and planes == 1 and row_bytes <= 2560 else 2 if copied else 1
             resident = min(
                 max(target.shared_bytes // (buffers * columns * (row_bytes + 64)), 1),
-                2 if copied else 8 // planes,  # two rings keep a processor's memory busy, with few splits to merge
+                rings if copied else 8 // planes,
             )
             memory = AsyncCopy(buffers) if copied else RegisterStaged()
             schedule = (Prefetch if prefetches else Sequential)(resident_cubes=resident)

@@ -53,7 +53,7 @@ class _Hopper:
         middling = produced and not short and head <= 128 and not signature.dropout
         # A state's running sums take as many registers as lookups do.
         operands = signature.fetches + 3 * StateMembers.of(blueprint.state).scans
-        speculate = middling and not signature.page_size and operands < 2
+        speculate = middling and not gathered and operands < 2
         schedule: Schedule = Prefetch()
         if produced:
             take_turns = short or (middling and not gathered) or request.coded("key")

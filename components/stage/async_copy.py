@@ -1,5 +1,6 @@
 """Stage memory that is filled by each unit's asynchronous copies."""
 
+import functools
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -48,13 +49,27 @@ class _SmallRing(StagedRing):
 
 
 class _AsyncRing(Slots):
+    _pages: dsl.InFlight | None = None
+
     def copy_axes(self) -> tuple[Axis, Axis]:
         if self.request.target.vendor == "amd":
             return in_memory_order(self.stream, dsl.plane_count(), self.request.target.plane_size)
-        return super().copy_axes()
+        scattered = self._decodes_pages() and self.request.signature.page_size % 4
+        return self.gather_axes() if scattered else super().copy_axes()
+
+    def _decodes_pages(self) -> bool:
+        return self.request.signature.few_queries and self.request.signature.keys == "paged" and not self.stream.held
+
+    def prefetch(self, read: Read) -> None:
+        """Look up the next tile's pages. A decoding plane has registers to spare, and no other to cover its waits."""
+        if self._decodes_pages() and self.request.target.vendor == "nvidia":
+            tile = read(*self.copy_axes())
+            self._pages = self._pages or dsl.InFlight(f"next_{self.stream.name}_pages", tile, table="block_table")
+            self._pages.set(tile)
 
     def fill(self, read: Read) -> None:
-        self.memory[self.head.slot].copy_async(read(*self.copy_axes()))
+        trace = functools.partial(read, *self.copy_axes())
+        self.memory[self.head.slot].copy_async(self._pages.get(trace) if self._pages else trace())
         self.head.advance()
 
     def publish(self) -> None:

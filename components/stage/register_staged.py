@@ -41,9 +41,9 @@ class StagedRing(Slots):
         return super().copy_axes()
 
     def prefetch(self, read: Read) -> None:
-        axes, on_amd = self.copy_axes(), self.request.target.vendor == "amd"
+        axes, encoded = self.copy_axes(), self.request.target.vendor == "amd" or self.request.signature.few_queries
         tile = read(*axes).broadcast(*axes)
-        self._staged = self._staged or dsl.InFlight(f"next_{self.stream.name}", tile, encoded=on_amd)
+        self._staged = self._staged or dsl.InFlight(f"next_{self.stream.name}", tile, encoded=encoded)
         self._staged.set(tile)
         dsl.keep_order()  # or the loads sink to their use
 

@@ -59,6 +59,15 @@ class Slots:
             tokens = Axis(tokens.name, [*tokens.without(Owner.PLANE).digits, *tokens.owned_by(Owner.PLANE)])
         return tokens, columns
 
+    def gather_axes(self) -> tuple[Axis, Axis]:
+        """The same where each row may have a page of its own to look up: a unit takes few, and a piece of each line."""
+        (name, size), vector = self.stream.columns, 16 // self.stream.dtype.bytes
+        if size % (8 * vector):
+            return Slots.copy_axes(self)
+        lanes, planes = self.request.target.plane_size, dsl.plane_count()
+        tokens, line = spread(self.stream.tokens, (name, 8 * vector), planes=planes, lanes=lanes, vector=vector)
+        return tokens, Axis(name, [*line.digits, register(size // line.size)])
+
     def prefetch(self, read: Read) -> None:
         """Nothing can start before a buffer is free."""
 

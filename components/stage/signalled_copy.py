@@ -5,12 +5,10 @@ from typing import ClassVar
 
 import attrs
 
-from attnkit import dsl
 from attnkit.blueprint import register
 from attnkit.components._validators import whole
 from attnkit.components.stage.ring import SignalledSlots, require_engine, signalled_bytes
-from attnkit.layout import Axis, spread
-from attnkit.layout import register as registers
+from attnkit.layout import Axis
 from attnkit.targets import Feature
 from attnkit.traits import Buffers, Read, Request, Stream
 
@@ -40,13 +38,7 @@ class SignalledCopy:
 
 class _CopiedRing(SignalledSlots):
     def copy_axes(self) -> tuple[Axis, Axis]:
-        """Each row may have a page of its own to look up, so a unit takes few rows, and a piece of each line."""
-        (name, size), vector = self.stream.columns, 16 // self.stream.dtype.bytes
-        if size % (8 * vector):
-            return super().copy_axes()
-        lanes, planes = self.request.target.plane_size, dsl.plane_count()
-        tokens, line = spread(self.stream.tokens, (name, 8 * vector), planes=planes, lanes=lanes, vector=vector)
-        return tokens, Axis(name, [*line.digits, registers(size // line.size)])
+        return self.gather_axes()
 
     def fill(self, read: Read) -> None:
         self.memory[self.head.slot].copy_async(read(*self.copy_axes()))

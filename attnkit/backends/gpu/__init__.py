@@ -48,6 +48,8 @@ def print_kernel(kernel: ir.Kernel) -> KernelSource:
     ]
     overlap = kernel.overlap if Feature.OVERLAPPED_LAUNCH in target.features else None
     follows = overlap in ("follows", "both")
+    for argument in (each for each in arguments if follows and each.tensor_map):  # while the leader runs
+        opening.append(f'if (unit == 0) asm volatile("prefetch.tensormap [%0];" :: "l"(&{parameter_name(argument)}));')
     if follows and not any(node.attrs.get("kind") == "wait_for_leader" for node in ir.walk(kernel.body)):
         opening.append(counters.WAIT_FOR_LEADER)
     if overlap in ("leads", "both"):

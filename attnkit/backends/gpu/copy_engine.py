@@ -55,7 +55,7 @@ def bulk_load(memory: SharedMemory, node: Node) -> None:
     to, first = f"ak_shared_address + {memory.slot(buffer, slot)}", ""
     if pieces > 1:
         to, first = f"{to} + {piece} * {rows.size // pieces * rows.stride * buffer.dtype.bytes}", f"if ({piece} == 0) "
-    with values.code.block("if (lane == 0)" if pieces > 1 else "if (plane == 0 && lane == 0)"):
+    with values.code.block("" if pieces > 1 else "if (plane == 0 && lane == 0)"):
         values.code.line(f'{first}asm volatile("{expect}" :: "r"({signal}) : "memory");')
         for counts in itertools.product(*(range(digit.size) for digit in panels)):
             moved = {digit.axis: str(count * digit.unit) for digit, count in zip(panels, counts, strict=True)}

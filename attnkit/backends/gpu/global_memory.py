@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 
@@ -147,7 +148,11 @@ def _is_zero(node: Node) -> bool:
 def load(values: Values, node: Node) -> None:
     code, access = values.code, GlobalAccess(values, node)
     storage = values.allocate(node)
-    code.line(storage.declaration(storage.needs_zeroing(access.axis, access.width)))
+    masks = ir.Access.of(node).masks
+    masked_as_one = not any(mask.axes for mask in masks)
+    # Many registers may look up one entry of a table, and only loads under one branch are made once.
+    branches = bool(masks and node.axes) and masked_as_one and node.dtype.is_integer and not values.dialect.buffer_flags
+    code.line(storage.declaration(branches or storage.needs_zeroing(access.axis, access.width)))
     if (
         access.width >= 4
         and not storage.packed
@@ -157,11 +162,11 @@ def load(values: Values, node: Node) -> None:
         values.words[node] = code.fresh("words")
         code.line(f"u32 {values.words[node]}[{storage.length // 4}];")
     kind, size = memory_type(node.dtype, access.width), node.dtype.bytes
-    masked_as_one = not any(mask.axes for mask in ir.Access.of(node).masks)
     access.redirect()
     buffer = access.declare_buffer() if node.axes and size < 8 else None
-    with each_register(code, node.axes, access.steps) as index:
-        condition = " & ".join(access.conditions(index))
+    branch = code.block(f"if ({' & '.join(access.conditions({}))})") if branches else contextlib.nullcontext()
+    with branch, each_register(code, node.axes, access.steps) as index:
+        condition = "" if branches else " & ".join(access.conditions(index))
         if buffer:
             offset = access.buffer_offset(index)
             value = f"__builtin_amdgcn_raw_buffer_load_b{8 * size * access.width}({buffer}, {offset}, 0, 0)"

@@ -161,7 +161,8 @@ class Statements:
         name = self.values.allocate(node).name
         advance = f"= {counters.next_drawn(self.values, node, name)}" if "tensor" in node.attrs else None
         if node.attrs.get("dealt"):
-            start, advance = "plane", f"+= {self.values.planes}"
+            planes = self.values.planes
+            start, advance = f"plane + lane * {planes}", f"+= {planes * self.values.kernel.target.plane_size}"
         advance = advance or f"+= {node.attrs['step']}"
         order = interleaving.Interleaving(self.values, node) if interleaving.applies(self.values, node) else None
         if self._loads.additions(node):  # so that no wait in the loop need serve its first step too

@@ -67,9 +67,9 @@ class Values:
         """The planes that run the code being written."""
         products = (node.attrs["product"] for node in self.placement.order if node.op == "product")
         self._in_words = {each.instruction.dtype for each in products if each.instruction}
-        if kernel.target.vendor == "amd":  # taking a load's bytes apart, to carry them round a loop, would wait for it
-            carried = (node.dtype for node in self.placement.order if node.op == "variable" and node.axes)
-            self._in_words |= {dtype for dtype in carried if dtype.is_integer}
+        # Taking a load's bytes apart, to carry them round a loop, would wait for it.
+        carried = (node.dtype for node in self.placement.order if node.op == "variable" and node.axes)
+        self._in_words |= {dtype for dtype in carried if dtype.is_integer}
         self._parameters = {(a.kind, a.source, a.dim, a.tensor_map): parameter_name(a) for a in arguments}
 
     def parameter(self, argument: Argument) -> str:
