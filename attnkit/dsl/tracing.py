@@ -66,9 +66,9 @@ def launch(cubes: Value) -> None:
 
 
 def wait_for_leader() -> None:
-    """In a kernel that "follows", wait here instead of at the start. Every cube must come to such a wait.
+    """In a kernel that "follows", wait here instead of at the start. Some cube must come to such a wait.
 
-    Before it, the kernel may read only what the leader does not write, and the leader must itself have waited.
+    Before it, a cube may read only what the leader does not write, and the leader must itself have waited.
     """
     if Feature.OVERLAPPED_LAUNCH in current().kernel.target.features:
         current().emit("hint", kind="wait_for_leader")

@@ -41,14 +41,18 @@ def test_splits_that_a_window_leaves_empty_add_nothing_and_a_sink_counts_once(fa
     batch.check(attend, call, {"sinks": family.randn(4)}, num_splits=splits)
 
 
-@pytest.mark.slow
-def test_an_ordered_state_is_merged_in_order(family):
-    def faint(score, b, h, q_idx, kv_idx):
-        """Leaves enough of the stick for every split to matter."""
-        return score - 5
+def faint(score, b, h, q_idx, kv_idx):
+    """Leaves enough of the stick for every split to matter."""
+    return score - 7
 
-    batch = Batch(family, [1, 2], [300, 90])
-    batch.check(ak.Attention(score=faint, mask=Causal(), state=StickBreaking()), batch.paged(), num_splits=5)
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dense", [False, True])
+def test_an_ordered_state_is_merged_in_order(family, dense):
+    batch = Batch(family, [3, 3] if dense else [1, 2], [2300, 90], heads=10, kv_heads=2, head=128)
+    for splits in (3, 5, 18, 70):  # one team takes a row's splits, or several, or all do in more than one round
+        attend = ak.Attention(score=faint, mask=Causal(), state=StickBreaking())
+        batch.check(attend, batch.paged(dense=dense), num_splits=splits)
 
 
 @pytest.mark.slow

@@ -65,10 +65,42 @@ VARIANTS = {
 
 @pytest.mark.slow
 @on("interpret-sm_90", "gpu")
-@pytest.mark.parametrize("name", VARIANTS)
-def test_any_variant_is_cut_and_merged(family, name):
+@pytest.mark.parametrize(("name", "page_size"), [*((name, 8) for name in VARIANTS), ("ordered", 16), ("table", 16)])
+def test_any_variant_is_cut_and_merged(family, name, page_size):
     batch = Batch(family, QUERIES, KEYS, heads=2, kv_heads=1)
-    batch.check(ak.Attention(**VARIANTS[name]), batch.paged())
+    batch.check(ak.Attention(**VARIANTS[name]), batch.paged(batch.pages(page_size)))
+
+
+@pytest.mark.slow
+@on("interpret-sm_90", "simulate-gfx942", "gpu")
+@pytest.mark.parametrize("heads", [5, 16, 24])
+def test_with_no_list_every_whole_and_partial_tile_is_found(family, heads):
+    batch = Batch(family, [7, 0, 1, 4, 0, 3], [200, 9, 70, 4, 0, 130], heads=heads, kv_heads=1)
+    call = batch.paged()
+    out = CAUSAL(**call | {"q": torch.cat([call["q"], call["q"][:5]])})
+    batch.verify(CAUSAL, out)
+    assert not out[15:].any()
+
+
+@pytest.mark.parametrize(
+    ("target", "changes", "shapes"),
+    [
+        ("sm_90", {}, 1),
+        ("sm_90", {"page_size": 1}, 2),
+        ("sm_90", {"queries": [300] + [1] * 200, "keys": [4000] * 201}, 2),
+        ("gfx942", {}, 2),
+    ],
+)
+def test_a_copy_engine_lets_the_wide_tile_take_a_few_decodes(target, changes, shapes):
+    call, blueprint = described(steps.Step("", [300, 1], [4000] * 2)._replace(**changes), get_target(target), 132)
+    config = expand(blueprint, get_target(target), call.signature)
+    assert len(tile_shapes(config, expand_beside(config))) == shapes
+
+
+@pytest.mark.parametrize(("window", "lists"), [(512, 0), (4096, 1)])
+def test_decoding_under_a_short_window_makes_no_list(window, lists):
+    call, blueprint = described(steps.Step("", [1] * 64, [8192] * 64, window=window), get_target("sm_90"), 132)
+    assert len(plan_kernels(tile_shapes(expand(blueprint, get_target("sm_90"), call.signature), None))) == lists
 
 
 @pytest.mark.slow
@@ -120,9 +152,10 @@ def test_split_sequences_have_the_same_bits_in_any_company(family):
 
 @on("gpu")
 @pytest.mark.caching_allocator
-def test_a_graph_is_replayed_with_another_mix(family):
+@pytest.mark.parametrize("page_size", [8, 16])
+def test_a_graph_is_replayed_with_another_mix(family, page_size):
     batch = Batch(family, [300, 1, 1, 2], [9000] * 4, heads=8, kv_heads=2, head=128)
-    call, q = batch.paged(), torch.cat(batch.q, 2)
+    call, q = batch.paged(batch.pages(page_size)), torch.cat(batch.q, 2)
     CAUSAL(**call)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = CAUSAL(**call)
@@ -141,11 +174,10 @@ def test_a_graph_is_replayed_with_another_mix(family):
         assert not out[sum(queries) :].any()
 
 
-def planned(step, target, processors):
-    """Each tile shape of a step, with its work list, or else the splits that all its sequences have."""
-    size, lengths = step.page_size or 1, {"kv_lens": indices(step.keys, "cpu")}
-    lengths |= {"cu_seqlens_q": offsets(step.queries, "cpu"), "cu_seqlens_k": offsets(step.keys, "cpu")}
-    kv_lens, starts, key_starts = (each.to("meta") for each in lengths.values())
+def described(step, target, processors):
+    """A step's call, and its blueprint."""
+    size, count = step.page_size or 1, len(step.keys)
+    kv_lens, starts, key_starts = (indices([0] * each, "meta") for each in (count, count + 1, count + 1))
     q, k = (
         torch.empty(*shape, step.head_dim, dtype=torch.bfloat16, device="meta")
         for shape in ((sum(step.queries), step.heads), (sum(step.keys), *[size] * bool(step.page_size), step.kv_heads))
@@ -155,6 +187,14 @@ def planned(step, target, processors):
     *tensors, arrangement = arrange((q, k, torch.empty_like(k)), sequences, None, None, False, None, None, None)
     blueprint = ak.Blueprint(mask=c.SlidingWindow(step.window) if step.window else c.Causal())
     call = describe_call(blueprint, *tensors, {}, None, arrangement=arrangement, target=target, processors=processors)
+    return call, blueprint
+
+
+def planned(step, target, processors):
+    """Each tile shape of a step, with its work list, or else the splits that all its sequences have."""
+    lengths = {"kv_lens": indices(step.keys, "cpu")}
+    lengths |= {"cu_seqlens_q": offsets(step.queries, "cpu"), "cu_seqlens_k": offsets(step.keys, "cpu")}
+    call, blueprint = described(step, target, processors)
     config = expand(blueprint, target, call.signature)
     shapes = tile_shapes(config, expand_beside(config))
     (kernel,) = plan_kernels(shapes)

@@ -18,7 +18,7 @@ from attnkit.ops.call.cpu_fit import fitted_to
 from attnkit.ops.call.input_shapes import check_input_shapes
 from attnkit.ops.call.inputs import describe_inputs
 from attnkit.ops.call.overlap import repeats_elements
-from attnkit.ops.call.tiles import choose_tiles, filling, filling_backward, roles_read_ahead, sorting_by_blocks
+from attnkit.ops.call.tiles import choose_tiles, filling, filling_backward, roles_read_ahead, sorting_by_blocks, unmixed
 from attnkit.ops.call.views import View, like_queries, row_facts
 from attnkit.ops.sequences import wide_indices
 from attnkit.runtime.torch_private import is_view_of
@@ -132,6 +132,7 @@ def describe_call(
     call = sorting_by_blocks(call)
     if options.gradients and target.vendor != "cpu":
         return filling_backward(processors, call, even=blueprint.mask is None)
+    call = unmixed(blueprint, target, processors, call)
     return fitted_to(target, processors, filling(processors, call), even=blueprint.mask is None)
 
 

@@ -12,6 +12,7 @@ import attrs
 from attnkit.blueprint import Blueprint
 from attnkit.ops.call.arrangement import Arrangement
 from attnkit.ops.call.call import Call
+from attnkit.targets import Feature, Target
 from attnkit.traits import HookMembers, Signature
 
 _FEW, _FEW_RANKED = 4, 16
@@ -25,6 +26,9 @@ LEAST_GATHERED = 2**22
 """Keys that a selection's queries would read in all. Fewer take no longer than sorting the lists by block does."""
 _ROOM = 2**32
 """Bytes of partial results that a moderate gain is worth."""
+_DECODES = 8
+"""Heads of keys of all sequences, for each processor."""
+_OPERANDS = ("query", "key", "value")
 _LONG_JOB, _VERY_LONG_JOB = 1024, 8192
 """Rows of queries that one tile of keys meets."""
 
@@ -93,6 +97,24 @@ def sorting_by_blocks(call: Call) -> Call:
         return call
     signature = attrs.evolve(signature, selection=attrs.evolve(selection, by_blocks=True), shared_values=False)
     return attrs.evolve(call, signature=signature)
+
+
+def unmixed(blueprint: Blueprint, target: Target, processors: int, call: Call) -> Call:
+    """The same call with the wide tile alone, if a copy engine lets that read decodes' keys at the memory's pace.
+
+    Only very many decodes, which may be short, make up for the launch of a second kernel.
+    """
+    signature, readers = call.signature, (blueprint.query_reader, blueprint.key_reader, blueprint.value_reader)
+    if not signature.mixed or signature.invariant or Feature.BULK_COPY not in target.features:
+        return call
+    plain = all(HookMembers.of(each).verbatim for each in readers) and not any(map(signature.stored, _OPERANDS))
+    fits = signature.dtype.bytes == 2 and 64 <= signature.head_dim <= 256 and signature.value_dim <= 256
+    most = processors * (_DECODES if signature.head_dim >= 128 else 1)  # a short head's weights outlast its keys' copy
+    few = (call.views["cu_seqlens_q"].shape[0] - 1) * call.views["key"].shape[1] <= most
+    if not (plain and fits and few and signature.aligned and signature.page_size % 16 == 0):
+        return call
+    alone = attrs.evolve(signature, few_queries=False, mixed=False, shared_values=False)
+    return attrs.evolve(call, signature=alone)
 
 
 def filling(processors: int, call: Call) -> Call:

@@ -28,7 +28,7 @@ from attnkit.runtime.cpu_compiler import in_child_processes
 from attnkit.traits import Signature
 
 # Sizes on both sides of every threshold by which a call chooses its kernels. A test holds them against random batches.
-_SEQUENCES = (1, 2, 128)
+_SEQUENCES = (1, 2, 2048)
 _QUERIES = (*range(1, 66), 256, 2048)
 _KEYS = (1, 1024, 16384)
 

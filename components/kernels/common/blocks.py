@@ -32,6 +32,15 @@ def keys_in_windows(variant: Variant, site: Site) -> tuple[Tile, Tile]:
     return dsl.intervals(visible, kv_idx, site.kv_len, q_idx, (0, site.q_len - 1)).may
 
 
+def window_of(variant: Variant) -> int | None:
+    """How many keys the last query of a long sequence may see, if that seems to be a constant."""
+    site = variant.site(dsl.cube_index(), dsl.symbol("head")).at(q_len=dsl.as_tile(1))
+    with dsl.valid_where(lambda: False):
+        ranges = [keys_in_windows(variant, site.at(kv_len=dsl.as_tile(length))) for length in (2**28, 3**17)]
+    widths = {dsl.known(stop - start) for start, stop in ranges}
+    return int(width) if len(widths) == 1 and (width := widths.pop()) else None
+
+
 @attrs.frozen
 class Blocks:
     """Tiles of `rows` held rows by `columns` streamed tokens."""
@@ -109,6 +118,25 @@ class Blocks:
         # A copy engine cannot test for rows before the first, and a batch order's arithmetic may not show that none is.
         b, tile = sequences.locate(self.side, work.b, dsl.nonnegative(work.tile), *self._cut(variant))
         return variant.site(b, work.h * variant.together if self.grouped else work.h), tile
+
+    def place_closely(self, variant: Variant, number: Tile, head: Tile) -> tuple[Site, Tile]:
+        """The same for one of the extent's tiles of packed queries, in runs of one, but with the idle ones together.
+
+        Each sequence's last, partial tile comes first, and needs no search. Then come the whole ones.
+        """
+        sequences, per_token = variant.sequences, dsl.as_tile(self._per_token(variant))
+        count, total = sequences.batches + 1, self.extent(variant).tiles
+        number = dsl.nonnegative(number + dsl.where(per_token % self.rows == 0, count, 0))
+        number = dsl.nonnegative(dsl.where(number < total, number, number - total))
+        b, tile = dsl.Variable.of("b", number), dsl.Variable.of("tile", 0)
+        with dsl.when(number >= count):
+            found = sequences.locate("query", dsl.as_tile(0), number - count, self.rows, per_token, spare=-1)
+            b.set(found[0])
+            tile.set(found[1])
+        site = variant.site(dsl.nonnegative(b.get()), head * variant.together if self.grouped else head)
+        whole = dsl.nonnegative(site.q_len * per_token) // self.rows
+        own = dsl.where(number < count, whole, dsl.where(tile.get() < whole, tile.get(), whole + 1))
+        return site, dsl.nonnegative(own)
 
     def work(self, variant: Variant, site: Site, tile: Tile) -> Work:
         """The reverse."""

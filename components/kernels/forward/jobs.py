@@ -13,10 +13,12 @@ import attrs
 
 from attnkit import dsl
 from attnkit.components.batch.grid import levelled
+from attnkit.components.kernels.common.blocks import window_of
 from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.kernels.forward.pace import Pace
 from attnkit.components.kernels.forward.shapes import Shape
-from attnkit.components.kernels.forward.work_list import WorkList, merged_together, planner_planes
+from attnkit.components.kernels.forward.teams import Teams
+from attnkit.components.kernels.forward.work_list import WorkList, planner_planes
 from attnkit.components.kernels.masks.listers import FORWARD_ROWS, Listers, shares_extent
 from attnkit.components.kernels.masks.walk import by_length
 from attnkit.dsl import Tile
@@ -52,11 +54,12 @@ class Cut(NamedTuple):
 
 
 class Merge(NamedTuple):
-    """Some rows of one head, whose splits one cube merges."""
+    """Some rows of one of `Teams.heads`, whose splits one cube merges."""
 
     site: Site
     first: Tile
-    rows: Tile
+    stop: Tile
+    """No row from this one on is its own."""
     splits: Tile
     slot: Tile
 
@@ -70,6 +73,7 @@ class Jobs:
         self._pace, self._tiles = Pace(shape, sequences.group), shape.blocks.extent(variant)
         self._steps = dsl.ceil_div(variant.longest_walk, shape.blocks.columns)
         self._most = self._pace.limited(self._pace.room // self._tiles.heads, self._steps, dsl.as_tile(1))
+        self._teams = Teams(shape, variant)
         self._list: WorkList | None = None
         self._queue: dsl.Queue | None = None
         self._drawn: Work | None = None
@@ -78,10 +82,12 @@ class Jobs:
         """Whether the call has a work list. The host knows."""
         if not self._numbered:
             return
-        even, listed = self._even_splits(), self.listed
+        window = window_of(variant) if signature.few_queries and not signature.selected else None
+        walk = dsl.minimum(variant.longest_walk, window) if window else variant.longest_walk
+        even, listed = self._even_splits(dsl.ceil_div(walk, shape.blocks.columns)), self.listed
         if signature.few_queries and shape.border is None and not signature.invariant:
-            listed &= (sequences.batches > 1) & (variant.longest_walk // even > _SHORT_JOB) & (self._pace.forced == 0)
-        pieces = dsl.where(listed, self._bounded(self._tiles.total), self._tiles.total * even)
+            listed &= (sequences.batches > 1) & (walk // even > _SHORT_JOB) & (self._pace.forced == 0)
+        pieces = dsl.where(listed, self._bounded(self._most_tiles()), self._tiles.total * even)
         # As the sizes of an empty tensor, these are worked out by the host, and take kernels no time or registers.
         counts = dsl.Tensor.workspace(f"counts{shape.suffix}", DType.int32, [0, even, pieces, listed.to(DType.int32)])
         self._even, self._pieces = counts.size(1), counts.size(2)
@@ -91,7 +97,7 @@ class Jobs:
             if Feature.ORDERED_CUBES in variant.request.target.features:
                 self._queue = dsl.Queue(f"queue{shape.suffix}", dsl.where(self.listed, self._pieces, 0))
 
-    def _even_splits(self) -> Tile:
+    def _even_splits(self, steps: Tile) -> Tile:
         """As many as fill the chip once: a second round would start only as the first drains."""
         pace, sequences, blocks, extent = self._pace, self._variant.sequences, self._shape.blocks, self._tiles
         if self._variant.selected and self._signature.selection.by_blocks:
@@ -103,7 +109,16 @@ class Jobs:
         if sequences.packed("query"):  # the extent allows for the worst
             site = self._variant.site(dsl.as_tile(0), dsl.as_tile(0)).at(q_len=sequences.longest_query)
             tiles = extent.heads * dsl.maximum(blocks.tiles(self._variant, site), sequences.batches)
-        return pace.limited(pace.cubes // dsl.maximum(tiles, 1), self._steps, sequences.longest_query)
+        return pace.limited(pace.cubes // dsl.maximum(tiles, 1), steps, sequences.longest_query)
+
+    def _most_tiles(self) -> Tile:
+        """Beside a wide shape, a narrow one takes few of each sequence's queries, however many the call has."""
+        variant, shape, total = self._variant, self._shape, self._tiles.total
+        if shape.border is None or not self._signature.few_queries:
+            return total
+        site = variant.site(dsl.as_tile(0), dsl.as_tile(0)).at(q_len=shape.few(variant))
+        each = (self._tiles.heads * shape.blocks.tiles(variant, site)).to(DType.int64)
+        return dsl.minimum(each * (variant.sequences.batches + 1), total).to(DType.int32)
 
     def _bounded(self, unsplit: Tile) -> Tile:
         """The most pieces that a list needs for so many tiles."""
@@ -218,30 +233,35 @@ class Jobs:
         b, index = self._list.merge(index)
         self._variant.sequences.recall(b, self._list.bounds(b))
         (splits, slot), q_len = self._list.splits(b), self._variant.sequences.lengths(b)[0]
-        together = merged_together(self._variant.request.target, q_len, splits)
-        each = dsl.ceil_div(q_len, together)
-        return b, index // each, index % each * together, together, splits, slot
+        teams, each = self._teams, self._teams.pieces(q_len, splits)
+        first = teams.first_row(index % each, splits)
+        return b, index // each * teams.per_token, first, q_len * teams.per_token, splits, slot
 
     def _even_job(self, index: Tile) -> Sequence[Tile]:
         extent, (rest, split) = self._tiles, (index // self._even, index % self._even)
-        head, tile = rest // extent.tiles, extent.tiles - 1 - rest % extent.tiles
-        site, tile = self._shape.blocks.place(self._variant, Work(head // extent.heads, head % extent.heads, tile))
+        blocks, (head, tile) = self._shape.blocks, (rest // extent.tiles, extent.tiles - 1 - rest % extent.tiles)
+        # Cubes are dealt to processors in rotation, so idle ones among the others would leave some with no work.
+        if self._variant.sequences.packed("query") and blocks.run == 1:
+            site, tile = blocks.place_closely(self._variant, rest // extent.heads, rest % extent.heads)
+        else:
+            site, tile = blocks.place(self._variant, Work(head // extent.heads, head % extent.heads, tile))
         return site.b, site.h, tile, split, self._even, self._even_slot(site.b)
 
-    def _even_together(self) -> Tile:
-        sequences = self._variant.sequences
-        q_len = 1 if sequences.packed("query") else sequences.longest_query
-        return merged_together(self._variant.request.target, q_len, self._even)
-
     def _even_merges(self) -> Extent:
-        outer, heads, tokens = self._variant.sequences.shape("query")
-        return Extent(outer, heads, dsl.ceil_div(tokens, self._even_together()))
+        """The host does not know to which sequence a packed token belongs, so each has pieces of its own."""
+        sequences, teams = self._variant.sequences, self._teams
+        outer, _, tokens = sequences.shape("query")
+        outer, tokens = (tokens, dsl.as_tile(1)) if sequences.packed("query") else (outer, tokens)
+        return Extent(outer, teams.heads, teams.pieces(tokens, self._even))
 
     def _even_merge(self, index: Tile) -> Sequence[Tile]:
-        sequences, extent, together = self._variant.sequences, self._even_merges(), self._even_together()
-        head, tile = index // extent.tiles, index % extent.tiles
-        b, tile = sequences.locate("query", head // extent.heads, tile, 1, spare=-1)
-        return b, head % extent.heads, tile * together, together, self._even, self._even_slot(b)
+        sequences, teams, extent = self._variant.sequences, self._teams, self._even_merges()
+        head, first = index // extent.tiles, teams.first_row(index % extent.tiles, self._even)
+        b, stop = head // extent.heads, sequences.longest_query * teams.per_token
+        if sequences.packed("query"):
+            b, token = sequences.locate("query", dsl.as_tile(0), b, 1, spare=-1)
+            first, stop = token * teams.per_token + first, (token + 1) * teams.per_token
+        return b, head % extent.heads * teams.per_token, first, stop, self._even, self._even_slot(b)
 
     def _even_slot(self, b: Tile) -> Tile:
         sequences = self._variant.sequences

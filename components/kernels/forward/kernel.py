@@ -62,6 +62,9 @@ def _attend(shape: Shape) -> KernelPass:
         every = Jobs(shape, variant)
         extent, partials = every.extent, Partials(shape, variant, every) if request.signature.splits else None
         dsl.launch(config.batch.cubes(extent, launch.resident_cubes))
+        if shape.fills_in:  # it needs only the list, for which the wide kernel has waited; but it must not end first
+            with dsl.when(dsl.cube_index() == dsl.cube_count() - 1):
+                dsl.wait_for_leader()
 
         def jobs() -> Iterator[Job]:
             for work in config.batch.work(extent):

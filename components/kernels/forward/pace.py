@@ -9,13 +9,15 @@ from attnkit import dsl
 from attnkit.components.kernels.forward.shapes import Shape
 from attnkit.dsl import Tile
 from attnkit.layout import Axis, register
-from attnkit.targets import DType
+from attnkit.targets import DType, Feature
 
 FINEST = 7
 """The most jobs of split sequences, for each cube that the chip holds."""
 _MOST_SPLITS = 128
 _JOB, _SPLIT = 2.0, 1.5
 """The cost of starting and ending any job, and the further cost of storing and merging a partial result."""
+_READING = 1.5
+"""A wide step's keys take this much longer to read from memory than to multiply."""
 _NOMINAL_PROCESSORS = 128
 _LEVELS = Axis("level", [register(4)])
 
@@ -43,6 +45,8 @@ class Pace:
         by_registers = target.processor_registers // (launch.planes * target.plane_size * target.unit_registers)
         self._held = dsl.processors() * max(min(target.shared_bytes // config.shared_bytes, by_registers), 1)
         self._held = dsl.maximum(self._held, self.cubes)
+        overlaps = shape.border is not None and Feature.OVERLAPPED_LAUNCH in target.features
+        self._fills_in, self._makes_room = shape.fills_in, overlaps and not shape.fills_in
         self.forced = dsl.scalar("num_splits", DType.int32, low=0) if self._signature.splits else dsl.as_tile(1)
         """The caller's number of splits, or zero."""
 
@@ -74,17 +78,31 @@ class Pace:
 
     def rate(self, fineness: Tile, steps: Tile) -> Tile:
         """That at which so many steps make `fineness` jobs for each cube. An exact quotient must not round down."""
-        return (fineness * self.cubes).to(DType.float32) * (1 + 2**-18) / dsl.maximum(steps, 1.0)
+        return (fineness * self.cubes).to(DType.float32) * (1 + 2**-18) / _rough(dsl.maximum(steps, 1.0))
 
     def rounds(self, jobs: Tile) -> Tile:
         """How long equal jobs take, in multiples of one's cost. Cubes beyond those that keep it busy slow the rest."""
-        whole, rest = jobs // self._held * self._held, jobs % self._held
-        return (whole + dsl.where(rest > 0, dsl.maximum(rest, self.cubes), 0)).to(DType.float32) / self.cubes
+        rest = jobs % self._held
+        return _rough(jobs + dsl.where(rest > 0, dsl.maximum(self.cubes - rest, 0), 0)) / self.cubes
+
+    def crowding(self, jobs: Tile) -> Tile:
+        """How much longer each takes for that. Cubes that fill in crowd onto the first processors to fall free."""
+        together = self._held if self._fills_in else dsl.maximum(dsl.minimum(jobs, self._held), self.cubes)
+        return _rough(together) / self.cubes
+
+    def filled_in(self, steps: Tile) -> dsl.Value:
+        """How long the other shape, which would take so many of this one's steps, keeps idle processors in use."""
+        return _rough(steps * _READING) / self.cubes if self._makes_room else 0.0
+
+
+def _rough(value: Tile) -> Tile:
+    """A float that is divided approximately, which takes a tenth of the instructions."""
+    return dsl.Variable.of("rough", value.to(DType.float32)).get()
 
 
 def job_cost(steps: Tile, splits: Tile) -> Tile:
     """That of one split of so many steps."""
-    return steps.to(DType.float32) / splits.to(DType.float32) + dsl.where(splits > 1, _JOB + _SPLIT, _JOB)
+    return _rough(steps) / splits.to(DType.float32) + dsl.where(splits > 1, _JOB + _SPLIT, _JOB)
 
 
 class Forecast:
@@ -95,9 +113,10 @@ class Forecast:
 
     def __init__(self, pace: Pace, steps: Tile, ways: Axis, sequences: Axis) -> None:
         self._pace, self._sequences = pace, sequences
-        self._level = steps / pace.cubes * 0.55 * dsl.exp2(dsl.iota(_LEVELS).to(DType.float32) * math.log2(0.6))
+        self._level = _rough(steps) / pace.cubes * 0.55 * dsl.exp2(dsl.iota(_LEVELS).to(DType.float32) * math.log2(0.6))
         zero = dsl.full(0, DType.float32, ways, sequences)
         self._total, self._longest = dsl.Variable.of("total", zero), dsl.Variable.of("longest", zero)
+        self._jobs = dsl.Variable.of("jobs", dsl.full(0, DType.int32, ways, sequences))
         self._above = dsl.Variable.of("above", dsl.full(0, DType.int32, _LEVELS, ways, sequences))
         self._least = dsl.Variable.of("least", dsl.full(2.0**60, DType.float32, _LEVELS, ways, sequences))
 
@@ -106,17 +125,17 @@ class Forecast:
         jobs, cost = measure.tiles * splits, job_cost(measure.typical, splits)
         self._total.set(self._total.get() + jobs.to(DType.float32) * cost)
         self._longest.set(dsl.maximum(self._longest.get(), dsl.where(jobs > 0, job_cost(measure.longest, splits), 0)))
+        self._jobs.set(self._jobs.get() + jobs)
         above = (cost >= self._level) & (jobs > 0)
         self._above.set(self._above.get() + dsl.where(above, jobs, 0))
         self._least.set(dsl.where(above, dsl.minimum(self._least.get(), cost), self._least.get()))
 
-    def finish(self) -> tuple[Tile, Tile]:
-        """Each way's time, and its longest job."""
+    def finish(self, others: Tile) -> tuple[Tile, Tile]:
+        """Each way's time, and its longest job. `others` are the steps of the sequences that this shape leaves."""
         pace, along = self._pace, self._sequences
-        mean, longest = (
-            dsl.reduce_sum(self._total.get(), along) / pace.cubes,
-            dsl.reduce_max(self._longest.get(), along),
-        )
+        mean = _rough(dsl.reduce_sum(self._total.get(), along)) / pace.cubes + pace.filled_in(others)
+        longest = dsl.reduce_max(self._longest.get(), along)
+        alone = longest * pace.crowding(dsl.reduce_sum(self._jobs.get(), along))
         by_level = pace.rounds(dsl.nonnegative(dsl.reduce_sum(self._above.get(), along)))
         by_level = by_level * dsl.reduce_min(self._least.get(), along)
-        return dsl.maximum(dsl.maximum(mean, longest), dsl.reduce_max(by_level, _LEVELS)), longest
+        return dsl.maximum(dsl.maximum(mean, alone), dsl.reduce_max(by_level, _LEVELS)), longest

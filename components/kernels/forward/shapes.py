@@ -9,6 +9,7 @@ from attnkit.blueprint import Config
 from attnkit.components.kernels.common.blocks import Blocks
 from attnkit.components.kernels.common.variant import Variant
 from attnkit.dsl import Tile
+from attnkit.targets import Feature
 from attnkit.traits import InvalidConfig, MemoryMembers, Site, Stream
 
 _LONG_RUN = 32
@@ -36,8 +37,19 @@ class Shape:
         """Whether a sequence of this many queries is its own."""
         if self.border is None:
             return True
-        few = q_len <= dsl.maximum(self.border // variant.sequences.group, 1)
-        return few if self.config.request.signature.few_queries else ~few
+        return q_len <= self.few(variant) if self.config.request.signature.few_queries else q_len > self.few(variant)
+
+    def few(self, variant: Variant) -> Tile:
+        """The most queries of a sequence that the narrow shape takes."""
+        assert self.border is not None
+        return dsl.maximum(self.border // variant.sequences.group, 1)
+
+    @property
+    def fills_in(self) -> bool:
+        """Whether its cubes start beside the wide shape's, on whichever processors those leave free."""
+        request = self.config.request
+        overlaps = self.border is not None and Feature.OVERLAPPED_LAUNCH in request.target.features
+        return overlaps and request.signature.few_queries
 
     def unit(self, variant: Variant, site: Site) -> Tile:
         """`Variant.unit` for the rows of a tile, which cannot depend on the head if they have several."""

@@ -14,19 +14,16 @@ from attnkit.components.kernels.forward.epilogue import close_rows, store_output
 from attnkit.components.kernels.forward.jobs import Cut, Jobs, Merge
 from attnkit.components.kernels.forward.scales import Scales
 from attnkit.components.kernels.forward.shapes import Shape
-from attnkit.components.kernels.forward.work_list import merging_planes
-from attnkit.components.stage.layouts import pick
+from attnkit.components.kernels.forward.teams import AT_ONCE, Teams, merging_planes
+from attnkit.components.stage.layouts import extent
 from attnkit.components.state.weight_range import within_range
 from attnkit.dsl import Tile
-from attnkit.layout import Axis, MemoryDigit, MemoryLayout, Owner, lane, plane, register
+from attnkit.layout import Axis, MemoryDigit, MemoryLayout, Owner, register
 from attnkit.targets import DType
 from attnkit.traits import Fields, Rows, RunningState, Site
 
-_AT_ONCE = 4
-"""Splits whose loads are in flight together, while merging."""
-_CUBES = 8
+_CUBES = 4
 """That merge, for each processor."""
-_Variables = dict[str, dsl.Variable]
 
 
 class Partials:
@@ -120,83 +117,80 @@ def _merge_kernel(shapes: Sequence[Shape]) -> dsl.Kernel:
 
 
 def _merge(shape: Shape, variant: Variant, partials: Partials, merge: Merge, sound: dsl.Value) -> None:
-    """Each plane takes a row, or else a run of the one row's splits."""
-    request, planes, site = variant.request, dsl.plane_count(), merge.site
-    state, lanes = within_range(shape.config.state, request), request.target.plane_size
-    keys, vector = Axis("key", [register(partials.lanes)]), 1 if request.target.vendor == "cpu" else 4
-    columns = Axis("value", [register(vector), lane(lanes), register(-(-variant.columns("value") // (vector * lanes)))])
-    runs, unit = Axis("query", [plane(planes)]), shape.unit(variant, site)
-    own, together = dsl.iota(runs), merge.rows == 1
-    length = dsl.where(together, dsl.ceil_div(merge.splits, planes), merge.splits)
-    rows = variant.rows(site.at(q_idx=merge.first + dsl.where(together, 0, own)), runs, keys, unit)
+    """Each team merges its run of splits. Then neighbours merge in pairs, until each row is left with one team."""
+    state, teams, site = within_range(shape.config.state, variant.request), Teams(shape, variant), merge.site
+    keys, team, unit = Axis("key", [register(partials.lanes)]), dsl.iota(teams.axis), shape.unit(variant, site)
+
+    def rows_at(own: Tile, exists: dsl.Value = True) -> Rows:
+        row = dsl.nonnegative(merge.first + own)
+        q_idx = dsl.where((row < merge.stop) & exists, row // teams.per_token, site.q_len)
+        h = site.h + row % teams.per_token if shape.blocks.heads_packed else site.h
+        return variant.rows(site.at(h=h, q_idx=dsl.nonnegative(q_idx)), teams.axis, keys, unit)
+
+    runs = teams.runs(merge.splits)
+    length, rows = dsl.ceil_div(merge.splits, runs), rows_at(team // runs)
+    start, examples = team % runs * length, state.init(rows)
+
+    def extended(near: _Partial | None, first: dsl.Value) -> _Partial:
+        numbers = [first + ahead for ahead in range(AT_ONCE)]
+        splits = [dsl.where(each < length, start + each, merge.splits) for each in numbers]
+        for split, far in [(each, partials.load(merge, rows, each, examples, teams.columns)) for each in splits]:
+            near = near.then(state, rows, far, split < merge.splits) if near else far
+        assert near is not None
+        return near
+
     dsl.wait_for_leader()
-    fields, output = _merge_run(state, rows, partials, merge, dsl.where(together, own * length, 0), length, columns)
-    if planes > 1:
-        with dsl.when(together):
-            merged, *others = _gather(_get(fields, output), runs)
-            for number, far in enumerate(others, 1):
-                merged = merged.then(state, rows, far, number * length < merge.splits)
-            _set(fields, output, merged)
-    rows = attrs.evolve(rows, site=site.at(q_idx=dsl.where(own < merge.rows, merge.first + own, site.q_len)))
+    merged = _Held(extended(None, 0))
+    for first in dsl.loop(AT_ONCE, length, AT_ONCE):
+        merged.set(extended(merged.get(), first))
+    if teams.axis.size > 1:
+        for level in dsl.loop((dsl.bitcast(runs.to(DType.float32), DType.int32) >> 23) - 127):
+            (near, far), left = _neighbours(merged.get(), teams.axis), dsl.maximum(runs >> level + 1, 1)
+            exists = ((team & left - 1) * 2 + 1) * (length << level) < merge.splits
+            merged.set(near.then(state, rows_at(team // left), far, exists))
     with dsl.when(~dsl.as_tile(sound), rare=True):
-        for each in (each for each in (output, *fields.values()) if each.dtype.is_float):
+        merged.spoil()
+    rows, result = rows_at(team, team * runs < teams.axis.size), merged.get()
+    factor = close_rows(variant, state, rows, result.fields)
+    store_output(variant, rows.site, result.output * (1 if factor is None else factor), dsl.iota(teams.columns))
+
+
+class _Held:
+    """A variable for a partial result."""
+
+    def __init__(self, first: _Partial) -> None:
+        self._fields = {name: dsl.Variable.of(name, value) for name, value in first.fields.items()}
+        self._output = dsl.Variable.of("output", first.output)
+
+    def get(self) -> _Partial:
+        return _Partial({name: field.get() for name, field in self._fields.items()}, self._output.get())
+
+    def set(self, partial: _Partial) -> None:
+        for name, field in self._fields.items():
+            field.set(partial.fields[name])
+        self._output.set(partial.output)
+
+    def spoil(self) -> None:
+        for each in (each for each in (self._output, *self._fields.values()) if each.dtype.is_float):
             each.set(math.nan)
-    factor = close_rows(variant, state, rows, _get(fields, output).fields)
-    store_output(variant, rows.site, output.get() * (1 if factor is None else factor), dsl.iota(columns))
 
 
-def _get(fields: _Variables, output: dsl.Variable) -> _Partial:
-    return _Partial({name: field.get() for name, field in fields.items()}, output.get())
-
-
-def _set(fields: _Variables, output: dsl.Variable, partial: _Partial) -> None:
-    for name, field in fields.items():
-        field.set(partial.fields[name])
-    output.set(partial.output)
-
-
-def _merge_run(
-    state: RunningState, rows: Rows, partials: Partials, merge: Merge, start: Tile, length: Tile, columns: Axis
-) -> tuple[_Variables, dsl.Variable]:
-    """Each plane merges `length` splits from its own `start`. The row axis counts the planes."""
-    examples = state.init(rows)
-
-    def load(number: dsl.Value) -> _Partial:
-        return partials.load(merge, rows, start + number, examples, columns)
-
-    nearest = load(0)
-    fields = {name: dsl.Variable.of(name, value) for name, value in nearest.fields.items()}
-    output = dsl.Variable.of("output", nearest.output)
-    for first in dsl.loop(1, length, _AT_ONCE):
-        merged = _get(fields, output)
-        for number, far in [(first + ahead, load(first + ahead)) for ahead in range(_AT_ONCE)]:
-            merged = merged.then(state, rows, far, (number < length) & (start + number < merge.splits))
-        _set(fields, output, merged)
-    return fields, output
-
-
-def _gather(partial: _Partial, runs: Axis) -> list[_Partial]:
-    """Every plane's result, in every plane."""
-    stacked = Axis(runs.name, [register(runs.size)])
-    tiles = [*partial.fields.values(), partial.output]
-    buffers = []
+def _neighbours(partial: _Partial, teams: Axis) -> list[_Partial]:
+    """For team n, the results of teams 2n and 2n + 1."""
+    tiles, buffers, results = [*partial.fields.values(), partial.output], [], []
     dsl.barrier()
     for tile in tiles:
-        other = next(((axis.name, axis.size) for axis in tile.axes if axis != runs), None)
-        layout = (
-            MemoryLayout.rows((runs.name, runs.size), other)
-            if other
-            else MemoryLayout((MemoryDigit(runs.name, runs.size, 1),))
-        )
-        buffers.append(dsl.SharedBuffer("run", tile.dtype, layout)[0])
+        other = next((extent(axis) for axis in tile.axes if axis != teams), None)
+        layout = MemoryLayout.rows(extent(teams), other) if other else MemoryLayout((MemoryDigit(*extent(teams), 1),))
+        word = tile.dtype if tile.dtype.bytes >= 4 else DType.float32 if tile.dtype.is_float else DType.int32
+        buffers.append(dsl.SharedBuffer("run", word, layout)[0])
         buffers[-1].store(tile)
     dsl.barrier()
-    loaded = [
-        buffer.load(*(stacked if axis == runs else axis for axis in tile.axes))
-        for buffer, tile in zip(buffers, tiles, strict=True)
-    ]
-    results = []
-    for index in range(runs.size):
-        *fields, output = (picked.broadcast(runs, *picked.axes) for picked in (pick(x, stacked, index) for x in loaded))
+    for second in range(2):
+        source = (dsl.iota(teams) * 2 + second) % teams.size
+        *fields, output = (
+            buffer.gather(*(source if axis == teams else dsl.iota(axis) for axis in tile.axes)).to(tile.dtype)
+            for buffer, tile in zip(buffers, tiles, strict=True)
+        )
         results.append(_Partial(dict(zip(partial.fields, fields, strict=True)), output))
     return results

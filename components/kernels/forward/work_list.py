@@ -12,7 +12,9 @@ from attnkit import dsl
 from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.kernels.forward.pace import FINEST, Forecast, Measure, Pace, job_cost
 from attnkit.components.kernels.forward.shapes import Shape
+from attnkit.components.kernels.forward.teams import Teams
 from attnkit.components.readers.sequences import Bounds
+from attnkit.components.stage.layouts import pick
 from attnkit.dsl import Tile
 from attnkit.layout import Axis, lane, plane, register
 from attnkit.targets import DType, Target
@@ -30,17 +32,6 @@ _WAYS = FINEST + 1
 def planner_planes(target: Target) -> int:
     """Planes read what others have stored in the table, and only NVIDIA's barriers order global memory."""
     return _WAYS if target.vendor == "nvidia" else 1
-
-
-def merging_planes(target: Target) -> int:
-    """Those of the kernel that merges splits."""
-    return 1 if target.vendor == "cpu" else 4
-
-
-def merged_together(target: Target, q_len: dsl.Value, splits: Tile) -> Tile:
-    """How many of a head's rows a cube merges at once. Its planes take a row each, or else divide one's splits."""
-    planes = merging_planes(target)
-    return dsl.where((q_len >= planes) & (splits <= 16), planes, 1)
 
 
 class WorkList:
@@ -99,30 +90,34 @@ class WorkList:
         """Fill the table, with one cube."""
         planes, lanes = dsl.plane_count(), self._target.plane_size
         strip = Axis("sequence", [lane(lanes)])
-        steps = self._measure_all(Axis("sequence", [lane(lanes), plane(planes)]))
+        steps, others = self._measure_all(Axis("sequence", [lane(lanes), plane(planes)]))
         ways = Axis("way", [plane(planes), register(_WAYS // planes)])
         forecast = Forecast(self._pace, steps, ways, strip)
         for _, measure in self._strips(strip):
             forecast.add(measure, self._pace.splits(measure, self._pace.rate(dsl.iota(ways), steps)))
-        time, longest = forecast.finish()
+        time, longest = forecast.finish(others)
         # A finer cut must be clearly quicker. Positive floats are in the order of their bits, whose last name the way.
         bits = dsl.bitcast(time * (1 + 0.01 * dsl.iota(ways).to(DType.float32)), DType.int32)
         best = dsl.reduce_min(bits & -_WAYS | dsl.iota(ways), ways) & _WAYS - 1
         longest = dsl.reduce_max(dsl.where(dsl.iota(ways) == best, longest, 1), ways)
         self._sum_up(strip, self._pace.rate(best, steps), longest)
 
-    def _measure_all(self, each: Axis) -> Tile:
-        """Store every sequence's measure and bounds. The result is the batch's steps, whose sum takes a barrier."""
-        total = dsl.Variable.of("steps", dsl.full(0, DType.float32, each))
+    def _measure_all(self, each: Axis) -> tuple[Tile, Tile]:
+        """Store every sequence's measure and bounds. Summing their steps, and the other shape's, takes a barrier."""
+        owner = Axis("owner", [register(2)])
+        total = dsl.Variable.of("steps", dsl.full(0, DType.float32, owner, each))
         for first in dsl.loop(0, self._count, each.size):
             b = first + dsl.iota(each)
             real = dsl.nonnegative(dsl.minimum(b, self._count - 1))
             measure = self._measure(real)
-            for row, value in enumerate((*measure, *self._variant.sequences.bounds(real)), MEASURES):
+            own = dsl.as_tile(self._shape.takes(self._variant, measure.q_len))
+            kept = measure._replace(tiles=dsl.where(own, measure.tiles, 0))
+            for row, value in enumerate((*kept, *self._variant.sequences.bounds(real)), MEASURES):
                 self._table.store(value, row, b, where=b < self._count)
             steps = measure.tiles.to(DType.float32) * measure.typical.to(DType.float32)
-            total.set(total.get() + dsl.where(b < self._count, steps, 0))
-        return dsl.reduce_sum(total.get(), each)
+            total.set(total.get() + dsl.where((b < self._count) & (own == (dsl.iota(owner) == 0)), steps, 0))
+        both = dsl.reduce_sum(total.get(), each)
+        return pick(both, owner, 0), pick(both, owner, 1)
 
     def _measure(self, b: Tile) -> Measure:
         variant, blocks = self._variant, self._shape.blocks
@@ -134,8 +129,8 @@ class WorkList:
                 start, stop = blocks.solve(variant, site, dsl.nonnegative(dsl.maximum(tile, 0))).may
             return dsl.ceil_div(dsl.maximum(stop - start, 0), blocks.columns)
 
-        typical, own = steps(tiles // 2), dsl.where(self._shape.takes(variant, site.q_len), tiles, 0)
-        return Measure(site.q_len, own * blocks.heads(variant), typical, dsl.maximum(typical, steps(tiles - 1)))
+        typical = steps(tiles // 2)
+        return Measure(site.q_len, tiles * blocks.heads(variant), typical, dsl.maximum(typical, steps(tiles - 1)))
 
     def _strips(self, strip: Axis) -> Iterator[tuple[Tile, Measure]]:
         for first in dsl.loop(0, self._count, strip.size):
@@ -144,7 +139,7 @@ class WorkList:
 
     def _sum_up(self, strip: Axis, rate: Tile, longest: Tile) -> None:
         """Each plane scans the whole batch, for its own rows."""
-        planes, heads = dsl.plane_count(), self._variant.sequences.heads
+        planes, heads, teams = dsl.plane_count(), self._variant.sequences.heads, Teams(self._shape, self._variant)
         rows = Axis("row", [plane(planes), register(_SUMS // planes)])
         row, before = dsl.iota(rows), dsl.Variable.of("before", dsl.full(0, DType.int32, rows))
         for b, measure in self._strips(strip):
@@ -152,7 +147,7 @@ class WorkList:
             shortfall = 1 - job_cost(measure.longest, splits) / longest
             kind = dsl.minimum(dsl.maximum(shortfall * CLASSES, 0), CLASSES - 1).to(DType.int32)
             q_len = dsl.where((splits > 1) & (measure.tiles > 0), measure.q_len, 0)
-            merges = heads * dsl.ceil_div(q_len, merged_together(self._target, q_len, splits))
+            merges = teams.heads * teams.pieces(q_len, splits)
             amount = dsl.where(row == kind, measure.tiles * splits, 0)
             amount = dsl.where(row == MERGES, merges, dsl.where(row == SLOTS, heads * q_len * splits, amount))
             ends = before.get() + dsl.running_sum(amount, strip) + amount
