@@ -151,7 +151,8 @@ def load(values: Values, node: Node) -> None:
     masks = ir.Access.of(node).masks
     masked_as_one = not any(mask.axes for mask in masks)
     # Many registers may look up one entry of a table, and only loads under one branch are made once.
-    branches = bool(masks and node.axes) and masked_as_one and node.dtype.is_integer and not values.dialect.buffer_flags
+    is_table = len(node.axes) == 1 and node.dtype.is_integer
+    branches = is_table and bool(masks) and masked_as_one and not values.dialect.buffer_flags
     code.line(storage.declaration(branches or storage.needs_zeroing(access.axis, access.width)))
     if (
         access.width >= 4
