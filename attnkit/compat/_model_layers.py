@@ -32,6 +32,8 @@ class Registered(NamedTuple):
 
 
 REGISTERED: dict[str, Registered] = {}
+BOOLEAN_MASKS: set[type] = set()
+"""The configs of models whose attention negates its mask, and so works with SDPA's mask but not with eager's."""
 
 
 def _members(layer: type) -> Iterator[Any]:
@@ -126,8 +128,15 @@ def offer_classes(model: type, name: str) -> None:
 def adapt(layer: torch.nn.Module, config: PreTrainedConfig) -> None:
     """Route a layer that needs it, for as long as its config has a registered name."""
     kind: Any = type(layer)
+    if _negates(kind):
+        BOOLEAN_MASKS.add(type(config))
     if "forward" not in vars(layer) and (calls_sdpa(kind) or _expects_a_kernel(kind)):
         layer.forward = functools.partial(_routed if calls_sdpa(kind) else _as_if_eager, layer, config)
+
+
+@functools.cache
+def _negates(layer: type) -> bool:
+    return dispatches(layer) and any("logical_not" in each.__code__.co_names for each in _functions(layer))
 
 
 def _routed(layer: Any, config: PreTrainedConfig, /, *args: Any, **kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ from transformers import masking_utils
 
 from attnkit._errors import Unavailable
 from attnkit.compat._lazy_tensor import LazyTensor
+from attnkit.compat._model_layers import BOOLEAN_MASKS
 from attnkit.ops.plan.mask_tables import KeptTables
 
 if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 4):  # Earlier ones have another mask interface.
@@ -64,7 +65,9 @@ class ModelMask(LazyTensor):
             places = torch.arange(-queries, 0, device=self.device) + end
             own = self.documents.gather(1, places.expand(len(self.documents), queries))
             apart = own[:, None, :, None] != self.documents[:, None, None]
-            self.tensor = self.build().masked_fill(apart, torch.finfo(self.dtype).min)
+            self.tensor = self.build().masked_fill(
+                apart, False if self.dtype is torch.bool else torch.finfo(self.dtype).min
+            )
         return super().dense()
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
@@ -116,8 +119,9 @@ def describe_mask(
     if isinstance(attention_mask, ModelMask):  # with a static cache, `generate` has been here already
         return attention_mask
     q_offset = q_offset + 0  # a static cache advances its own in place, before the first layer attends
+    dtype = torch.bool if type(hints.get("config")) in BOOLEAN_MASKS else dtype
     build = functools.partial(
-        masking_utils.eager_mask,
+        masking_utils.sdpa_mask if dtype is torch.bool else masking_utils.eager_mask,
         batch_size=batch_size,
         q_length=q_length,
         kv_length=kv_length,
@@ -128,6 +132,7 @@ def describe_mask(
         dtype=dtype,
         device=device,
         use_vmap=use_vmap,
+        allow_is_causal_skip=False,
     )
     mask = ModelMask((batch_size, 1, q_length, kv_length), dtype, device, build)
     end = q_offset + q_length - kv_offset

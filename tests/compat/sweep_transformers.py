@@ -61,7 +61,11 @@ def test_a_model_agrees_with_eager_attention(kind, monkeypatch, record_property)
         warnings.simplefilter("always")
         ours = build(type(eager), config, "attnkit")
     ours.load_state_dict(eager.state_dict())
+    if any(each.isnan().all() for each in infer(eager, batch)):  # its eager attention is broken
+        eager = build(type(eager), config, "sdpa")
     for task in (infer, train, weigh, generate, generate_from_a_static_cache):
+        if task is weigh and eager.config._attn_implementation == "sdpa":
+            continue
         try:
             torch.manual_seed(0)
             expected = task(eager, batch)

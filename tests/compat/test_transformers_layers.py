@@ -93,6 +93,13 @@ def test_unusual_layers_agree_with_eager_attention(calls, kind):
 
 
 @pytest.mark.slow
+def test_a_model_that_negates_its_mask_gets_a_boolean_one(calls):
+    eager, config, batch = tiny("nemotron_asr_streaming_encoder")
+    with torch.no_grad():
+        assert_same(*(build(type(eager), config, each)(**batch)[0] for each in ("attnkit", "sdpa")))
+
+
+@pytest.mark.slow
 def test_sparse_indices_are_gathered(calls):
     eager, config, batch = tiny("deepseek_v32")
     ours, kept = build(type(eager), config, "attnkit"), batch["attention_mask"].bool()
