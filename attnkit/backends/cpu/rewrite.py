@@ -39,7 +39,7 @@ def rewrite(kernel: ir.Kernel, processor: Processor) -> list[Node]:
             f"the kernel {kernel.name!r} has {kernel.planes} planes of {kernel.target}; the CPU runs one plane of cpu."
         )
     copy = attrs.evolve(kernel, body=_Rewriter(kernel, processor).block(kernel.body))
-    replace_copies(copy.body)
+    replace_copies(copy.body, kernel.target.plane_size)
     remove_dead_code(copy)
     return copy.body
 

@@ -20,11 +20,12 @@ from attnkit.targets import DType
 
 LONGEST_ROW = 8192
 """In bytes. A row that is masked off reads as many zeros."""
-_CROWDING = 8192
-"""Rows that lie a multiple of so many bytes apart share the sets of the caches, and are copied after all."""
+_SECOND_CACHE, _FIRST_CACHE = 8192, 1024
+"""Rows that lie a multiple of so many bytes apart crowd into a few of that cache's sets, and are copied after all.
+With vectors of under 16 lanes a product passes over its operand several times, and needs it in the first."""
 
 
-def replace_copies(body: list[Node]) -> None:
+def replace_copies(body: list[Node], lanes: int) -> None:
     """Rewrite those buffers' stores and loads, in a rewritten kernel.
 
     Two operations are new. `address` is that of a place, as an integer, and `touch` keeps a load's prefetch alive.
@@ -38,7 +39,8 @@ def replace_copies(body: list[Node]) -> None:
         by_elements = loads and all(each.attrs.get("by_elements") for each in loads)
         if buffer.slots == 1 and store.op == "store" and by_elements and (axes := _copied_rows(store)):
             table = _Table(store, *axes)
-            replaced |= {store: table.fill(), **{load: table.read(load) for load in loads}}
+            replaced[store] = table.fill(_SECOND_CACHE if lanes >= 16 else _FIRST_CACHE)
+            replaced |= {load: table.read(load) for load in loads}
     for block in (body, *(node.body for node in ir.walk(body) if node.body)):
         block[:] = [each for node in block for each in replaced.get(node, [node])]
 
@@ -62,7 +64,7 @@ class _Table:
         self._buffer = ir.Buffer("rows", DType.int64, MemoryLayout((MemoryDigit(rows.name, rows.size, 1),)), 1)
         self._block: list[Node] = []
 
-    def fill(self) -> list[Node]:
+    def fill(self, crowding: int) -> list[Node]:
         """What replaces the store."""
         store, load = self._store, self._store.args[-1]
         copy = attrs.evolve(load, attrs=dict(load.attrs))
@@ -72,7 +74,7 @@ class _Table:
         self._enter(load)
         self._add("touch", load, dtype=load.dtype, axes=load.axes)
         first, second = (self._entry(self._add("const", dtype=DType.int32, value=row)) for row in range(2))
-        rest = self._add("and", self._add("sub", second, first), self._add("const", value=_CROWDING - 1))
+        rest = self._add("and", self._add("sub", second, first), self._add("const", value=crowding - 1))
         crowded = self._add("eq", rest, self._add("const", value=0), dtype=DType.bool)
         self._add("when", crowded, rare=False).body = copying
         return self._block
