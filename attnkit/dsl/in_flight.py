@@ -26,8 +26,8 @@ class InFlight:
         from_bytes = like._node.op != "load" and any(load.dtype.bytes == 1 for load in loads.values())
         self._whole, self._parts = None, {}
         if table:
-            load = _loads(like._node)[table]
-            self._parts = {table: Variable(name, load.dtype, *load.axes)}
+            load = _loads(like._node).get(table)  # a tile of a workspace has no pages
+            self._parts = {table: Variable(name, load.dtype, *load.axes)} if load else {}
         elif encoded and from_bytes and sum(map(_bytes, loads.values())) < _bytes(like._node):
             self._parts = {tensor: Variable(name, load.dtype, *load.axes) for tensor, load in loads.items()}
         else:
