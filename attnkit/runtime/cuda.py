@@ -72,7 +72,6 @@ class CudaExecutor:
         self.index = device_index
         self.driver = _open_driver()
         self.failures = Failures(self._mapped_word)
-        self.raise_failures = self.failures.raise_any
         self._device = ctypes.c_int()
         self.driver.call("cuDeviceGet", ctypes.byref(self._device), device_index)
         self.target = target_of(*map(self._attribute, (_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _SHARED_BYTES_OPT_IN)))
@@ -83,6 +82,9 @@ class CudaExecutor:
 
     def processors(self) -> int:
         return self._processors
+
+    def raise_failures(self) -> None:
+        self.failures.raise_any()
 
     def _mapped_word(self) -> tuple[ctypes.c_uint32, int]:
         with self.current():
