@@ -52,7 +52,7 @@ class InFlight:
             if node not in new and any(arg in new for arg in node.args):
                 args = [new.get(arg, arg) for arg in node.args]
                 new[node] = current().emit(node.op, args, node.dtype, node.axes, **node.attrs)
-        return Tile(new[root])
+        return Tile(new.get(root, root))
 
 
 def _loads(root: Node) -> dict[str, Node]:
