@@ -61,7 +61,6 @@ LIBRARIES = {
 @pytest.fixture
 def runtime(clang, monkeypatch):
     monkeypatch.setattr(settings, "_TINY", settings._TINY._replace(dense=(settings.Shape(2, 2, 1, 32, 16),)))
-    monkeypatch.setattr(settings.Settings, "dtype", torch.bfloat16)
     for name, functions in LIBRARIES.items():
         module = SimpleNamespace(__spec__=ModuleSpec(name, None), flash_attn_varlen_func=varlen, **functions)
         monkeypatch.setitem(sys.modules, name, module)
@@ -79,7 +78,7 @@ def report():
 @pytest.mark.slow
 @pytest.mark.parametrize("suite", ["forward", "backward", "decode", "prefill"])
 def test_each_suite_times_every_installed_peer_and_leaves_a_report(attnkit, runtime, suite):
-    status, output, _ = attnkit(f"bench {suite} --tiny --device cpu")
+    status, output, _ = attnkit(f"bench {suite} --tiny --bfloat16 --device cpu")
     machine, first = report()["machine"], report()["rows"][0]
     assert status == 0 and "attnkit-bench.json" in output and "attnkit_forward" in runtime.launched, output
     assert (machine["chip"], machine["processors"], machine["HIP runtime"]) == (runtime.chip, "304", "70100000")
@@ -90,7 +89,7 @@ def test_each_suite_times_every_installed_peer_and_leaves_a_report(attnkit, runt
 def test_a_wrong_or_an_absent_library_gets_no_figure_and_fails_nothing(attnkit, runtime, monkeypatch):
     monkeypatch.setattr(sys.modules["aiter"], "flash_attn_func", lambda q, k, v, **_: attend(q, k, v))
     monkeypatch.setitem(sys.modules, "flash_attn", None)
-    assert attnkit("bench forward --tiny --device cpu").status == 0
+    assert attnkit("bench forward --tiny --bfloat16 --device cpu").status == 0
     full, causal = report()["rows"]
     assert list(full["figures"]) == [OURS, "aiter", "SDPA flash"] and "FlashAttention" not in full["problems"]
     assert causal["problems"]["aiter"].startswith("WRONG") and "aiter" not in causal["figures"]

@@ -260,7 +260,8 @@ def test_checkpointing_and_autocast_work_inside_a_graph(interpreted, graphs):
 
 
 def test_a_graph_runs_where_the_call_is_sent_and_its_backward_pass_follows(graphs):
-    tensors, call = [each.bfloat16() for each in problem()], compiled(ak.attention, graphs)
+    """Every CPU widens float16, and so rounds otherwise than a GPU. Some multiply bfloat16 as a GPU does."""
+    tensors, call = [each.half() for each in problem()], compiled(ak.attention, graphs)
     results = []
     for target in ("cpu", "sm_80"):
         with ak.interpret(target):
