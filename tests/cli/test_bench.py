@@ -1,9 +1,11 @@
 """The benchmarks' method and output, on tiny shapes. No figure is held to a speed."""
 
 import json
+import random
 import subprocess
 import sys
 
+import attrs
 import pytest
 import torch
 import typer
@@ -11,13 +13,25 @@ from torch.nn.functional import scaled_dot_product_attention
 from typer.testing import CliRunner
 
 import attnkit as ak
-from attnkit.cli.bench import learned, multi_token, quantised, scale, throughput, timing, variants
+from attnkit.cli.bench import (
+    learned,
+    multi_token,
+    quantised,
+    scale,
+    sweep,
+    throughput,
+    timing,
+    variants,
+    workload_peers,
+)
 from attnkit.cli.bench.command import bench
 from attnkit.cli.bench.contest import Contender, contest
 from attnkit.cli.bench.memory import extra_bytes
+from attnkit.cli.bench.patterns import Pattern
 from attnkit.cli.bench.reference import Formula, causal, check
 from attnkit.cli.bench.report import OURS, Report, Row, WrongResult
 from attnkit.cli.bench.settings import Settings, Shape
+from attnkit.cli.bench.workloads import Instance, Workload
 
 SETTINGS = Settings(torch.device("cpu"), tiny=True)
 SHAPE = Shape(2, 4, 2, 100, 16)
@@ -228,3 +242,51 @@ def test_learned_variants_are_checked_with_their_parameters_gradients(run, monke
         gradients = learned._gradients
         monkeypatch.setattr(learned, "_gradients", lambda *given: [*(found := gradients(*given))[:-1], -found[-1]])
         assert "WRONG: the parameters' gradient" in run("learned")[0].output
+
+
+def test_the_sweep_draws_the_same_workloads_from_a_seed_and_reaches_every_kind():
+    def drawn(settings):
+        return [sweep.draw(random.Random(number), settings) for number in range(300)]
+
+    for settings in (SETTINGS, Settings(torch.device("cpu")), Settings(torch.device("cuda", 0))):
+        draws = drawn(settings)
+        assert draws == drawn(settings) and len({dtype for _, dtype in draws}) == 3
+        assert len({(w.addressing, w.backward) for w, _ in draws}) == 7  # pages have no gradient
+        assert len({w.variant for w, _ in draws}) == 9
+
+
+@pytest.mark.slow(most=1)
+@pytest.mark.parametrize(
+    ("workload", "column"),
+    [
+        (Workload([1, 9], [40, 70], 4, 2, 16, variant="window", size=20, addressing="paged", page_size=16), "peer"),
+        (Workload([30, 9], [30, 9], 2, 2, 16, variant="causal", addressing="packed", backward=True), "peer"),
+        (Workload([30] * 2, [30] * 2, 2, 1, 16, variant="softcap", backward=True), "bound"),
+    ],
+    ids=str,
+)
+def test_a_workload_is_checked_and_then_timed_beside_a_peer_or_its_bound(workload, column, monkeypatch):
+    row = sweep.measure("case", workload, torch.float32, SETTINGS)
+    assert not row.problems and list(row.ratios) == [column]
+    monkeypatch.setattr(Pattern, "formula", lambda *_: Formula(weights=abs))
+    row = sweep.measure("case", workload, torch.float32, SETTINGS)
+    assert row.failed and not row.ratios
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("addressing", "page_size"), [("BSHD", None), ("packed", None), ("paged", 16)])
+def test_flash_attention_3_is_given_the_same_workload(addressing, page_size, monkeypatch):
+    monkeypatch.setattr(workload_peers, "_FLASH_ATTENTION_3", "attnkit.compat.flash_attn_interface")
+    workload = Workload([9] * 2, [40] * 2, 4, 2, 16, 16, "window", 20, addressing, page_size)
+    instance = Instance.of(workload, attrs.evolve(SETTINGS, dtype=torch.bfloat16))
+    row = instance.timed(Row("case"), workload_peers.peers_of(instance)[:1])
+    assert not row.problems and list(row.ratios) == ["FA3"]
+
+
+def test_a_ranked_table_starts_with_the_worst(capsys):
+    report = Report({}, None)
+    for case, figures in {"c": {"peer": 1}, "d": {"bound": 9}, "b": {"peer": 4}}.items():
+        report.add("suite", Row(case, figures={OURS: 2, **figures}).compared())
+    report.add("suite", Row("a", figures={"peer": 1}))
+    report.print_table("suite", "caption", ranked=True)
+    assert [line[0] for line in capsys.readouterr().out.splitlines()[-4:]] == list("abcd")

@@ -5,6 +5,7 @@ import pkgutil
 from pathlib import Path
 from typing import Annotated
 
+import attrs
 import typer
 
 from attnkit._errors import AttnkitError
@@ -19,6 +20,8 @@ def bench(
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N; a GPU if there is one.")] = None,
     bfloat16: Annotated[bool, typer.Option("--bfloat16", help="On the CPU too, instead of float32.")] = False,
     tiny: Annotated[bool, typer.Option("--tiny", help="Tiny shapes, only to see that the suites run.")] = False,
+    seed: Annotated[int, typer.Option(help="Chooses the workloads of the sweep.")] = 0,
+    draws: Annotated[int, typer.Option(min=1, help="How many workloads the sweep has.")] = 100,
 ) -> None:
     """Check results against float64, then time them beside their peers. Exits with 1 if ours is wrong or crashes."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler otherwise logs each start and stop among the tables.
@@ -28,8 +31,8 @@ def bench(
     from attnkit.cli.bench.settings import Settings
 
     try:
-        settings = Settings.choose(device, tiny)
-        settings = Settings(settings.device, tiny, torch.bfloat16) if bfloat16 else settings
+        settings = attrs.evolve(Settings.choose(device, tiny), seed=seed, draws=draws)
+        settings = attrs.evolve(settings, dtype=torch.bfloat16) if bfloat16 else settings
         machine = settings.machine()
         if hip := settings.hip:
             machine |= {"chip": hip.chip, "processors": str(hip.processors()), **hip.versions()}
@@ -48,7 +51,7 @@ def bench(
                     report.add(suite, row)
             if whole.problems:
                 report.add(suite, whole)
-            report.print_table(suite, suite.caption.format(rate=settings.rate_unit))
+            report.print_table(suite, suite.caption.format(rate=settings.rate_unit), ranked=suite is Suite.SWEEP)
     if json:
         print(f"\nThe report is in {json}.")
     if report.failed:

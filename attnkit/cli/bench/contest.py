@@ -13,7 +13,7 @@ from attnkit.cli.bench.timing import Call, median_seconds
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-_BACKWARD_COST = 2.5
+BACKWARD_COST = 2.5
 
 
 @attrs.frozen
@@ -27,6 +27,8 @@ class Contender:
     ours: bool = attrs.Factory(lambda self: self.formula is not None, takes_self=True)
     learned: Sequence[Tensor] = ()
     """Further tensors whose gradients it must find."""
+    check: Callable[[Tensors, Sequence[Tensor]], None] | None = None
+    """What checks its results, if no formula can."""
 
     def results(self, tensors: Tensors, backward: bool) -> list[Tensor]:
         """The output and, for `backward`, the gradients."""
@@ -34,7 +36,9 @@ class Contender:
         return [output, *(self._gradients(output, tensors) if backward else ())]
 
     def verify(self, tensors: Tensors, results: Sequence[Tensor], last_rows: int | None = None) -> None:
-        if self.formula is not None:
+        if self.check is not None:
+            self.check(tensors, results)
+        elif self.formula is not None:
             check(self.formula, tensors, results, last_rows)
 
     def warm_call(self, tensors: Tensors, backward: bool) -> Call:
@@ -61,7 +65,7 @@ def contest(
     row: Row, contenders: Sequence[Contender], tensors: Tensors, forward_flops: int, backward: bool, settings: Settings
 ) -> Row:
     """The row, with each contender's rate."""
-    flops = forward_flops * (_BACKWARD_COST if backward else 1)
+    flops = forward_flops * (BACKWARD_COST if backward else 1)
     seconds = median_seconds(warm_calls(row, contenders, tensors, backward), settings)
     row.figures = {name: settings.rate(flops, each) for name, each in seconds.items()}
     return row.compared()

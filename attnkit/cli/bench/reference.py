@@ -13,9 +13,9 @@ Score = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 Mask = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 # A few times what rounding gives. This catches a broken kernel; the tests hold kernels to the accuracy rule.
-_TOLERANCE = {torch.bfloat16: 2e-2, torch.float32: 1e-4}
+_TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 1e-4}
 _BLOCK_ROWS = 64
-_SCORES_AT_ONCE = 1 << 24
+SCORES_AT_ONCE = 1 << 24
 
 
 def causal(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ def check(
 
 
 def _chunks(index: Tensor, first: int = 0) -> Iterator[slice]:
-    step = max(1, _SCORES_AT_ONCE // len(index))
+    step = max(1, SCORES_AT_ONCE // len(index))
     return (slice(start, start + step) for start in range(first, len(index), step))
 
 
@@ -115,4 +115,5 @@ def _worst_error(result: Tensor, wanted: Tensor) -> float:
         squares = torch.nn.functional.pad(x.square().sum(-1), (0, -x.shape[1] % _BLOCK_ROWS))
         return squares.unflatten(-1, (-1, _BLOCK_ROWS)).sum(-1).sqrt()
 
-    return float((norms(result - wanted) / norms(wanted)).max())
+    errors = norms(result - wanted)  # keys that no query sees have no gradient, and must have no error
+    return float((errors / norms(wanted)).where(errors != 0, 0).max())

@@ -83,8 +83,11 @@ class Report:
     def print_machine(self) -> None:
         print(", ".join(f"{name} {value}" for name, value in self._machine.items()), flush=True)
 
-    def print_table(self, suite: str, caption: str) -> None:
+    def print_table(self, suite: str, caption: str, ranked: bool = False) -> None:
+        """If `ranked`, rows with no ratio come first, and then those of each peer from the lowest ratio up."""
         rows = [row for name, row in self._rows if name == suite]
+        if ranked:
+            rows.sort(key=lambda row: (bool(row.ratios), "bound" in row.ratios, min(row.ratios.values(), default=0)))
         lines = _table(rows) if any(row.figures for row in rows) else []
         print(f"\n{suite}: {caption}", *lines, *_reasons(rows), sep="\n", flush=True)
 

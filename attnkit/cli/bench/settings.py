@@ -86,6 +86,9 @@ class Settings:
     device: torch.device
     tiny: bool = False
     dtype: torch.dtype = attrs.Factory(lambda self: torch.bfloat16 if self.gpu else torch.float32, takes_self=True)
+    seed: int = 0
+    draws: int = 100
+    """How many workloads the sweep draws from that seed."""
 
     @classmethod
     def choose(cls, name: str | None, tiny: bool) -> Settings:

@@ -18,6 +18,8 @@ class Suite(enum.StrEnum):
     FORWARD = "forward", "throughput.forward", "{rate}"
     PORTABLE = "portable", "throughput.portable", "{rate}, forward with the sm_80 components"
     BACKWARD = "backward", "throughput.backward", "{rate}, counted as 2.5 times forward"
+    MODELS = "models", "training.models", "{rate}, at the shapes of well-known models"
+    SHORT = "short", "training.short", "{rate}, for short sequences"
     STATES = "states", "throughput.states", "{rate}, forward beside our softmax"
     QUERIES = "queries", "throughput.few_queries", "{rate}, forward, between decoding and prefill"
     VARIANTS = "variants", "variants.variants", "{rate}, user functions; Flex's block mask is built outside its time"
@@ -44,3 +46,4 @@ class Suite(enum.StrEnum):
     LATENCY = "latency", "latency.latency", "after the process's first kernel; lower is better"
     MEMORY = "memory", "memory.memory", "peak MiB from torch's allocator beyond inputs, outputs and gradients"
     SCALE = "scale", "scale.scale", "from each length to ten times it; memory as in `memory`, block tables included"
+    SWEEP = "sweep", "sweep.sweep", "{rate}, for random workloads beside the fastest peer or else a bound, worst first"

@@ -86,17 +86,18 @@ def _both_passes(name: str, ours: Contender, formula: Formula, settings: Setting
         yield row
 
 
-def flex(formula: Formula, length: int, settings: Settings) -> Contender:
+def flex(
+    formula: Formula, length: int, settings: Settings, keys: int | None = None, batch: int | None = None
+) -> Contender:
     """Compiled FlexAttention. Its block mask is built in its first call."""
     # Without `fullgraph`, running out of recompilations would time the unfused fallback.
     compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
     @functools.cache
-    def blocks() -> BlockMask:
-        assert formula.mask is not None
-        return create_block_mask(formula.mask, None, None, length, length, device=settings.device)
+    def blocks() -> BlockMask | None:
+        return formula.mask and create_block_mask(formula.mask, batch, None, length, keys or length, settings.device)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return compiled(q, k, v, score_mod=formula.score, block_mask=blocks())
+        return compiled(q, k, v, score_mod=formula.score, block_mask=blocks(), enable_gqa=q.shape[1] != k.shape[1])
 
     return Contender("Flex", attend)
