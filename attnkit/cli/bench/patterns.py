@@ -27,12 +27,11 @@ class Pattern:
     learned: Sequence[Tensor] = ()
 
     def attention(self, **fields: Any) -> ak.Attention:
-        score, mask = self.score, self.mask
-        return ak.Attention(
-            score=score and (lambda x, b, h, q_idx, kv_idx, *, q_pos: score(x, b, h, q_pos, kv_idx)),
-            mask=mask and (lambda b, h, q_idx, kv_idx, *, q_pos: mask(b, h, q_pos, kv_idx)),
-            **fields,
-        )
+        if score := self.score:
+            fields["score"] = lambda x, b, h, q_idx, kv_idx, *, q_pos: score(x, b, h, q_pos, kv_idx)
+        if mask := self.mask:
+            fields["mask"] = lambda b, h, q_idx, kv_idx, *, q_pos: mask(b, h, q_pos, kv_idx)
+        return ak.Attention(**fields)
 
     def formula(self, lead: int) -> Formula:
         """For sequences that have `lead` more keys than queries."""

@@ -14,8 +14,8 @@ from attnkit.cli.bench.workloads import Instance, Workload
 _CPU_FLOPS, _TINY_FLOPS = 1e10, 2e7
 
 
-def _dense(batch: int, heads: int, kv_heads: int, queries: int, keys: int, *dims: int, **more: Any) -> Workload:
-    return Workload([queries] * batch, [keys] * batch, heads, kv_heads, *dims, **more)
+def _dense(batch: int, heads: int, kv_heads: int, queries: int, keys: int, head_dim: int, **more: Any) -> Workload:
+    return Workload([queries] * batch, [keys] * batch, heads, kv_heads, head_dim, **more)
 
 
 def models(settings: Settings) -> Iterator[Row]:
