@@ -75,7 +75,7 @@ def _attempt(source: random.Random, scale: _Scale) -> Workload | None:
     addressing = source.choice(addressings)
     dense = addressing in ("BSHD", "BHSD")
     variants = {"self": _ANY + _DENSE_ONLY * dense, "cross": ("full", "padding")[: 1 + dense], "step": _CAUSAL}[kind]
-    variant, (heads, kv_heads), head_dim = (source.choice(each) for each in (variants, _HEADS, _HEAD_DIMS))
+    variant, (heads, kv_heads), head_dim = source.choice(variants), source.choice(_HEADS), source.choice(_HEAD_DIMS)
     value_dim = 128 if dense and head_dim == 192 else head_dim
     longest, context = between(48, scale.longest * (2 if kind == "step" else 1)), between(16, scale.longest / 4)
     chunk, wanted = source.choice([1, 1, between(2, 16), between(16, 512)]), between(*scale.flops)

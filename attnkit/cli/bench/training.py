@@ -21,7 +21,7 @@ def _dense(batch: int, heads: int, kv_heads: int, queries: int, keys: int, head_
 def models(settings: Settings) -> Iterator[Row]:
     """Long sequences, with head counts and sizes that the dense suites lack."""
     workloads = {
-        "DeepSeek": _dense(1, 32, 32, 8192, 8192, 192, 128, variant="causal"),
+        "DeepSeek": _dense(1, 32, 32, 8192, 8192, 192, value_dim=128, variant="causal"),
         "Gemma 3": _dense(2, 8, 4, 8192, 8192, 256, variant="window", size=1024),
         "gpt-oss": _dense(2, 64, 8, 8192, 8192, 64, variant="window", size=128),
         "Qwen, one key head a rank": _dense(1, 8, 1, 8192, 8192, 128, variant="causal"),
