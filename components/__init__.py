@@ -9,6 +9,7 @@ from attnkit.components.mask.tensor import TensorMask
 from attnkit.components.readers.codebook import Codebook
 from attnkit.components.readers.dequantise import Dequantise
 from attnkit.components.readers.direct import DirectReader
+from attnkit.components.readers.quantise import Quantise
 from attnkit.components.readers.rotary import Rotary
 from attnkit.components.routines import register_all as _register_routines
 from attnkit.components.schedule.interleaved import Interleaved
@@ -62,6 +63,7 @@ __all__ = [
     "PlanePartitioner",
     "Prefetch",
     "ProducerConsumer",
+    "Quantise",
     "RegisterStaged",
     "RegisterTile",
     "Rotary",

@@ -10,12 +10,17 @@ from attnkit.traits import HookMembers, Precision, Request, Signature, StateMemb
 _PRODUCTS = {"key": ("query", "key"), "value": ("weights", "value")}
 
 
+def query_format(blueprint: Blueprint, signature: Signature) -> str | None:
+    """The 8-bit format in which the queries are stored, or to which they may be rounded."""
+    return signature.query.format if signature.query else HookMembers.of(blueprint.query_reader).rounds_to
+
+
 def eight_bit_precision(blueprint: Blueprint, target: Target, signature: Signature, forced: Precision) -> Precision:
     """The open roles that can be held in 8 bits. Quantised queries are what asks for that."""
     roles: dict[str, DType] = {}
     for streamed, operands in _PRODUCTS.items():
         stored = signature.stored(streamed)
-        if signature.query and stored and all(getattr(forced, role) is None for role in operands):
+        if query_format(blueprint, signature) and stored and all(getattr(forced, role) is None for role in operands):
             dtype = DType.of(stored.format)
             if _objection(blueprint, target, signature, streamed, dtype) is None:
                 roles |= dict.fromkeys(operands, dtype)
@@ -41,6 +46,8 @@ def _objection(blueprint: Blueprint, target: Target, signature: Signature, strea
         return "memory sets the pace of decoding, which has no 8-bit products"
     for role in ("query", "key") if streamed == "key" else ("value",):
         stored, block = signature.stored(role), HookMembers.of(getattr(blueprint, f"{role}_reader")).gain_block
+        if role == "query" and stored is None and query_format(blueprint, signature) == dtype.name:
+            continue
         if stored is None or stored.format != dtype.name:
             return f"the {role} is stored as {stored.format if stored else signature.dtype}, not as {dtype}"
         if block is None:

@@ -186,7 +186,8 @@ def verbatim_tensors(blueprint: Blueprint, request: Request) -> frozenset[str]:
     hooks = {role: blueprint.reader(role, request.signature) for role in ("query", "key", "value")}
     hooks["output"] = blueprint.writer
     plain = (name for name, hook in hooks.items() if HookMembers.of(hook).verbatim)
-    return frozenset([*(name for name in plain if not request.signature.stored(name)), *filter(request.coded, hooks)])
+    same = [*(name for name in plain if not request.signature.stored(name)), *filter(request.coded, hooks)]
+    return frozenset(name for name in same if not request.rounded(name))
 
 
 def _expand(

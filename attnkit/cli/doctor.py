@@ -144,9 +144,9 @@ def _attend(case: _Case, target: Target, device: torch.device) -> list[Finding]:
 
 def _sage(mode: str, target: Target, device: torch.device) -> list[Finding]:
     tensors = Workload.of(_CAUSAL, _shape("bfloat16", 128), target).tensors().to(device)
-    given = prepare(tensors.q, tensors.k, tensors.v, mode, 128)
-    exact, _ = reference(_CAUSAL, *map(values_of, given))
-    error = float((sage_attention(*given, causal=True) - exact).norm() / exact.norm())
+    plain = tensors.q, tensors.k, tensors.v
+    exact, _ = reference(_CAUSAL, *map(values_of, prepare(*plain, mode, 128)))
+    error = float((sage_attention(*plain, mode=mode, causal=True) - exact).norm() / exact.norm())
     failure = (
         None if error <= _SAGE_MODES[mode] else f"it is {error:.1e} from float64, of {_SAGE_MODES[mode]:.0e} allowed"
     )

@@ -67,6 +67,8 @@ class HookMembers(Members):
     gain_block: tuple[int | None, int | None] | None = None
     """If a reader only multiplies what it loads: how many neighbouring tokens and how many columns share a factor, each
     None for all. Matrix instructions can then multiply 8-bit codes as they are stored."""
+    rounds_to: str | None = None
+    """The 8-bit format to which a kernel rounds the queries that a reader gives, if it can then multiply codes."""
 
     @classmethod
     def of(cls, component: object) -> Self:

@@ -122,6 +122,10 @@ class Stack:
     def columns_per_element(self) -> int:
         return math.prod(HookMembers.of(reader).columns_per_element for reader in self.readers)
 
+    @property
+    def rounds_to(self) -> str | None:
+        return HookMembers.of(self.readers[-1]).rounds_to
+
     def __call__(self, load: Callable[..., Any], b: Any, h: Any, token: Any, column: Any, *, site: Site) -> Any:
         def through(reader: Reader, below: Callable[..., Any], row: Any, place: Any) -> Any:
             if place is column or site.columns is None:

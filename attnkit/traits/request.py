@@ -188,3 +188,7 @@ class Request:
     def coded(self, role: str) -> bool:
         """Whether the 8-bit codes of queries, keys or values are multiplied as they are, and scaled afterwards."""
         return role in ("query", "key", "value") and self.dtype(role).bytes == 1
+
+    def rounded(self, role: str) -> bool:
+        """Whether those codes are not stored, so that the kernel makes them. Only the queries' can be."""
+        return self.coded(role) and self.signature.stored(role) is None

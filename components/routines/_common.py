@@ -32,7 +32,7 @@ def as_stored(request: Request, blueprint: Blueprint, role: str) -> bool:
 
 
 def copies_verbatim(request: Request, blueprint: Blueprint) -> bool:
-    """Whether a copy engine can bring in the queries, keys and values."""
+    """Whether a copy engine can bring in the keys, the values, and any queries that the stage does not round."""
     return request.signature.aligned and all(as_stored(request, blueprint, role) for role in ("query", "key", "value"))
 
 

@@ -31,7 +31,9 @@ class _Ampere:
         most //= 2 if request.coded("key") else 1  # integer sums are converted beside the scores
         tile = MatrixTile("16x8x32" if request.coded("key") else "16x8x16")
         memory = AsyncCopy() if verbatim else RegisterStaged()
-        proposal = USUAL.replace(tile=tile, stage=PartitionedStage(query="shared"), memory=memory, rows=rows)
+        roomy = request.rounded("query") and not request.signature.fetches  # codes take half the registers
+        stage = PartitionedStage(query="registers" if roomy else "shared")
+        proposal = USUAL.replace(tile=tile, stage=stage, memory=memory, rows=rows)
         for planes, columns in ((4, most), (4, 64), (4, 32), (2, 16)):
             yield proposal.replace(columns=columns, planes=planes)
 

@@ -62,11 +62,13 @@ class _Hopper:
         third &= operands < 3
         planes = 4 if signature.few_queries else 12 if third else 8
         most = 128 if head <= 128 and produced else 96 if head <= 192 and produced else 80 if produced else 64
-        most = 64 if operands > 2 else most
+        most = 64 if operands > 2 or (request.rounded("query") and head > 128) else most
         if request.coded("key") and head > 192 and not produced:  # shared memory has more room than the registers
             most = 32
         batch = Persistent(paired=blueprint.mask is not None and not signature.splits, look_ahead=not apart)
         proposal = USUAL.replace(schedule=schedule, batch=batch, rows=64, planes=planes)
+        # Codes that stay in registers need no barrier between the groups, but only here is there room for them.
+        query: Place = "registers" if request.rounded("query") and speculate and not operands else "shared"
         outputs: tuple[Place, ...] = ("shared", "registers")
         steps: list[tuple[int, Place]] = [(columns, "registers") for columns in (most, 64, 32)]
         if signature.pairs and produced and forced.memory is None:
@@ -77,7 +79,7 @@ class _Hopper:
                 memories = [SignalledCopy(3), SignalledCopy()] if apart else [SignalledCopy()]
             elif produced:
                 memories = _rings(request, columns, forced)
-            stage = PartitionedStage(query="shared", output=output, pairs=pairs, speculate=speculate)
+            stage = PartitionedStage(query=query, output=output, pairs=pairs, speculate=speculate)
             yield from (proposal.replace(stage=stage, memory=memory, columns=columns) for memory in memories)
 
     def propose_backward(

@@ -11,9 +11,10 @@ from attnkit import dsl
 from attnkit.blueprint import register
 from attnkit.components._validators import flag, one_of
 from attnkit.components.stage.layouts import elements, exit_stream, extent, held_axis, pair_streams, store_coalesced
+from attnkit.components.stage.ring import shared_bytes
 from attnkit.components.stage.weighing import Weighed, weigh_hopefully, weigh_tile
 from attnkit.components.state.sums import settle
-from attnkit.dsl import Pending, Tile, Variable
+from attnkit.dsl import Pending, Shared, Tile, Variable
 from attnkit.layout import Axis, plane
 from attnkit.targets import DType
 from attnkit.traits import (
@@ -79,6 +80,8 @@ class PartitionedStage:
                 verbatim=role in verbatim and (dtype is request.signature.dtype or request.coded(role)),
             )
 
+        kept = stream("query", queries, head) if self.query == "shared" else None
+        own = kept if request.rounded("query") else None  # no copy can round them
         leaving = request.signature.dtype if "output" in verbatim else request.dtype("accumulator")
         return StageConfig(
             request=request,
@@ -89,7 +92,8 @@ class PartitionedStage:
             head=head,
             value=value,
             elements_in_partition=Sizes(**sizes),
-            query_memory=stream("query", queries, head) if self.query == "shared" else None,
+            query_memory=None if own else kept,
+            own_bytes=shared_bytes([own], 1) if own else 0,
             key_memory=stream("key", keys, head),
             value_memory=stream("value", keys, value),
             output_memory=exit_stream("output", leaving, queries, value) if self.output == "shared" else None,
@@ -119,9 +123,10 @@ class PartitionedStage:
 
     def execute(self, config: StageConfig, work: StageWork) -> Sequence[Phase]:
         shortcut, values = work.shortcut if self.speculate else None, config.value_memory.name
+        held = self._hold(config, work.query) if work.query else None
 
         def project(step: Step) -> Pending:
-            query = work.query.get() if work.query else step.tiles["query"]
+            query = step.tiles["query"] if held is None else held if isinstance(held, Shared) else held.get()
             return config.tile.project(self.init_scores(config), query, step.tiles["key"], config.head)
 
         def weigh(step: Step) -> Weighed:
@@ -163,6 +168,17 @@ class PartitionedStage:
             Phase("correct", correct, needs=("weigh",), updates=("output",)),
             Phase("combine", combine, needs=("correct",), reads=(values,), updates=("output",), deferrable=True),
         ]
+
+    def _hold(self, config: StageConfig, query: Variable) -> Variable | Shared:
+        """Put queries that the stage has read for itself where they stay."""
+        if self.query == "registers":
+            return query
+        layout = config.tile.project_memory(extent(config.queries), extent(config.head), query.dtype)
+        held = dsl.SharedBuffer("query", query.dtype, layout)[0]
+        dsl.barrier()
+        held.store(query.get())
+        dsl.barrier()
+        return held
 
     def rescale(self, config: StageConfig, accumulator: Variable, factor: Tile) -> None:
         accumulator.set(accumulator.get() * factor)

@@ -38,6 +38,22 @@ def test_codes_are_the_nearest_to_the_scaled_values(family, format, per):
     assert relative(found.dequantise(), x.float()) < 0.01 and found.dtype is torch.bfloat16
 
 
+@pytest.mark.slow(most=2)
+@on("cpu", "interpret-sm_90", "simulate-gfx950", "gpu")
+@pytest.mark.parametrize(("tokens", "columns"), [(3, 5), (2100, 128), (300, 576)])
+@pytest.mark.parametrize(("per", "block"), [("block", 1), ("block", 128), ("block", 200), ("head", 1), ("channel", 1)])
+def test_means_and_scales_are_those_of_all_the_tokens(family, tokens, columns, per, block):
+    x = family.randn(1, 2, tokens, columns, dtype=torch.float16) + 8 * family.randn(columns, dtype=torch.float16)
+    x = x[:, :, :40] if block == 1 and per == "block" else x
+    found = quantise(x, per=per, block=block, smooth=True)
+    torch.testing.assert_close(found.mean, x.double().mean(2).float())
+    sizes = (x - found.mean[:, :, None]).abs()
+    by_blocks = torch.stack([part.amax((2, 3)) for part in sizes.split(block, 2)], 2)
+    largest = {"block": by_blocks, "head": sizes.amax((2, 3)), "channel": sizes.amax(2)}[per]
+    torch.testing.assert_close(found.scales, largest / 127)
+    assert (found.dequantise() - x).abs().max() <= 0.501 * found.scales.max()
+
+
 @pytest.mark.parametrize("per", ["block", "head", "channel"])
 @pytest.mark.parametrize("format", [torch.int8, torch.float8_e4m3fn, "codebook8", "codebook4"], ids=str)
 def test_zeros_stay_zeros_and_nan_shows(quick, format, per):
@@ -57,7 +73,7 @@ def test_a_fitted_codebook_beats_even_steps_and_a_given_one_may_be_in_any_order(
 
 
 @pytest.mark.slow
-@on("cpu", "interpret-gfx942", "gpu")
+@on("cpu", "interpret-gfx942", "interpret-sm_90", "gpu")
 @pytest.mark.parametrize("mode", MODES)
 def test_each_mode_is_attention_over_its_quantised_tensors(family, mode):
     q, k, v = family.tensors(140, 200, heads=4, kv_heads=2, dtype=torch.float16)
@@ -65,6 +81,8 @@ def test_each_mode_is_attention_over_its_quantised_tensors(family, mode):
     out, lse = sage_attention(q, k, v, mode=mode, causal=True, return_lse=True)
     attend, given = ak.Attention(mask=Causal()), prepare(q, k, v, mode, 128)
     exact, exact_lse = reference(attend, *map(values, given))
+    if MODES[mode].get("q") == (torch.int8, "token"):  # K's mean is put back by the queries as they were given
+        exact_lse += ((q - values(given[0])) * given[1].mean.repeat_interleave(2, 1)[:, :, None]).sum(3) / 8
     assert out.dtype is torch.float16 and relative(out, exact) < (2**-5 if "fp8" in mode[3:] else 2**-9)
     torch.testing.assert_close(lse.double(), exact_lse, atol=2**-7, rtol=0)
     assert relative(out, reference(attend, q, k, v)[0]) < {"int4": 0.2, "_fp8": 0.07}.get(mode[-4:], 0.02)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import attrs
 
 from attnkit.blueprint import Blueprint
+from attnkit.blueprint.eight_bit import query_format
 from attnkit.ops.call.arrangement import Arrangement
 from attnkit.ops.call.call import Call
 from attnkit.targets import Feature, Target
@@ -68,7 +69,8 @@ def roles_read_ahead(
     hooked = [role for role in roles if not HookMembers.of(blueprint.reader(role, signature)).verbatim]
     if gradients:
         return tuple(role for role in hooked if not signature.stored(role))
-    if signature.few_queries or signature.ranked_heads or signature.query:  # 8-bit queries ask for products of codes
+    of_codes = signature.query or (signature.key and query_format(blueprint, signature))  # 8-bit products
+    if signature.few_queries or signature.ranked_heads or of_codes:
         return ()
     converted = tuple(role for role in roles if role in hooked or signature.stored(role))
     rows = abs(sizes["queries"]) * group / (max(sizes["batch"], 1) if signature.queries == "packed" else 1)

@@ -50,7 +50,10 @@ def plan_of(
 
 
 def launch(
-    trace: Callable[..., Kernel], job: Callable[[], Hashable], tensors: Mapping[str, Tensor], **scalars: float
+    trace: Callable[..., Kernel | list[Kernel]],
+    job: Callable[[], Hashable],
+    tensors: Mapping[str, Tensor],
+    **scalars: float,
 ) -> None:
     """Run `trace(target, job())`, whose job follows from the tensors' names and layouts and the scalars."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Literal
 
 import attrs
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from attnkit._errors import InvalidInput
 from attnkit.blueprint.expansion import LARGEST_HEAD
-from attnkit.components.kernels.prepare.quantise import Quantising, largest_code, quantise_kernel
+from attnkit.components.kernels.prepare.quantise import SHARES, Quantising, quantise_kernels
 from attnkit.ops.call.describe import FLOATS
 from attnkit.ops.call.views import View, like_queries
 from attnkit.ops.plan import small_kernels
@@ -21,7 +22,7 @@ Per = Literal["block", "head", "channel"]
 
 _LINEAR = (torch.int8, *(getattr(torch, dtype.name) for dtype in DType if dtype.float8))
 _CODEBOOK_BITS = {"codebook8": 8, "codebook4": 4}
-_MOST_ROWS = 64
+_MOST_ROWS = 128
 
 
 @attrs.frozen(eq=False)
@@ -57,10 +58,9 @@ class Quantised:
         if self.dtype not in FLOATS:
             raise InvalidInput(f"dtype: expected float16, bfloat16, float32 or float64; got {self.dtype}.")
         _check_codebook(self.codebook, (16, 256))
-        batch, heads, tokens, columns = self.shape
-        within = {"block": [-(-tokens // self.block)], "head": [], "channel": [columns]}[self.per]
+        batch, heads, _, columns = self.shape
         for name, x, shape in (
-            ("scales", self.scales, [batch, heads, *within]),
+            ("scales", self.scales, [batch, heads, *_scales_of_head(self.shape, self.per, self.block)]),
             ("mean", self.mean, [batch, heads, columns]),
         ):
             if x is not None and (list(x.shape) != shape or x.dtype not in FLOATS):
@@ -105,10 +105,10 @@ def quantise(
         return torch.compiler.disable(quantise)(x, format, per=per, block=block, smooth=smooth, codebook=codebook)
     _check(x, format, per, block, codebook)
     dtype, x = x.dtype, small_kernels.with_contiguous_rows(x.float() if x.dtype is torch.float64 else x)
-    mean = x.sum(2, dtype=torch.float32) / max(x.shape[2], 1) if smooth else None
     if isinstance(format, torch.dtype):
-        codes, scales = _linear(x, format, per, block, mean)
+        codes, scales, mean = _linear(x, format, per, block, bool(smooth))
     else:
+        mean = x.sum(2, dtype=torch.float32) / max(x.shape[2], 1) if smooth else None
         scales = _largest(x, per, block, mean)
         values = x.float() if mean is None else x.float() - mean[:, :, None]
         values = (values / _spread(scales, per, block, x.shape[2])).nan_to_num(0, 0, 0)
@@ -140,31 +140,34 @@ def _largest(x: Tensor, per: Per, block: int, mean: Tensor | None) -> Tensor:
     return sizes if per == "channel" else sizes.amax(2)
 
 
-def _linear(x: Tensor, format: torch.dtype, per: Per, block: int, mean: Tensor | None) -> tuple[Tensor, Tensor]:
+def _linear(x: Tensor, format: torch.dtype, per: Per, block: int, smooth: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The codes, the scales and the mean."""
     batch, heads, tokens, columns = x.shape
     codes = torch.empty_strided(*like_queries(View.of(x), columns), dtype=format, device=x.device)
-    if per == "block":
-        scales = given = x.new_empty(batch, heads, -(-tokens // block), dtype=torch.float32)
-    else:
-        scales, block = _largest(x, per, block, mean) / largest_code(DType.of(format)), _MOST_ROWS
-        given = scales if per == "channel" else scales[:, :, None].expand(-1, -1, columns)
-    tensors = {"given": x, "codes": codes, "found" if per == "block" else "scales": given}
-    tensors |= {} if mean is None else {"mean": mean}
-    block = min(block, max(tokens, _MOST_ROWS))
+    new = functools.partial(torch.empty if tokens else torch.zeros, dtype=torch.float32, device=x.device)
+    tensors = {"given": x, "codes": codes, "scales": new(batch, heads, *_scales_of_head(x.shape, per, block))}
+    tensors |= {"mean": new(batch, heads, columns)} if smooth else {}
+    most = _MOST_ROWS if columns <= 256 else SHARES
+    block = min(block, max(tokens, most)) if per == "block" else most
 
     def job() -> Quantising:
         return Quantising(
             given=DType.of(x.dtype),
             codes=DType.of(format),
             columns=columns,
-            rows=min(1 << (block - 1).bit_length(), _MOST_ROWS if columns <= 256 else 16),
+            rows=min(max(1 << (block - 1).bit_length(), SHARES * smooth), most),
             aligned=small_kernels.rows_aligned(x, codes),
-            centred=mean is not None,
-            finds_scales=per == "block",
+            centred=smooth,
+            per=per,
+            holds_block=block <= most,
         )
 
-    small_kernels.launch(quantise_kernel, job, tensors, block=block)
-    return codes, scales
+    small_kernels.launch(quantise_kernels, job, tensors, block=block)
+    return codes, tensors["scales"], tensors.get("mean")
+
+
+def _scales_of_head(shape: torch.Size, per: Per, block: int) -> list[int]:
+    return {"block": [-(-shape[2] // block)], "head": [], "channel": [shape[3]]}[per]
 
 
 def _check(x: Tensor, format: torch.dtype | str, per: Per, block: int, codebook: Tensor | None) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attnkit._errors import InvalidInput
-from attnkit.components import Causal, Codebook, Dequantise
+from attnkit.components import Causal, Codebook, Dequantise, Quantise
 from attnkit.ops.attention import Attention
 from attnkit.ops.call.describe import FLOATS, autocast
 from attnkit.ops.call.views import View, like_queries
@@ -20,17 +20,17 @@ from attnkit.ops.quantisation.quantiser import Per, Quantised, quantise
 from attnkit.targets import DType
 from attnkit.traits import Mask, MaskFunction, Reader
 
-_INT8: tuple[Any, Per] = torch.int8, "block"
-MODES: Mapping[str, Mapping[str, tuple[Any, Per]]] = {
-    "qk_int8": {"q": _INT8, "k": _INT8},
-    "qk_int8_pv_fp8": {"q": _INT8, "k": _INT8, "v": ("fp8", "channel")},
+_INT8: Mapping[str, tuple[Any, Any]] = {"q": (torch.int8, "token"), "k": (torch.int8, "block")}
+MODES: Mapping[str, Mapping[str, tuple[Any, Any]]] = {
+    "qk_int8": _INT8,
+    "qk_int8_pv_fp8": {**_INT8, "v": ("fp8", "channel")},
     "all_fp8": {"q": ("fp8", "head"), "k": ("fp8", "head"), "v": ("fp8", "head")},
     "kv_16bit": {},
     "kv_fp8": {"k": ("fp8", "head"), "v": ("fp8", "head")},
     "kv_int8": {"k": ("codebook8", "channel"), "v": ("codebook8", "block")},
     "kv_int4": {"k": ("codebook4", "channel"), "v": ("codebook4", "block")},
 }
-"""The format of each tensor that a mode quantises, and what shares a scale."""
+"""The format of each tensor that a mode quantises, and what shares a scale. The kernel itself rounds by "token"."""
 
 
 def sage_attention(
@@ -54,7 +54,7 @@ def sage_attention(
     if torch.compiler.is_dynamo_compiling():
         options = {"causal": causal, "mask": mask, "inputs": inputs, "scale": scale, "return_lse": return_lse}
         return torch.compiler.disable(sage_attention)(q, k, v, mode=mode, block=block, **options)
-    q, k, v = prepare(q, k, v, mode, block)
+    q, k, v = prepare(q, k, v, mode, block, by_token=False)
     named = {"q": q, "k": k, "v": v}
     given = {name: x for name, x in named.items() if isinstance(x, Quantised)}
     for name, x in given.items():
@@ -65,7 +65,7 @@ def sage_attention(
     extra = {f"sage_{name}_scales": x.scales for name, x in given.items()}
     extra |= {f"sage_{name}_codebook": x.codebook for name, x in given.items() if x.codebook is not None}
     tensors = [x.codes if isinstance(x, Quantised) else x for x in named.values()]
-    forms = tuple(_form(x) if isinstance(x, Quantised) else None for x in named.values())
+    forms = tuple(_form(x) if isinstance(x, Quantised) else name in MODES[mode] for name, x in named.items())
     attend = _plain(forms, bool(causal)) if mask is None else _attention(forms, bool(causal), mask)
     out = None
     if all(x.itemsize == 1 for x in tensors) and q.dtype is not torch.bfloat16:
@@ -81,8 +81,8 @@ def sage_attention(
     return output, lse + (queries * means[:, :, None]).sum(3) * (q.shape[3] ** -0.5 if scale is None else scale)
 
 
-def prepare(q: Any, k: Any, v: Any, mode: str, block: int) -> list[Any]:
-    """The tensors, with the plain ones quantised as the mode says."""
+def prepare(q: Any, k: Any, v: Any, mode: str, block: int, by_token: bool = True) -> list[Any]:
+    """The tensors, with the plain ones quantised as the mode says. `by_token` does the kernel's own rounding too."""
     if not isinstance(mode, str) or mode not in MODES:
         raise InvalidInput(f"mode: expected one of {', '.join(MODES)}; got {mode!r}.")
     named = {"q": q, "k": k, "v": v}
@@ -100,15 +100,22 @@ def prepare(q: Any, k: Any, v: Any, mode: str, block: int) -> list[Any]:
             raise InvalidInput(
                 f"{name}: its dtype is {x.dtype}, but q's is {named['q'].dtype}. Convert one with .to()."
             )
-    fnuz = choose_executor(tensors["q"].device).target.multiplies(DType.float8_e4m3fnuz)
+    target = choose_executor(tensors["q"].device).target
+    fp8 = torch.float8_e4m3fnuz if target.multiplies(DType.float8_e4m3fnuz) else torch.float8_e4m3fn
+    # A call has one dtype, so beside codes of another, the queries cannot stay as they are.
+    floats = {x.codes.dtype for x in named.values() if isinstance(x, Quantised) and x.codes.itemsize > 1}
     for name, (format, per) in MODES[mode].items():
-        if isinstance(named[name], Tensor):
-            format = format if format != "fp8" else torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
-            named[name] = quantise(named[name], format, per=per, block=block, smooth=name == "k")
+        if isinstance(x := named[name], Quantised):
+            continue
+        if per != "token":
+            named[name] = quantise(x, fp8 if format == "fp8" else format, per=per, block=block, smooth=name == "k")
+        elif floats - {x.dtype} or (by_token and target.multiplies(DType.of(format))):
+            named[name] = quantise(x, format, block=1)
     return list(named.values())
 
 
-_Form = tuple[Per, int, int] | None
+_Form = tuple[Per, int, int] | bool
+"""Of a plain tensor, whether the kernel rounds it."""
 
 
 def _form(x: Quantised) -> _Form:
@@ -117,8 +124,8 @@ def _form(x: Quantised) -> _Form:
 
 
 def _reader(name: str, form: _Form) -> list[Reader] | Reader | None:
-    if form is None:
-        return None
+    if isinstance(form, bool):
+        return Quantise() if form else None
     per, block, entries = form
     scaled = Dequantise(
         f"sage_{name}_scales",

@@ -124,7 +124,7 @@ class Variant:
 
     def read_at(self, role: str, site: Site, token: Tile, column: Tile) -> Tile:
         """Queries, keys or values, through their reader and divided by `gain`; zero outside the sequence and head."""
-        if self.request.coded(role):
+        if self.request.coded(role) and not self.request.rounded(role):
             return self.sequences.load(role, site.b, self._head(role, site)[0], token, column)
         tile, gain = self._read(role, site, token, column)
         # A scale that varies in general may be one number in a narrow tile, and `gain` has not left that one out.
@@ -136,10 +136,10 @@ class Variant:
         For codes that are multiplied as they are, that is their scales, and zero where those vary and nothing is
         there. Of other quantised keys and values, one scalar scale is left too, which saves a product and a rounding.
         """
-        if self.request.coded(role):
-            return self._scales(role, site, token, column)
         if self.request.signature.stored(role) is None:
             return 1
+        if self.request.coded(role):
+            return self._scales(role, site, token, column)
         with dsl.valid_where(lambda: False):
             return self._read(role, site, dsl.symbol("token"), dsl.symbol("column"))[1]
 

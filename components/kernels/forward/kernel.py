@@ -23,6 +23,7 @@ from attnkit.components.kernels.masks.selection import OneBlock
 from attnkit.components.kernels.masks.table import table_kernels
 from attnkit.components.kernels.masks.walk import Walk
 from attnkit.components.kernels.prepare.readers import reader_kernels
+from attnkit.components.readers.quantise import rounded
 from attnkit.components.state.sums import settled_part
 from attnkit.components.state.weight_range import within_range
 from attnkit.dsl import Tile
@@ -101,6 +102,12 @@ class _ForwardJob:
         return self._walk.tokens(step + self._skipped, keys, ahead)
 
     def read(self, stream: str, step: Tile | None) -> Read:
+        read, request = self._read(stream, step), self._variant.request
+        if not request.rounded(stream):
+            return read
+        return lambda tokens, columns, ahead=0: rounded(read(tokens, columns, ahead), columns, request.dtype(stream))[0]
+
+    def _read(self, stream: str, step: Tile | None) -> Read:
         if step is not None and stream in self._variant.request.signature.pair_streams:
             return self._walk.pairs.read(stream, self._site, self._walk.top, self._walk.first(step + self._skipped))
 
@@ -123,6 +130,8 @@ class _ForwardJob:
             self._rows(config.queries), config.queries, config.keys, self._shape.unit(variant, self._site)
         )
         self._audit.begin(rows.site)
+        if config.request.rounded("query"):
+            self._scales.note_rounding(self._read("query", None)(config.queries, config.head), config.head)
         query = stage.init_query(config)
         if query is not None:
             stage.read_query(config, query, self.read("query", None))

@@ -9,7 +9,9 @@ import attrs
 
 from attnkit import dsl
 from attnkit.components.kernels.common.variant import Variant
+from attnkit.components.readers.quantise import rounded
 from attnkit.dsl import Tile, Variable
+from attnkit.layout import Axis
 from attnkit.traits import Scores, Site, StageWork
 
 _Scoring = Callable[[Tile, Tile], Scores]
@@ -23,10 +25,20 @@ class Scales:
         self._joint: Tile | None = None
         blocks = {role: reader.gain_block for role, reader in variant.readers.items()}
         self._by_token = {role for role, block in blocks.items() if block and block[0] and variant.request.coded(role)}
+        self._by_token |= set(filter(variant.request.rounded, blocks))
+        self._of_rounding: dsl.Value = 1
         if variant.request.coded("key") and not self._by_token & {"query", "key"}:
             self._joint = variant.scale * variant.gain("query", site) * variant.gain("key", site)
             self.variant = copy.copy(variant)
             self.variant.scale = _foldable(self._joint)
+
+    def note_rounding(self, queries: Tile, head: Axis) -> None:
+        """Have the products make up for `rounded` queries. These are in the layout of the scores' rows."""
+        scale = rounded(queries, head, self.variant.request.dtype("query"))[1]
+        self._of_rounding = dsl.where(scale == 0, 1, scale)  # or padding would take the rare branches
+
+    def _of_rows(self, rows: Site) -> dsl.Value:
+        return self.variant.gain("query", rows, rows.q_idx) * self._of_rounding
 
     def of_products(
         self, rows: Site, keys: Callable[[Tile], Tile], score: _Scoring, moderate: bool = False
@@ -46,7 +58,7 @@ class Scales:
 
         if joint is not None:
             return lambda products, step: score(with_rest(products.to(variant.dtype), joint), step)
-        of_rows = variant.gain("query", rows, rows.q_idx)
+        of_rows = self._of_rows(rows)
 
         def by_blocks(products: Tile, step: Tile) -> Scores:
             products = Variable.of("products", products.to(variant.dtype)).get()
@@ -73,7 +85,7 @@ class Scales:
         of_keys = dsl.as_tile(variant.gain("key", self._site, keys))
         if of_keys.axes or variant.blueprint.score or not variant.request.signature.positive_scale:
             return None
-        return (of_keys * variant.gain("query", rows, rows.q_idx)).broadcast(*rows.q_idx.axes)
+        return (of_keys * self._of_rows(rows)).broadcast(*rows.q_idx.axes)
 
     def of_output(self, columns: Tile) -> dsl.Value:
         """What the finished sum of values must be multiplied by."""

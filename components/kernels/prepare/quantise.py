@@ -1,89 +1,134 @@
-"""The kernel that turns a tensor into 8-bit codes."""
+"""The kernels that turn a tensor into 8-bit codes. Each reads it once."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+from typing import Literal
 
 import attrs
 
 from attnkit import dsl
-from attnkit.components.readers import float8
-from attnkit.dsl import Tile
-from attnkit.layout import spread
+from attnkit.components.readers.quantise import encode, magnitude, scale_for
+from attnkit.dsl import Tile, Variable
+from attnkit.layout import Owner, spread
 from attnkit.targets import DType, Target
 
-_SMALLEST_SCALE = 2.0**-126
-"""The inverse of a smaller one would overflow, so those codes are zero."""
-_WHOLE = 1.5 * 2.0**23
-"""In a sum with this the last place is worth 1, so the adder rounds to the nearest whole number."""
+SHARES = 16
+"""The cubes that measure one head. Their number is fixed, so that a head's mean does not depend on the batch."""
 
 
 @attrs.frozen(kw_only=True)
 class Quantising:
-    """What shapes the kernel."""
+    """What shapes the kernels."""
 
     given: DType
     codes: DType
     columns: int
     rows: int
-    """The tokens that a cube holds at once."""
+    """The tokens that a cube holds at once: at least `SHARES`, if anything is measured."""
     aligned: bool
     centred: bool
-    """Whether a mean is subtracted from each column."""
-    finds_scales: bool
-    """Whether it gives each block of tokens a scale, or is given one for each column."""
+    """Whether each column's mean is subtracted."""
+    per: Literal["block", "head", "channel"]
+    holds_block: bool
+    """Whether a block has at most `rows` tokens. A longer one is read again once its scale is known."""
+
+    @property
+    def measures(self) -> list[str]:
+        """What must be known of each whole column, before any of it is rounded."""
+        return ["sum"] * self.centred + ["above", "below"] * (self.per != "block")
 
 
-def largest_code(dtype: DType) -> float:
-    """What the largest magnitude of a block becomes."""
-    return dtype.float8.largest if dtype.float8 else 127.0
+def quantise_kernels(target: Target, job: Quantising) -> list[dsl.Kernel]:
+    """In launch order."""
+    kernels = []
+    for name, trace in [("measure", _measure)] * bool(job.measures) + [("quantise", _quantise)]:
+        planes = 1 if target.vendor == "cpu" or job.rows <= 4 else 4 if job.rows <= 64 else 8
+        with dsl.kernel(name, target, planes) as kernel:
+            trace(job)
+        kernels.append(kernel)
+    return kernels
 
 
-def quantise_kernel(target: Target, job: Quantising) -> dsl.Kernel:
-    """One cube takes one block of tokens. A block that is not finite gets an infinite scale, and so reads as NaN."""
-    planes, vector = (1, 1) if target.vendor == "cpu" else (4 if job.rows > 4 else 1, 8)
-    step, top = target.plane_size if target.vendor == "cpu" else 8 * vector, largest_code(job.codes)
-    extents = ("token", job.rows), ("column", -(-job.columns // step) * step)
-    tokens, columns = spread(*extents, planes=planes, lanes=target.plane_size, vector=vector)
-    held = job.codes if target.multiplies(job.codes) else DType.int8
+class _Part:
+    """The run of one head's tokens that a cube takes: a share, or else a block."""
 
-    def declare(name: str, dtype: DType, writable: bool = False) -> dsl.Tensor:
-        shape, alignment = [None, None, None, job.columns], 16 // dtype.bytes if job.aligned else 1
+    def __init__(self, job: Quantising, share: bool) -> None:
+        self._job, target, cube = job, dsl.target(), dsl.cube_index()
+        vector, step = (1, target.plane_size) if target.vendor == "cpu" else (8, 64)
+        extents = ("token", job.rows), ("column", -(-job.columns // step) * step)
+        self.tokens, self.columns = spread(*extents, planes=dsl.plane_count(), lanes=target.plane_size, vector=vector)
+        self._given, self.column = self.declare("given", job.given), dsl.iota(self.columns)
+        batch, heads, self.length = map(self._given.size, range(3))
+        size = dsl.ceil_div(self.length, SHARES) if share else dsl.scalar("block", DType.int32, low=1)
+        count = SHARES if share else dsl.ceil_div(self.length, size)
+        dsl.launch(batch.to(DType.int64) * heads * count)
+        self.at, self.index = (cube // count // heads, cube // count % heads), cube % count
+        self.start = self.index * size
+        self.end = dsl.minimum(self.start + size, self.length)
+        shape = batch, heads, SHARES, self.columns.size
+        self.measured = {name: dsl.Tensor.workspace(name, DType.float32, shape, alignment=4) for name in job.measures}
+
+    def declare(self, name: str, dtype: DType, writable: bool = False) -> dsl.Tensor:
+        shape, alignment = [None, None, None, self._job.columns], 16 // dtype.bytes if self._job.aligned else 1
         return dsl.Tensor(name, dtype, shape, unit_stride=True, alignment=alignment, writable=writable)
 
-    with dsl.kernel("quantise", target, planes) as kernel:
-        given, codes = declare("given", job.given), declare("codes", held, writable=True)
-        scales = dsl.Tensor(
-            "found" if job.finds_scales else "scales", DType.float32, [None] * 3, writable=job.finds_scales
+    def read(self, first: Tile) -> tuple[Tile, Tile]:
+        """The tokens of a tile, and their values."""
+        token = first + dsl.iota(self.tokens)
+        return token, self._given.load(*self.at, token, self.column, bounded=(3,), end=self.end).to(DType.float32)
+
+
+def _measure(job: Quantising) -> None:
+    """Each column's sum, and how far it reaches above and below zero, in one share of the tokens."""
+    part = _Part(job, share=True)
+    axes = part.tokens.without(Owner.REGISTER), part.columns
+    found = {x: Variable.of(x, dsl.full(0 if x == "sum" else -math.inf, DType.float32, *axes)) for x in job.measures}
+    for first in dsl.loop(part.start, part.end, job.rows):
+        token, values = part.read(first)
+        for name, each in found.items():
+            if name == "sum":
+                each.set(each.get() + dsl.reduce_sum(values, part.tokens, partial=True))
+            else:
+                reach = dsl.where(values != values, math.inf, values) if name == "above" else -values
+                highest = dsl.reduce_max(dsl.where(token < part.end, reach, -math.inf), part.tokens, partial=True)
+                each.set(dsl.maximum(each.get(), highest))
+    for name, each in found.items():
+        whole = (dsl.reduce_sum if name == "sum" else dsl.reduce_max)(each.get(), axes[0])
+        part.measured[name].store(whole, *part.at, part.index, part.column)
+
+
+def _quantise(job: Quantising) -> None:
+    part = _Part(job, share=False)
+    held, share = [part.read(part.start)] * job.holds_block, dsl.iota(part.tokens)
+    scales = dsl.Tensor("scales", DType.float32, [None] * (2 if job.per == "head" else 3), writable=True)
+    shares = {name: x.load(*part.at, share, part.column, where=share < SHARES) for name, x in part.measured.items()}
+
+    def tiles() -> Iterable[tuple[Tile, Tile]]:
+        return held or map(part.read, dsl.loop(part.start, part.end, job.rows))
+
+    mean = dsl.reduce_sum(shares["sum"], part.tokens) / part.length if job.centred else dsl.as_tile(0)
+    if job.centred:
+        with dsl.when(part.index == 0):
+            dsl.Tensor("mean", DType.float32, [None] * 3, writable=True).store(
+                mean, *part.at, part.column, bounded=(2,)
+            )
+    if job.per == "block":
+        largest = Variable.of("largest", dsl.full(0, DType.int32, part.tokens))
+        for token, values in tiles():
+            of_rows = dsl.reduce_max(magnitude(values - mean), part.columns)
+            largest.set(dsl.maximum(largest.get(), dsl.where(token < part.end, of_rows, 0)))
+        scale = scale_for(largest.get(), job.codes, part.tokens)
+        scales.store(scale, *part.at, part.index)
+    else:
+        reach = dsl.where(share < SHARES, dsl.maximum(shares["above"] - mean, shares["below"] + mean), 0)
+        sizes = magnitude(dsl.where(reach < 0, 0, reach))
+        scale = scale_for(sizes, job.codes, part.tokens, *[part.columns] * (job.per == "head"))
+        with dsl.when(part.index == 0):
+            scales.store(scale, *part.at, *[part.column] * (job.per == "channel"), bounded=(scales.ndim - 1,))
+    for token, values in tiles():
+        codes = encode(values - mean, scale, job.codes)
+        part.declare("codes", codes.dtype, True).store(
+            codes, *part.at, token, part.column, where=token < part.end, bounded=(3,)
         )
-        block, cube, column = dsl.scalar("block", DType.int32, low=1), dsl.cube_index(), dsl.iota(columns)
-        heads, blocks = given.size(1), dsl.ceil_div(given.size(2), block)
-        dsl.launch(given.size(0).to(DType.int64) * heads * blocks)
-        at, start = (cube // blocks // heads, cube // blocks % heads), cube % blocks * block
-        end = dsl.minimum(start + block, given.size(2))
-        mean = dsl.Tensor("mean", DType.float32, [None] * 3).load(*at, column, bounded=(2,)) if job.centred else 0
-
-        def read(token: Tile) -> Tile:
-            return given.load(*at, token, column, bounded=(3,), end=end).to(DType.float32) - mean
-
-        if job.finds_scales:
-            largest = dsl.Variable.of("largest", dsl.full(0, DType.float32, tokens))
-            for first in dsl.loop(start, end, job.rows):
-                size = abs(read(first + dsl.iota(tokens)))
-                of_rows = dsl.reduce_max(dsl.where(size != size, math.inf, size), columns)
-                largest.set(dsl.maximum(largest.get(), dsl.where(first + dsl.iota(tokens) < end, of_rows, 0)))
-            scale = dsl.reduce_max(largest.get(), tokens) / top
-            scales.store(scale, *at, cube % blocks)
-        else:
-            scale = scales.load(*at, column, bounded=(2,))
-        usable = (scale >= _SMALLEST_SCALE) & (scale < math.inf)
-        inverse = 1 / scale
-        for first in dsl.loop(start, end, job.rows):
-            token = first + dsl.iota(tokens)
-            value = dsl.where(usable, dsl.minimum(dsl.maximum(read(token) * inverse, -top), top), 0)
-            if not job.codes.float8:
-                value = value + _WHOLE - _WHOLE
-            elif held is DType.int8:
-                value = float8.encode(value, job.codes.name)
-            codes.store(value, *at, token, column, where=token < end, bounded=(3,))
-    return kernel
