@@ -17,6 +17,7 @@ from attnkit.dsl.control import (
     keep_order,
     loop,
     opaque,
+    padded,
     plane_count,
     read_ahead,
     role,

@@ -164,6 +164,15 @@ def by_strips(axis: Axis) -> None:
         current().emit("hint", kind="strips", axis=axis)
 
 
+def padded(axis: Axis, count: Tile) -> None:
+    """Say that, for the rest of this block, an axis is padding past its first `count` coordinates.
+
+    Nothing there may be stored, or count in a reduction or a product. The CPU then skips it.
+    """
+    if current().kernel.target.vendor == "cpu":
+        current().emit("hint", [node_of(count)], kind="padding", axis=axis)
+
+
 class Turns:
     """Makes groups of planes take turns, so that one multiplies while the others do vector work."""
 

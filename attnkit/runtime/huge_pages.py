@@ -6,19 +6,18 @@ Faulting in small pages one by one takes longer than a kernel that streams throu
 import ctypes
 import functools
 import mmap
+import sys
 from collections.abc import Callable
 
 import torch
 
-_LEAST_BYTES = 32 << 20
-"""From here on malloc maps each block afresh, so its pages are new and the advice ends with the tensor."""
+_LEAST_BYTES = 4 << 20
+"""Enough to hold one, wherever it starts."""
 
 
-def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """`torch.empty`, for a tensor that is about to be written in full. The system may ignore the advice."""
-    tensor = torch.empty(shape, dtype=dtype, device=device)
-    plain = device.type == "cpu" and type(tensor) is torch.Tensor
-    if plain and hasattr(mmap, "MADV_HUGEPAGE") and tensor.nbytes >= _LEAST_BYTES:
+def advised(tensor: torch.Tensor) -> torch.Tensor:
+    """The same new, dense tensor, which is about to be written in full. The system may ignore the advice."""
+    if type(tensor) is torch.Tensor and tensor.nbytes >= _LEAST_BYTES and tensor.is_cpu and sys.platform == "linux":
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         whole_pages = (tensor.nbytes - skipped) // mmap.PAGESIZE
         _madvise()(tensor.data_ptr() + skipped, whole_pages * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)

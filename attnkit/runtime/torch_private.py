@@ -13,6 +13,7 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 from attnkit._errors import Unavailable
+from attnkit.runtime.huge_pages import advised
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -73,7 +74,7 @@ def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...
     index = device.index  # the CPU has none, and a device's `type` is slow to read
     if index is not None and index == torch._C._cuda_getDevice() and not _count_dispatch_modes():
         return _guards._empty_strided_cuda
-    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    return lambda shape, strides, dtype: advised(torch.empty_strided(shape, strides, dtype=dtype, device=device))
 
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:

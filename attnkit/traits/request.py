@@ -77,9 +77,8 @@ class Signature:
     """Whether a sequence's splits must follow from its own lengths alone."""
     group_rows: int = 0
     """With few queries on the CPU, the rows of a tile that a group's heads can fill: 1 to 64, or 0 for 4."""
-    length: Literal["short", "usual", "long"] = "usual"
-    """On a CPU with a matrix instruction for the dtype, whether sequences have too few queries for the usual tile, or
-    enough for a larger one."""
+    many_queries: bool = False
+    """On a CPU with a matrix instruction for the dtype, whether sequences have enough for a larger tile."""
     whole_heads: bool = False
     """In training on the CPU, whether the batch's heads of keys divide well among the threads."""
     few_key_tiles: bool = False

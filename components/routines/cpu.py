@@ -18,8 +18,6 @@ from attnkit.traits import Pass, Request
 
 _USUAL = USUAL.replace(schedule=Sequential(), columns=64, planes=1)
 _LEAST_ROWS_IN_LANES = 16
-_TILES = {"short": [(64, 64)], "usual": [(128, 128), (64, 64)], "long": [(256, 128), (64, 64)]}
-"""The rows and columns for a matrix instruction. Any but the first is for heads that would not fit."""
 
 
 class _Cpu:
@@ -38,8 +36,7 @@ class _Cpu:
     ) -> Iterator[Proposal]:
         signature = request.signature
         shape = _for_selection(request, forced, work) if signature.selected else {"few_queries": False}
-        length = "usual" if signature.length == "long" else signature.length
-        plain = attrs.evolve(request, signature=attrs.evolve(signature, length=length, **shape))
+        plain = attrs.evolve(request, signature=attrs.evolve(signature, many_queries=False, **shape))
         # By FMA, dQ's product has its lanes along the head, and is a loss unless that fills half of them.
         fills = _takes_matrices(request, forced) or signature.head_dim % (request.target.plane_size // 2) == 0
         fused = signature.whole_heads and fills
@@ -71,8 +68,9 @@ def _takes_matrices(request: Request, forced: Implementation) -> bool:
 def _by_matrix(request: Request) -> Iterator[Proposal]:
     """Each step copies its keys and transposes its values, which only a tile of many rows makes up for."""
     signature = request.signature
-    for rows, columns in _TILES["short" if signature.few_queries else signature.length]:
-        yield _USUAL.replace(rows=signature.group_rows or (1 if signature.few_queries else rows), columns=columns)
+    if not signature.few_queries:
+        yield _USUAL.replace(rows=signature.group_rows or (256 if signature.many_queries else 128), columns=128)
+    yield _USUAL.replace(rows=signature.group_rows or (1 if signature.few_queries else 64))
 
 
 def _by_fma(request: Request, forced: Implementation) -> Proposal:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 
 import attrs
@@ -47,6 +48,8 @@ class Frame:
         """That of the loop whose body is being written, if it has one."""
         self.noted: dict[Node, int] = {}
         """The loads that leave their prefetches to it, and the cycles that they take for a vector."""
+        self.extents: Mapping[str, tuple[Value, int]] = {}
+        """By the name of a padded axis, how many coordinates its loops visit, and a divisor of that."""
         self.checks: list[str] = []
         self.scratch_bytes = 0
         self._storage: dict[Node, Storage] = {}
@@ -81,10 +84,42 @@ class Frame:
         if self.backlog:
             self.backlog.ask(cycles)
 
+    def registers(self, axis: Axis) -> Index:
+        """How many of an axis's registers are not padding."""
+        if self.grain(axis) == axis.registers:
+            return axis.registers
+        return self.extents[axis.name][0] // (axis.size // axis.registers)
+
+    def grain(self, axis: Axis) -> int:
+        """A divisor of that."""
+        if axis.name not in self.extents or axis.registers == 1:
+            return axis.registers
+        return self.extents[axis.name][1] * axis.registers // axis.size
+
+    def blocks(self, axis: Axis, size: int) -> Iterator[tuple[Index, int]]:
+        """The start and size of blocks that cover those registers: whole ones, and then smaller ones."""
+        count, code = self.registers(axis), self.code
+        if isinstance(count, int):
+            yield from code.blocks(count, size)
+            return
+        done: Index = 0
+        # With few registers the least block is a slow one, so a whole tile's last gets code of its own.
+        last = axis.registers % size if self.processor.vector_registers <= 16 else 0
+        for step in dict.fromkeys([size, last, math.gcd(self.grain(axis), size)]):
+            if 0 < step <= axis.registers:
+                start, done = done, count - (count - done) % step
+                with code.loop(start, done, step) as first:
+                    yield first, step
+
     @contextlib.contextmanager
-    def busy_loop(self, stop: int, step: int, cycles: float) -> Iterator[Index]:
-        """A loop whose turns take about so many cycles, and which prefetches its share."""
-        run = step * self.backlog.turns_between(stop // step, cycles) if self.backlog else stop
+    def busy_loop(self, axis: Axis, step: int, cycles: float) -> Iterator[Index]:
+        """A loop over registers whose turns take about so many cycles, and which prefetches its share."""
+        stop = self.registers(axis)
+        if not self.backlog:
+            with self.code.loop(0, stop, step) as index:
+                yield index
+            return
+        run = step * self.backlog.turns_between(self.grain(axis) // step, cycles)
         with self.code.loop(0, stop, run) as first:
             self.prefetch_for(cycles * run / step)
             with self.code.loop(0, run, step) as index:

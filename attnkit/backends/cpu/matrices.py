@@ -25,15 +25,16 @@ _UNROLLED_TILES = 4
 
 def write_matrix_product(frame: Frame, node: Node) -> None:
     """Write `variable (+)= a · b`."""
-    product, code = node.attrs["product"], frame.code
-    if product.instruction.family == "amx":
-        write, height, (rows, columns) = _write_tiles, _ROWS, (_SIDE, _SIDE)
-    else:
-        write, height, registers = _write_dots, 1, frame.processor.vector_registers
-        rows, columns = block_shape(product.m.registers, product.n.registers, registers, whole_vectors=False)
-    for column, width in code.blocks(product.n.registers, columns):
+    product, registers = node.attrs["product"], frame.processor.vector_registers
+    amx = product.instruction.family == "amx"
+    write, height = (_write_tiles, _ROWS) if amx else (_write_dots, 1)
+
+    def shape(columns: int) -> tuple[int, int]:
+        return (_SIDE, _SIDE) if amx else block_shape(product.m.registers, columns, registers, whole_vectors=False)
+
+    for column, width in frame.blocks(product.n, shape(product.n.registers)[1]):
         across = [column + each for each in range(width)]
-        for row, count in code.blocks(product.m.registers, rows * height):
+        for row, count in frame.blocks(product.m, shape(width)[0] * height):
             write(frame, node, [row + each for each in range(0, count, height)], across)
 
 
@@ -66,7 +67,7 @@ def _write_tiles(frame: Frame, node: Node, down: Sequence[Index], across: Sequen
             move("tileloadd64", result, variable, {m: down[i], n: across[j]}, m)
         else:
             code.perform("llvm.x86.tilezero", result)
-    for first, count in code.blocks(k.registers, _UNROLLED_TILES * depth):
+    for first, count in frame.blocks(k, _UNROLLED_TILES * depth):
         for term, (i, j) in itertools.product([first + each for each in range(0, count, depth)], results):
             if j == 0:
                 move("tileloadd64", left[i], a, {m: down[i], k: term}, m)
@@ -87,7 +88,7 @@ def _write_dots(frame: Frame, node: Node, down: Sequence[Index], across: Sequenc
     def pairs(operand: Node, at: Mapping[Axis, Index], lanes: int) -> Value:
         return code.load(Type("i32", lanes), _pointer(frame, operand, at)).splat(frame.lanes).viewed(halves)
 
-    with frame.busy_loop(k.registers, 2, len(sums) / 2) as term:
+    with frame.busy_loop(k, 2, len(sums) / 2) as term:
         right = [pairs(b, {n: column, k: term}, frame.lanes) for column in across]
         for i, row in enumerate(down):
             left = pairs(a, {m: row, k: term}, 1)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+
 import attrs
 
 from attnkit.backends.cpu.casts import cast
@@ -47,6 +50,16 @@ class Location:
             for lanes, piece in pieces:
                 piece.store(value.shuffle(lanes))
             return
+        if self.pointer.type.lanes == 1:
+            self._store(value)
+            return
+        # A masked store is slow where there is no memory, as for a result that is not wanted.
+        with code.when(any_lane(functools.reduce(operator.and_, self.masks, self._all_lanes))):
+            consecutive, run = self._as_run()
+            code.either(consecutive, lambda: run._store(value), lambda: self._store(value))
+
+    def _store(self, value: Value) -> None:
+        code, held = self.frame.code, self._held
         pointer, mask = self._guarded(self.frame.discard)
         if pointer.type.lanes > 1:
             name = f"llvm.masked.scatter.{held.suffix}.{pointer.type.suffix}"

@@ -97,7 +97,7 @@ def _write_inner_loop(outer: Point, nodes: Sequence[Node], axis: Axis, flags: di
         for arg in node.args:
             if arg.op != "variable" and axis not in arg.axes:
                 outer.value(arg)
-    turns = axis.registers // step
+    turns = frame.grain(axis) // step
     limit = min(MOST_UNROLLED, max(1, _UNROLLED_INSTRUCTIONS // sum(_cost(outer, node) for node in nodes)))
     paired = {node for node in nodes if frame.plan.paired.get(written(node)) == axis}
     least = 2 if paired else 1
@@ -108,7 +108,7 @@ def _write_inner_loop(outer: Point, nodes: Sequence[Node], axis: Axis, flags: di
         for node in nodes
         if node.op == "reduce" and node.attrs["axis"] == axis
     }
-    with frame.code.loop(0, axis.registers, step * unroll) as first:
+    with frame.code.loop(0, frame.registers(axis), step * unroll) as first:
         frame.prefetch_for(unroll * sum(frame.noted.get(node, 0) for node in nodes))
         points = outer.inside({}).neighbours(axis, first, unroll)
         for node in nodes:

@@ -52,7 +52,7 @@ class Point:
         if not axes:
             yield self
         for axis in axes:
-            for first, count in self.frame.code.blocks(axis.registers, most):
+            for first, count in self.frame.blocks(axis, most):
                 yield from self.inside({}).neighbours(axis, first, count)
 
     def inside(self, registers: Mapping[Axis, Index]) -> Point:
@@ -63,10 +63,8 @@ class Point:
     def loops(self, axes: Sequence[Axis]) -> Iterator[Point]:
         """Visit every register of these axes."""
         with contextlib.ExitStack() as stack:
-            code = self.frame.code
-            yield self.inside(
-                {axis: stack.enter_context(code.loop(0, axis.registers, self.step(axis))) for axis in axes}
-            )
+            loop, stop = self.frame.code.loop, self.frame.registers
+            yield self.inside({axis: stack.enter_context(loop(0, stop(axis), self.step(axis))) for axis in axes})
 
     def step(self, axis: Axis) -> int:
         """How many registers of an axis one point covers."""

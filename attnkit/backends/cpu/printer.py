@@ -132,6 +132,7 @@ class _Printer:
                 frame.stored |= used.difference(step.nodes)
 
     def block(self, region: Node | None) -> None:
+        outer = self._frame.extents
         for step in self._steps[region]:
             last = step.nodes[-1]
             place = f"{os.path.basename(last.origin.file)}:{last.origin.line} {last.origin.function}"
@@ -140,6 +141,7 @@ class _Printer:
                 self._alone(last)
             else:
                 write_nest(self._frame, step.nodes, step.space)
+        self._frame.extents = outer
 
     @contextlib.contextmanager
     def _prefetching(self, steps: Sequence[Step]) -> Iterator[None]:
@@ -184,6 +186,10 @@ class _Printer:
                 write_matrix_product(frame, node)
             case "product":
                 write_product(frame, node)
+            case "padding":
+                axis, grain, count = node.attrs["axis"], node.attrs["grain"], Point(frame).value(node.args[0])
+                count = code.intrinsic("smin", code.intrinsic("smax", count.convert("sext", "i64"), 1), axis.size)
+                frame.extents = {**frame.extents, axis.name: ((count + (grain - 1)) // grain * grain, grain)}
             case "scan":
                 write_scan(frame, node)
             case _:

@@ -21,16 +21,16 @@ _UNROLLED_MULTIPLIES = 32
 
 def write_product(frame: Frame, node: Node) -> None:
     """Write `variable (+)= a · b`."""
-    product, code = node.attrs["product"], frame.code
+    product = node.attrs["product"]
     slow, fast = frame.plan.ordered([product.m, product.n])
     held = Type.of(node.dtype, frame.lanes if has_lanes([slow, fast, product.k]) else 1)
     width = -(-held.lanes * held.bits // (8 * frame.processor.vector_bytes))
     registers = frame.processor.vector_registers // width
-    rows, columns = block_shape(slow.registers, fast.registers, registers, whole_vectors=has_lanes([product.k]))
+    shape = functools.partial(block_shape, slow.registers, registers=registers, whole_vectors=has_lanes([product.k]))
     # The outer loop runs along the lanes, so that the larger operand's panel is reused from the nearest cache.
-    for column, column_count in code.blocks(fast.registers, columns):
+    for column, column_count in frame.blocks(fast, shape(fast.registers)[1]):
         across = [column + each for each in range(column_count)]
-        for row, row_count in code.blocks(slow.registers, rows):
+        for row, row_count in frame.blocks(slow, shape(column_count)[0]):
             down = [row + each for each in range(row_count)]
             start = Point(frame)
             _write_block(node, held, [[start.at({slow: i, fast: j}) for j in across] for i in down], slow, fast)
@@ -61,16 +61,16 @@ def _write_block(node: Node, held: Type, block: Sequence[Sequence[Point]], slow:
     # Starting from zero, not from the variable, keeps rounding error from growing with the number of tiles.
     sums = {(i, j): Cell(code.constant(held, 0)) for i, row in enumerate(block) for j in range(len(row))}
     order = sorted(sums, key=operator.itemgetter(0 if len(block) >= len(block[0]) else 1))
-    depth = product.k.registers
+    depth = frame.grain(product.k)
     unroll = max(n for n in (1, 2, 4) if depth % n == 0 and (n == 1 or n * len(sums) <= _UNROLLED_MULTIPLIES))
-    with frame.busy_loop(depth, unroll, unroll * len(sums) / 2) as first:
+    with frame.busy_loop(product.k, unroll, unroll * len(sums) / 2) as first:
         body = Point(frame)
         for k in [first + each for each in range(unroll)]:
             for i, j in order:
                 point = body.at({**block[i][j].registers, product.k: k})
                 a, b, total = point.value(operands[slow]), point.value(operands[fast]), sums[i, j].get()
                 sums[i, j].set(code.intrinsic("fmuladd", a, b, total) if held.is_float else a * b + total)
-    if product.k.size == depth * frame.lanes and fast.registers > 1:
+    if product.k.size == product.k.registers * frame.lanes and fast.registers > 1:
         _write_lane_sums(node, block, [cell.get() for cell in sums.values()])
         return
     variable = node.args[0]

@@ -1,8 +1,8 @@
 """Copies a kernel into the smaller language that this back end lowers.
 
 Shared and global accesses both become `load`, `store` and `atomic_add` with a `Place`, a product's operands are
-always tiles, and needless copies and what only orders planes are dropped. One operation is new: `position`, the
-offset of its operands' coordinates in a memory layout that strides cannot describe.
+always tiles, and needless copies and what only orders planes are dropped. Two operations are new: `position`, the
+offset of its operands' coordinates in a memory layout that strides cannot describe, and `padding`, for a hint of it.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from attnkit._errors import Unavailable
 from attnkit.backends.cpu.checks import guarded
 from attnkit.backends.cpu.copies import handovers, needless_buffers
 from attnkit.backends.cpu.lines import through_memory
+from attnkit.backends.cpu.padding import skippable
 from attnkit.backends.cpu.patterns import has_lanes
 from attnkit.backends.cpu.place import Place
 from attnkit.backends.cpu.row_tables import replace_copies
@@ -52,10 +53,14 @@ class _Rewriter:
         self._handovers = set(handovers(kernel.body))
         self._needless = needless_buffers(kernel.body)
         self._contents: dict[ir.Buffer, Node] = {}
+        self._grains = skippable(kernel.body, self._lanes)
 
     def block(self, body: Sequence[Node]) -> list[Node]:
         block: list[Node] = []
         for node in body:
+            if grain := self._grains.get(node):
+                count = self._copies[node.args[0]]
+                _append(block, node, "padding", (count,), count.dtype, (), axis=node.attrs["axis"], grain=grain)
             if node.op in _DROPPED:
                 continue
             self._require_available(node)

@@ -19,8 +19,9 @@ def write_scan(frame: Frame, node: Node) -> None:
         frame.cells[node] = Cell(zero)
     with Point(frame).loops(frame.plan.ordered(space(node) - {axis})) as outer:
         carried = Cell(zero)
-        with code.loop(0, axis.size) as turn:
-            register, lane = _holder(axis, axis.size - 1 - turn if node.attrs["reverse"] else turn)
+        size = frame.registers(axis) * (axis.size // axis.registers)
+        with code.loop(0, size) as turn:
+            register, lane = _holder(axis, size - 1 - turn if node.attrs["reverse"] else turn)
             point = outer.inside({axis: register})
             term, result = point.value(node.args[0]), carried.get()
             if digits:

@@ -17,7 +17,7 @@ from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
 from attnkit.layout import Axis
 
-_ALONE = frozenset({"loop", "when", "product", "scan", "variable"})
+_ALONE = frozenset({"loop", "when", "product", "scan", "variable", "padding"})
 _WRITABLE_TENSORS = "writable tensors"
 """They may overlap, so they count as one memory."""
 
@@ -114,8 +114,11 @@ class _Scheduler:
     def _find_dependencies(self, nodes: Sequence[Node]) -> None:
         writer: dict[object, Node] = {}
         readers: dict[object, list[Node]] = defaultdict(list)
-        for node in nodes:
+        fences: list[Node] = []
+        for place, node in enumerate(nodes):
             operands, reads, writes = self._touched(node)
+            operands.update(nodes[:place] if node.op == "padding" else fences)
+            fences += [node] * (node.op == "padding")
             needs = self._needs[node] = {each: self._fuses(each, node) for each in operands if each in self._position}
             for memory in reads | writes:
                 earlier = [

@@ -25,13 +25,13 @@ def write_transposed(frame: Frame, node: Node) -> None:
     along = split(node.attrs["place"], axis)[1]
     contiguous = pattern(along, lanes, axis) is Pattern.CONTIGUOUS
     # A shuffle moves a pair of 16-bit elements as quickly as one.
-    in_pairs = contiguous and node.dtype.bytes == 2 and node.op != "atomic_add" and axis.size % (2 * lanes) == 0
+    in_pairs = contiguous and node.dtype.bytes == 2 and node.op != "atomic_add" and frame.grain(axis) % (2 * lanes) == 0
     others = frame.plan.ordered(space(node) - {axis})
     if in_pairs and node.op == "store":
         _store_pairs(frame, node, others)
         return
     with locked(frame, [node]), Point(frame).loops(others) as outer:
-        for first, count in code.blocks(axis.size, lanes * (1 + in_pairs)):
+        for first, count in frame.blocks(axis, lanes * (1 + in_pairs)):
             as_block = functools.partial(_write_block, outer, node, first, count)
             if contiguous:
                 as_block()
@@ -80,7 +80,7 @@ def _store_pairs(frame: Frame, node: Node, others: Sequence[Axis]) -> None:
             block = block * each.registers + point.registers[each]
         return strip.advanced(str(held), block * lanes + pair)
 
-    with code.loop(0, axis.size, 2 * lanes) as first:
+    with code.loop(0, frame.registers(axis), 2 * lanes) as first:
         with code.loop(0, lanes) as pair, Point(frame).loops(others[:-1]) as outer:
             for even in outer.inside({axis: first + 2 * pair}).unrolled(others[-1:], _GATHERED):
                 odd = even.at({axis: even.registers[axis] + 1})

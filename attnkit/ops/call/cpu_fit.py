@@ -10,7 +10,7 @@ from attnkit.targets import Target
 _LEAST_KEYS, _LEAST_HEADS = 256, 8
 """With fewer, the time that is saved is not worth another kernel."""
 _MOST_QUERIES = 48
-_SHORT, _LONG = 64, 1024
+_MANY_QUERIES = 1024
 _TILE_ROWS = (1, 4, 6, 8, 16, 24, 32, 48, 64)
 """Each tile reads all the keys, and each size is another kernel. From 16 on, lanes run along the rows."""
 _USUAL_ROWS = 4
@@ -31,18 +31,21 @@ def fitted_to(target: Target, threads: int, call: Call, *, even: bool) -> Call:
 
 
 def _for_matrices(call: Call, even: bool) -> Call:
-    """A larger tile copies the keys less often, but wastes more at a sequence's end and along a mask's edge.
+    """A larger tile copies the keys less often, but wastes more along a mask's edge.
 
     The tile decides when rows are rescaled, and so their last bits. The number of threads must have no say.
     """
     signature = call.signature
     shaped = signature.few_queries or signature.mixed or signature.invariant or call.scalars["num_splits"]
-    sequences, queries, _ = _lengths(call)
-    heads = sequences * math.prod(call.views["query"].shape[:2])
-    long = even and signature.queries == "dense" and queries >= _LONG
-    if shaped or heads < _LEAST_HEADS or not (long or queries <= _SHORT):
+    many = even and signature.queries == "dense" and _lengths(call)[1] >= _MANY_QUERIES
+    if shaped or not many or _heads(call, "query") < _LEAST_HEADS:
         return call
-    return attrs.evolve(call, signature=attrs.evolve(signature, length="long" if long else "short"))
+    return attrs.evolve(call, signature=attrs.evolve(signature, many_queries=True))
+
+
+def _heads(call: Call, role: str) -> int:
+    """Those of all the sequences."""
+    return _lengths(call)[0] * call.views["query"].shape[0] * call.views[role].shape[1]
 
 
 def _lengths(call: Call) -> tuple[int, int, int]:
@@ -70,7 +73,8 @@ def _for_few_queries(call: Call, target: Target) -> Call:
         return call
     sequences, queries, keys = _lengths(call)
     rows = queries * call.scalars["group"]
-    if (keys < _LEAST_KEYS and rows != 1) or queries > _MOST_QUERIES:  # decoding keeps one kernel as its keys grow
+    brief = keys < _LEAST_KEYS and _heads(call, "key") * keys < _LEAST_HEADS * _LEAST_KEYS
+    if (brief and rows != 1) or queries > _MOST_QUERIES:  # decoding keeps one kernel as its keys grow
         return call
     if signature.mixed and not signature.few_queries and views["query"].shape[2] % sequences:  # the mean suits none
         return call

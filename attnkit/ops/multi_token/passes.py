@@ -21,8 +21,8 @@ from attnkit.ops.call.views import View
 from attnkit.ops.multi_token.call import Geometry
 from attnkit.ops.plan import small_kernels
 from attnkit.ops.plan.launches import Plan
-from attnkit.runtime import huge_pages
 from attnkit.runtime.executor import Executor
+from attnkit.runtime.huge_pages import advised
 from attnkit.targets import DType, Target
 from attnkit.traits import Signature
 
@@ -39,7 +39,7 @@ def results(
     length = Geometry.unflattened(geometry).output_length(scores.shape[2], weight.shape[2:])
     wide = torch.promote_types(scores.dtype, torch.float32)
     return (
-        huge_pages.empty((scores.shape[0], weight.shape[0], length, length), dtype, scores.device),
+        advised(torch.empty((scores.shape[0], weight.shape[0], length, length), dtype=dtype, device=scores.device)),
         torch.empty(*scores.shape[:2], 2, scores.shape[2], dtype=wide, device=scores.device),
     )
 
@@ -48,7 +48,10 @@ def gradients(scores: Tensor, weight: Tensor, of_scores: bool, of_filter: bool) 
     """Room for the gradients that are wanted."""
     wanted = {"d_scores": (scores.shape, scores)} if of_scores else {}
     wanted |= {"d_weight": (weight.shape, weight), "d_bias": (weight.shape[:1], weight)} if of_filter else {}
-    return {name: huge_pages.empty(shape, like.dtype, like.device) for name, (shape, like) in wanted.items()}
+    return {
+        name: advised(torch.empty(shape, dtype=like.dtype, device=like.device))
+        for name, (shape, like) in wanted.items()
+    }
 
 
 def forward(

@@ -22,6 +22,7 @@ from attnkit.ops.plan.aliases import alias_views, aliases_of
 from attnkit.ops.plan.mask_tables import KeptTables, TableKey, digest, kept_tables, table_built_by
 from attnkit.runtime.devices import memory_of
 from attnkit.runtime.executor import Binding, Executor, Geometry, Loaded
+from attnkit.runtime.huge_pages import advised
 from attnkit.runtime.torch_private import allocator, is_watched
 
 _ALIGNMENT = 256
@@ -258,4 +259,5 @@ class Plan:
 
 
 def _allocate(zeroed: bool, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return (torch.zeros if zeroed else torch.empty)(shape, dtype=dtype, device=device)
+    tensor = advised(torch.empty(shape, dtype=dtype, device=device))
+    return tensor.zero_() if zeroed else tensor

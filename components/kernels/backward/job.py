@@ -114,6 +114,7 @@ class BackwardJob:
                 self._fused_rows.wait_for_rows()
         if step is not None and tensor not in self._held:
             site, index = self._locate(step)
+            self._walk.pad_streamed(index, self._config.streamed)
             if tensor in self._variant.request.signature.pair_streams:
                 corner = self._trace.blocks.order(self._walk.top, self._walk.first(index))
                 return self._walk.pairs.read(tensor, site, *corner)
@@ -136,6 +137,7 @@ class BackwardJob:
     def begin(self) -> Sequence[Phase]:
         config, work, trace, site = self._config, self._work, self._trace, self._site
         operand = config.request.dtype("key")
+        self._walk.pad_held(config.held)
         if self._fused_rows:
             self._fused_rows.prepare()
             with dsl.when(self.steps == 0):  # and so no side task

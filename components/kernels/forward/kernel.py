@@ -110,6 +110,8 @@ class _ForwardJob:
     def _read(self, stream: str, step: Tile | None) -> Read:
         if step is not None and stream in self._variant.request.signature.pair_streams:
             return self._walk.pairs.read(stream, self._site, self._walk.top, self._walk.first(step + self._skipped))
+        if step is not None and stream != "query":
+            self._walk.pad_streamed(step + self._skipped, self._config.stage_config.keys)
 
         def read(tokens: Axis, columns: Axis, ahead: dsl.Value = 0) -> Tile:
             column = dsl.iota(columns)
@@ -126,6 +128,7 @@ class _ForwardJob:
 
     def begin(self) -> Sequence[Phase]:
         stage, config, variant = self._config.stage, self._config.stage_config, self._variant
+        self._walk.pad_held(config.queries)
         rows = variant.rows(
             self._rows(config.queries), config.queries, config.keys, self._shape.unit(variant, self._site)
         )

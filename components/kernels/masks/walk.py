@@ -125,6 +125,23 @@ class Walk:
         """The same for a step's tokens. The site has the step's own head."""
         return site, self.tokens(step, axis)
 
+    def pad_held(self, axis: Axis) -> None:
+        """Say which held rows are padding."""
+        variant, blocks = self._variant, self._blocks
+        if self._pads and blocks.heads_packed:
+            dsl.padded(axis, self._site.q_len * variant.together - self._tile * blocks.rows)
+        elif self._pads:
+            dsl.padded(axis, self.bottom - self.top)
+
+    def pad_streamed(self, step: Tile, axis: Axis) -> None:
+        """Say which of a step's tokens lie past all that the held ones may see."""
+        if self._pads:
+            dsl.padded(axis, self._solved.may[1] - self.first(step))
+
+    @property
+    def _pads(self) -> bool:
+        return self._variant.request.target.vendor == "cpu" and not self._variant.selected and self._blocks.run == 1
+
     @property
     def has_edge(self) -> bool:
         """Whether pieces of pages may start before the first visible key. They must then be read by `box`."""

@@ -156,7 +156,7 @@ def test_the_environment_can_limit_the_instruction_set(monkeypatch):
 
 @pytest.mark.parametrize(
     ("queries", "heads", "mask", "rows"),
-    [(60, 64, None, 64), (60, 2, None, 128), (500, 64, None, 128), (4096, 64, None, 256), (4096, 64, Causal(), 128)],
+    [(4096, 2, None, 128), (500, 64, None, 128), (4096, 64, None, 256), (4096, 64, Causal(), 128)],
 )
 def test_tiles_grow_with_the_sequences(queries, heads, mask, rows):
     blueprint, target = ak.Blueprint(mask=mask), target_of(XEON)
