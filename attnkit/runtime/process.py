@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -26,6 +26,7 @@ def undisturbed(function: Callable[[], T]) -> T:
         outcome = pool.submit(function)
     except RuntimeError:  # the interpreter is closing, or the system has no thread to spare
         return function()
-    outcome.exception()
+    while not wait([outcome], 0.1).done:  # an endless wait would miss a signal that came just as it began
+        pass
     pool.shutdown()
     return outcome.result()
