@@ -24,14 +24,24 @@ from attnkit.targets import DType
 _FIRST_KERNEL = Shape(1, 1, 1, 16, 64)
 _NEW_KERNEL = Shape(1, 2, 2, 256, 128)
 _ROW_MARK = "row: "  # Libraries may print too.
+_START = f"""
+import json, sys, time, torch
+q = torch.randn(1, 1, 16, 64, device=sys.argv[2], dtype=getattr(torch, sys.argv[3]))
+start = time.perf_counter()
+import attnkit
+attnkit.attention(q, q, q).cpu()
+figures = {{{OURS!r}: time.perf_counter() - start}}
+print({_ROW_MARK!r} + json.dumps(dict(case="import and first call from the disk cache, s", figures=figures)))
+"""
+"""This module imports attnkit, and so cannot time that."""
 
 
 def latency(settings: Settings) -> Iterator[Row]:
-    """Two processes share a new cache: the first fills it, and the second reads it."""
+    """The processes share a new cache: the first fills it, and the others read it."""
     with tempfile.TemporaryDirectory(prefix="attnkit-bench-") as cache:
-        for stage in ("empty", "filled"):
+        for program in (["-m", __name__, "empty"], ["-m", __name__, "filled"], ["-c", _START, "filled"]):
             process = subprocess.run(
-                [sys.executable, "-m", __name__, stage, str(settings.device), DType.of(settings.dtype).name],
+                [sys.executable, *program, str(settings.device), DType.of(settings.dtype).name],
                 env={**os.environ, "ATTNKIT_CACHE_DIR": cache},
                 capture_output=True,
                 text=True,

@@ -43,7 +43,7 @@ class Suite(enum.StrEnum):
         "amd.estimates",
         "modelled, not run; shares of cycles, a workgroup's bytes, a wave's instructions a step",
     )
-    LATENCY = "latency", "latency.latency", "after the process's first kernel; lower is better"
+    LATENCY = "latency", "latency.latency", "after the process's first kernel, but for the import; lower is better"
     MEMORY = "memory", "memory.memory", "peak MiB from torch's allocator beyond inputs, outputs and gradients"
     SCALE = "scale", "scale.scale", "from each length to ten times it; memory as in `memory`, block tables included"
     SWEEP = "sweep", "sweep.sweep", "{rate}, for random workloads beside the fastest peer or else a bound, worst first"
