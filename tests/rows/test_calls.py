@@ -12,7 +12,8 @@ from attnkit.components.kernels.sweep.trace import Asked, Further
 from attnkit.dsl.ir import walk
 from attnkit.ops.plan.hook_trace import setting_of
 from attnkit.ops.plan.pairs.loaded import Programs
-from attnkit.testing import assert_accurate, assert_accurate_gradients, check
+from attnkit.testing import assert_accurate, assert_accurate_gradients, check, reference
+from tests.rows.derivatives import second
 from tests.rows.formulas import assert_agrees, assert_near, attention, combine, page, products, softmax
 from tests.serving.batches import Batch, offsets, on, pack, same_bits
 
@@ -234,6 +235,64 @@ def test_the_kit_catches_an_overflow_of_either_sign(sign):
     with pytest.raises(AssertionError, match=f"survives large scores.*near {sign * 200}"):
         check(naive)
     assert "trains accurately" in check(page()["standardised" if sign > 0 else "sparsemax"])
+
+
+def _unshifted(score, row):
+    return score.exp() / row.sum(score.exp())
+
+
+def _gated(score, row, b, h, q_idx, kv_idx):
+    terms = torch.exp(score) * (kv_idx % 2)
+    return terms * (1 / (row.sum(terms) + 1))
+
+
+def _picked(score, row):
+    return torch.relu(score.exp() - 1) / (row.sum((score.exp() - 1).abs()) + 1e-6)
+
+
+def _windowed(score, row, b, h, q_idx, kv_idx):
+    terms = torch.where(kv_idx % 3 == 0, score.exp(), 0)
+    return (terms / row.sum(terms)).square()
+
+
+UNSHIFTED = {
+    "softmax": _unshifted,
+    "gated": _gated,
+    "picked": _picked,
+    "windowed": _windowed,
+    "logarithm": lambda score, row: torch.exp(score - row.sum(score.exp()).log()),
+    "norm": lambda score, row: (score / 2).exp() * torch.rsqrt(row.sum((score / 2).exp() * (score / 2).exp())),
+}
+
+
+@pytest.mark.slow(most=1)
+@exact
+@pytest.mark.parametrize("name", UNSHIFTED)
+def test_sums_of_exponentials_get_their_shift(family, name):
+    attend = ak.Attention(score=c.Bias(), state=UNSHIFTED[name], mask=c.Causal())
+    tensors = [each.float() for each in small(family)]
+    inputs = {"bias": torch.tensor([0.0, 150, -150, 0, 100, -100])[:, None].expand(6, 11)}
+
+    found = second(lambda *x: [attend(*x, inputs=inputs)], tensors)
+    expected = second(lambda *x: reference(attend, *x, inputs=inputs)[:1], [each.double() for each in tensors])
+    for ours, true in zip(found, expected, strict=True):
+        assert_near(ours, true, torch.float32)
+
+
+@exact
+def test_a_softmax_with_no_shift_is_the_usual_one(family):
+    tensors = [each * 30 for each in small(family)]
+    assert all(map(same_bits, *(ak.Attention(state=each)(*tensors, return_lse=True) for each in (_unshifted, None))))
+
+
+@exact
+def test_a_factor_of_zero_keeps_its_gradient_under_a_shift(family):
+    def gated(score, row, b, h, q_idx, kv_idx, *, gate):
+        return score * torch.log(1 + row.sum(score.exp() * gate[kv_idx]))
+
+    attend, gate = ak.Attention(state=gated), torch.zeros(11, dtype=torch.float64, requires_grad=True)
+    tensors = small(family)
+    assert torch.autograd.gradcheck(lambda gate: attend(*tensors, inputs={"gate": gate}), gate, fast_mode=True)
 
 
 @on("interpret-sm_90", "gpu")

@@ -2,10 +2,11 @@
 
 from attnkit.dsl.ir import Node
 from attnkit.dsl.pairs.graph import KEY, PAIRS, QUERY, ROWS, Domain, Graph, Operand, Term
-from attnkit.dsl.pairs.patterns import is_proportional, is_same, softmax_in, without_nan
+from attnkit.dsl.pairs.patterns import exponent_of, is_proportional, is_same, softmax_in, without_nan
 from attnkit.dsl.pairs.planner import schedule
 from attnkit.dsl.pairs.program import Program
 from attnkit.dsl.pairs.replay import Predicate, Replay
+from attnkit.dsl.pairs.shifts import shifted
 from attnkit.dsl.pairs.sweep import Addend, Sweep
 
 __all__ = [
@@ -23,9 +24,11 @@ __all__ = [
     "Replay",
     "Sweep",
     "Term",
+    "exponent_of",
     "is_proportional",
     "is_same",
     "schedule",
+    "shifted",
     "softmax_in",
     "without_nan",
 ]

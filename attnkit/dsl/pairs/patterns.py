@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from attnkit.dsl import ir
+from attnkit.dsl.builder import current
 from attnkit.dsl.composite import composite
 from attnkit.dsl.functions import known, where
 from attnkit.dsl.ir import Node
@@ -15,6 +16,13 @@ from attnkit.dsl.tile import Tile
 def bare(node: Node) -> Node:
     """The same value, without the marks that only derivatives heed."""
     return bare(node.args[0]) if node.op in ("identity", "detach") else node
+
+
+def exponent_of(value: Tile) -> Tile | None:
+    """If a value is exp(x), that x."""
+    rule = current().rules.get(node := value._node)
+    is_exp = rule and node.op == "identity" and current().marks.get(("exp", rule.operands)) == node.attrs["mark"]
+    return Tile(rule.operands[0]) if rule and is_exp else None
 
 
 def stabilised(graph: Graph, node: Node) -> Node | None:

@@ -9,12 +9,13 @@ from typing import Any
 import attrs
 
 from attnkit import dsl
+from attnkit.dsl.pairs import exponent_of
 from attnkit.traits import HookMembers
 from attnkit.traits.row import coordinates_taken_by, signature_of
 
 
 class _Listener:
-    """Stands for the row. Such a program has just two reductions, and the first is of what is wanted."""
+    """Stands for the row. Such a program starts with the maximum of what is wanted, or the sum of its exponentials."""
 
     def __init__(self, score: dsl.Tile) -> None:
         self.heard: list[Any] = []
@@ -24,8 +25,8 @@ class _Listener:
         self.heard.append(value)
         return self._anything
 
-    def sum(self, value: Any) -> dsl.Tile:
-        return self._anything
+    def sum(self, value: dsl.Tile) -> dsl.Tile:
+        return self.max(exponent_of(value))
 
     softmax = max
 

@@ -27,8 +27,10 @@ from attnkit.dsl.pairs import (
     Predicate,
     Program,
     Term,
+    exponent_of,
     is_proportional,
     is_same,
+    shifted,
     softmax_in,
     without_nan,
 )
@@ -187,8 +189,10 @@ class _Tracer:
         graph, blueprint, lse = self._graph, self._variant.blueprint, None
         if (program := row_program_of(blueprint)) is not None:
             weight = self._float(program, call_with_coordinates(self._site, program, score, self._row))
+            written, weight = graph.reductions(), shifted(graph, weight)
         elif program := StateMembers.of(state := blueprint.state or Softmax()).row_program:
             weight, lse = program(score, self._row)
+            written = graph.reductions()
         else:
             raise Unavailable(
                 "state: statistics, several products, transforms and further derivatives need the weights of "
@@ -199,7 +203,8 @@ class _Tracer:
             lse = Tile(found[0]).detach() + dsl.log(Tile(found[1]))
         if lse is None and self._asked.lse:
             raise Unavailable("return_lse: this attention's state has no LSE. Leave it out, or use Softmax.")
-        self._traced.is_softmax = found is not None and graph.reductions() == set(found)
+        bare = len(written) == 1 and all(exponent_of(Tile(x)) is not None for leaf in written for x in leaf.args)
+        self._traced.is_softmax = found is not None and (written == set(found) or bare)
         if found and self._asked.hinted:
             known = self._sequences.read(self._rows("known_lse"), "query", graph.b, graph.h, graph.q_idx)
             trusted = (abs(known) < _TRUSTED_LSE) | (graph.q_idx >= self._site.q_len)
