@@ -17,7 +17,7 @@ _MOST = LONGEST_SEQUENCE // 2
 
 
 class TopK(torch.nn.Module):
-    """`top_k` as a module, which `torch.compile` keeps in one graph. It also takes readers of q and k."""
+    """`top_k` as a module. It also takes readers of q and k."""
 
     def __init__(
         self,
@@ -82,4 +82,10 @@ def top_k(
     has heads, unless `groups` says otherwise. Of equal scores, the later key wins. A list runs from its last key to
     its first, and then has -1 in any places that are left.
     """
-    return TopK(count, groups=groups, score=score, mask=mask)(q, k, inputs=inputs, scale=scale, sequences=sequences)
+    if torch.compiler.is_dynamo_compiling():
+        from attnkit.ops.compiled import dynamo
+
+        choose = dynamo.built(TopK, count, groups=groups, score=score, mask=mask)
+    else:
+        choose = TopK(count, groups=groups, score=score, mask=mask)
+    return choose(q, k, inputs=inputs, scale=scale, sequences=sequences)

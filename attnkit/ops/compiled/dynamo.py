@@ -12,8 +12,19 @@ from typing import Any, TypeVar
 
 import torch
 from torch._dynamo.comptime import ComptimeContext, comptime
-from torch._dynamo.source import AttrSource
-from torch._dynamo.variables import ConstantVariable, NewGlobalVariable, PythonModuleVariable, VariableTracker
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, GlobalSource
+from torch._dynamo.variables import (
+    ConstantVariable,
+    ListVariable,
+    NestedUserFunctionVariable,
+    NewGlobalVariable,
+    PythonModuleVariable,
+    SymNodeVariable,
+    TupleVariable,
+    UserMethodVariable,
+    VariableTracker,
+)
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.higher_order_ops import discard_graph_changes, speculate_subgraph
 from torch._higher_order_ops.flex_attention import flex_attention
@@ -57,6 +68,45 @@ def _evaluate(context: ComptimeContext) -> None:
     frame = _frame(context)
     result = frame.symbolic_locals["function"].realize().as_python_constant()(_value(frame, "subject"))
     frame.symbolic_locals["results"] = ConstantVariable.create((result,))
+
+
+def built(kind: Callable[..., T], *arguments: Any, **named: Any) -> T:
+    """`kind(*arguments, **named)`, a module that is made once for a graph, which guards all that it was made from."""
+    given: Any = kind, arguments, tuple(named.items())
+    result: Any = None
+    comptime(_build)
+    return given[0](*arguments, **named) if result is None else result
+
+
+def _build(context: ComptimeContext) -> None:
+    frame = _frame(context)
+
+    def real(variable: Any) -> Any:
+        variable = variable.realize()
+        if isinstance(variable, ConstantVariable | SymNodeVariable):
+            return variable.value if isinstance(variable, ConstantVariable) else variable.evaluate_expr()
+        if isinstance(variable, ListVariable | TupleVariable):
+            return variable.python_type()(map(real, variable.items))
+        if isinstance(variable, NestedUserFunctionVariable) and not variable.kwdefaults:
+            held = map(frame.output.side_effects.load_cell, getattr(variable.closure, "items", ()))
+            defaults = real(variable.defaults) if variable.defaults else None
+            cells = [types.CellType(real(each)) for each in held]
+            return types.FunctionType(variable.get_code(), variable.f_globals, None, defaults, tuple(cells))
+        if isinstance(variable, UserMethodVariable):
+            return types.MethodType(variable.fn, real(variable.obj))
+        value = getattr(variable, "value", getattr(variable, "fn", None))
+        if variable.source is None or value is None:
+            context.graph_break(
+                "attnkit: a hook is, or captures, a tensor or an object of the compiled function's own. "
+                "Pass a tensor in `inputs`, and make an object outside."
+            )
+        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+        return value
+
+    kind, arguments, named = real(frame.symbolic_locals["given"])
+    module = kind(*arguments, **dict(named))
+    source = GlobalSource(frame.output.install_global_by_id("attnkit", module))
+    frame.symbolic_locals["result"] = VariableTracker.build(frame, module, source)
 
 
 def under_mode(mode: TorchFunctionMode, function: Callable[..., T], args: Any, kwargs: Any) -> T:
