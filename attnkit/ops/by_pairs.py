@@ -77,8 +77,6 @@ def call_by_pairs(
     with_lse, wished = has_lse(quick.blueprint), Wishes(output=False, statistics=True)
     traced = call.programs(wished, with_lse)[0].traced
     tallied = with_lse and traced.tallies and traced.is_softmax
-    if "selected" in operands.arrangement.indices and (torch.is_grad_enabled() or not tallied):
-        operands.checked()
     output, *rest = usual(_derived(quick, _tallying) if tallied else quick, operands, with_lse or wishes.lse)
     if not with_lse:
         return {"output": output} | call.evaluate(wished, False, None)
@@ -144,8 +142,7 @@ class _Call:
 
 def _without_extras(arrangement: Arrangement) -> Arrangement:
     """Without what only the usual kernels take."""
-    indices = {name: each for name, each in arrangement.indices.items() if name != "selected"}
-    return Arrangement(arrangement.queries, arrangement.keys, indices=indices, check=arrangement.check)
+    return Arrangement(*arrangement[:2], block=arrangement.block, indices=arrangement.indices, check=arrangement.check)
 
 
 def _blueprint_of(state: Any) -> Callable[[], Any]:
@@ -174,19 +171,15 @@ class _Usually:
 
     def __init__(self, hooks: Hooks, operands: Operands, usual: Usual, has_lse: bool) -> None:
         self._hooks, self._key, self._usual, self._has_lse = hooks, hooks.snapshot().key, usual, has_lse
-        self._numbers = {name: each for name, each in operands.inputs.items() if not isinstance(each, Tensor)}
-        self._scale, self._arrangement = operands.scale, operands.arrangement
+        inputs = {name: None if isinstance(each, Tensor) else each for name, each in operands.inputs.items()}
+        self._operands = operands._replace(queries=(), keys=(), value=torch.empty(0), inputs=inputs)
+        """Without the tensors, which only autograd may keep."""
 
     def shortcut(self) -> Shortcut:
         return Shortcut(self._forward, ("known_lse",) * self._has_lse, self._back)
 
     def _forward(self, tensors: Tensors) -> dict[str, Tensor]:
-        inputs = {name.removeprefix("input_"): each for name, each in tensors.items() if name.startswith("input_")}
-        arrangement = self._arrangement._replace(indices={name: tensors[name] for name in self._arrangement.indices})
-        q, k, v = tensors["query"], tensors["key"], tensors["value"]
-        output, *rest = self._usual(
-            self._hooks, Operands([q], [k], v, inputs | self._numbers, self._scale, arrangement), self._has_lse
-        )
+        output, *rest = self._usual(self._hooks, self._operands.with_tensors(tensors), self._has_lse)
         return {"output": output} | ({"lse": rest[0], "known_lse": rest[0].detach().clone()} if self._has_lse else {})
 
     def _back(self, pullback: Program, given: frozenset[str]) -> Shortcut | None:

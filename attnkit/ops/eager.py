@@ -27,9 +27,10 @@ from attnkit.ops.plan.autograd import differentiable_call, is_wrapped, start_bac
 from attnkit.ops.plan.forward import find_plan
 from attnkit.ops.plan.hook_trace import identify_in_call
 from attnkit.ops.plan.pairs.call import Operands
+from attnkit.ops.plan.samples import Underived
 from attnkit.ops.warm import Arrival, arrival, remember, repeat
 from attnkit.ops.watchers import needs_operator, show
-from attnkit.runtime.torch_private import in_autocast, profiled
+from attnkit.runtime.torch_private import in_autocast, is_transformed, profiled
 
 
 def eager_call(
@@ -78,6 +79,19 @@ def _by_pairs(hooks: Hooks, training: bool, operands: Operands, wishes: Wishes) 
     return call_by_pairs(hooks, training, operands, wishes, usual, graphs)
 
 
+def _lists_in_transform(hooks: Hooks, seen: Snapshot, operands: Operands) -> torch.Tensor:
+    if any(map(is_transformed, seen.tensors)):
+        raise Unavailable("top_k: a hook captures a tensor that torch.func has wrapped. Pass it in `inputs`.")
+    named = operands.named()[0]
+
+    def lists(*plain: torch.Tensor) -> torch.Tensor:
+        own = operands.with_tensors(dict(zip(named, plain, strict=True)))
+        tensors = own.queries[0], own.keys[0], own.value
+        return _checked_call(hooks, seen, False, tensors, own.inputs, own.scale, False, own.arrangement, None)[0]
+
+    return Underived.apply(lists, *named.values())
+
+
 def _checked_call(
     hooks: Hooks,
     seen: Snapshot,
@@ -98,7 +112,7 @@ def _checked_call(
         raise InvalidInput(f"inputs: expected a mapping from names to tensors or numbers; got {type(inputs).__name__}.")
     if is_wrapped((q, k, v, *inputs.values(), *seen.tensors)):
         if arrangement.ranking:
-            raise Unavailable("top_k: it takes no tensors that torch.func has wrapped. Make the lists outside.")
+            return _lists_in_transform(hooks, seen, Operands([q], [k], v, inputs, scale, arrangement)), None
         found = _by_pairs(hooks, training, Operands([q], [k], v, inputs, scale, arrangement), Wishes(lse=lse))
         return found["output"], found.get("lse") if lse else None
     destinations = arrangement.out, arrangement.workspace

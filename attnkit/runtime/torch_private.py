@@ -39,6 +39,7 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 dispatch_modes = _get_current_dispatch_mode_stack
 
 _count_dispatch_modes, _in_function_mode = torch._C._len_torch_dispatch_stack, torch._C._is_torch_function_mode_enabled
+_MOST_LEVELS = 63
 _NOTHING = contextlib.nullcontext()
 _in_jit_trace = torch._C._is_tracing
 _guards: Any = torch._C._dynamo.guards  # its stub is incomplete
@@ -125,6 +126,23 @@ def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether a tensor is a wrapper that vmap or another transform has made."""
     functorch = torch._C._functorch
     return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
+
+
+def innermost_batch(tensor: torch.Tensor | None) -> tuple[int, int]:
+    """The level and the size of the last dimension that autograd's own vmap has hidden in a tensor, or zeros."""
+    if tensor is None or not torch._C._functorch.is_legacy_batchedtensor(tensor):
+        return 0, 0
+    sizes = ((level, len(samples_at(tensor, level, 0))) for level in range(_MOST_LEVELS, 0, -1))
+    return next((each for each in sizes if each[1]), (0, 0))
+
+
+def samples_at(tensor: torch.Tensor, level: int, count: int) -> torch.Tensor:
+    """With that level's dimension first. A tensor that lacks it is repeated."""
+    return torch._remove_batch_dim(tensor, level, count, 0)
+
+
+def batched_at(samples: torch.Tensor, level: int) -> torch.Tensor:
+    return torch._add_batch_dim(samples, 0, level)
 
 
 def is_view_of(view: torch.Tensor, base: torch.Tensor) -> bool:

@@ -44,12 +44,10 @@ def test_a_tensor_that_kernels_cannot_read_is_refused_even_by_a_warm_call(spoil,
             ak.merge([q], [spoil(q[..., 0])])
 
 
-def test_batched_upstream_gradients_are_refused():
-    q = torch.ones(1, 1, 1, 8, 8)
-    with ak.interpret():
-        out = ak.attention(q[0].requires_grad_(), q[0], q[0])
-        with pytest.raises(ak.Unavailable, match="upstream gradient"):
-            torch.autograd.grad(out, out.grad_fn.saved_tensors[0], q, is_grads_batched=True)
+def test_a_gemm_refuses_batched_upstream_gradients():
+    a = torch.ones(8, 8, dtype=torch.float16, requires_grad=True)
+    with ak.interpret(), pytest.raises(ak.Unavailable, match="upstream gradient"):
+        torch.autograd.grad(ak.ops.gemm(a, a), a, a.new_ones(2, 8, 8), is_grads_batched=True)
 
 
 @pytest.mark.parametrize("destination", ["out", "workspace"])

@@ -1,5 +1,7 @@
 """Forward mode, further derivatives and `torch.func`, for ordinary attention."""
 
+import functools
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -44,6 +46,10 @@ VARIANTS = {
     "bias": ({"score": c.Bias()}, {"bias": (1, 5, 9)}),
     "sigmoid": ({"state": c.Sigmoid()}, {}),
     "stick-breaking": ({"state": c.StickBreaking(), "mask": c.Causal()}, {}),
+    "writer": (
+        {"writer": lambda out, b, h, t, d, *, gain: (out * gain[d]).tanh(), "score": c.Softcap(2.0)},
+        {"gain": (4,)},
+    ),
     "reader": (
         {"key_reader": lambda load, b, h, t, d, *, gain: load(t, d) * gain[d] + load(t - 1, d).tanh()},
         {"gain": (4,)},
@@ -59,7 +65,7 @@ def test_any_variant_has_the_derivatives_of_its_finite_differences(family, name)
     attend = ak.Attention(**fields)
 
     def function(q, k, v, *inputs):
-        return attend(q, k, v, inputs=dict(zip(shapes, inputs, strict=True)), return_lse=name == "sinks")
+        return attend(q, k, v, inputs=dict(zip(shapes, inputs, strict=True)), return_lse=name in ("sinks", "writer"))
 
     leaves = [
         x.requires_grad_() for x in (*small(family), *(family.randn(*x, dtype=torch.float64) for x in shapes.values()))
@@ -106,6 +112,38 @@ def test_transforms_compose(family, name):
     q, k, v = small(family, batch=3)
     given = q[:, None, :, :2], k[:1], v[:, None]
     torch.testing.assert_close(COMPOSITIONS[name](CAUSAL)(*given), COMPOSITIONS[name](attention)(*given))
+
+
+def _slope(f):
+    return lambda q: torch.autograd.grad(_loss(f)(q), q, create_graph=True)[0]
+
+
+_jacobian = functools.partial(torch.autograd.functional.jacobian, vectorize=True)
+VECTORISED = {
+    "jacobian": _jacobian,
+    "forward": functools.partial(_jacobian, strategy="forward-mode"),
+    "hessian": lambda f, q: torch.autograd.functional.hessian(_loss(f), q, vectorize=True),
+    "nested": lambda f, q: _jacobian(lambda q: _jacobian(lambda q: f(q)[..., :1, 0], q, create_graph=True), q),
+}
+
+
+@pytest.mark.slow(most=1)
+@exact
+@pytest.mark.parametrize("name", VECTORISED)
+@pytest.mark.parametrize("writes", [False, True])
+def test_jacobians_can_be_vectorised(family, name, writes):
+    q, k, v = family.tensors(2, 3, heads=1, head=2, dtype=torch.float64)
+    attend = ak.Attention(mask=c.Causal(), writer=(lambda out, *_: out.sin()) if writes else None)
+    functions = (lambda q: attend(q, k, v)), (lambda q: attention(q, k, v).sin() if writes else attention(q, k, v))
+    torch.testing.assert_close(*(VECTORISED[name](each, q) for each in functions))
+
+
+@pytest.mark.slow
+@exact
+def test_a_writer_has_a_third_derivative_of_a_tensor_that_is_used_twice(family):
+    attend, x = ak.Attention(mask=c.Causal(), writer=lambda out, *_: out.sin()), small(family)[1].requires_grad_()
+    functions = (lambda x: attend(x, x, x)), (lambda x: attention(x, x, x).sin())
+    torch.testing.assert_close(*(_slope(_slope(_slope(each)))(x) for each in functions))
 
 
 @exact

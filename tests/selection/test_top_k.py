@@ -112,8 +112,6 @@ def test_bad_arguments_are_refused():
         ak.top_k(q, k, 0)
     with pytest.raises(ak.InvalidInput, match="3 groups do not divide q's 4 heads"):
         ak.top_k(q, k, 2, groups=3)
-    with pytest.raises(ak.Unavailable, match="top_k: it takes no tensors"):
-        torch.vmap(lambda q: ak.top_k(q, k, 2))(q[None])
 
 
 def test_a_tangent_changes_no_list():

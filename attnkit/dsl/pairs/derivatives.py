@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from attnkit.dsl import elementwise, ir
 from attnkit.dsl.builder import fail
 from attnkit.dsl.derivatives import differentiable_operands, slopes_of
-from attnkit.dsl.functions import full, where
+from attnkit.dsl.functions import full, maximum, where
 from attnkit.dsl.ir import Node
 from attnkit.dsl.pairs.graph import (
     COLUMN,
@@ -81,7 +81,8 @@ def _times_slopes(node: Node, factor: Tile, sources: Collection[Node]) -> Iterat
 
 def _at_maximum(graph: Graph, reduction: Reduction, value: Tile) -> Tile:
     """By its index, since another kernel's products may differ in their last bit."""
-    return where(graph.kv_idx == graph.reduce("argmax", Tile(reduction.value), reduction.least), value, 0)
+    chosen = graph.kv_idx == graph.reduce("argmax", Tile(reduction.value), reduction.least)
+    return where(chosen, value / maximum(graph.reduce("sum", chosen), 1) if graph.repeats else value, 0)
 
 
 def _over_slope(root: Root, value: Tile) -> Tile:

@@ -137,6 +137,8 @@ class Graph:
         """What must hold as an operand is read."""
         self.lengths: Sequence[Tile] = ()
         """Of the queries and the keys. Like the coordinates, they are whatever a kernel says."""
+        self.gathers = self.repeats = False
+        """Whether each query lists its own keys, and whether it may list one twice."""
         self.results: dict[tuple[Node, Operand], Node] = {}
         """For some weights and rows, a load of their combination, from a tensor that may be at hand."""
         self.origins: dict[str, str] = {}

@@ -38,7 +38,7 @@ def schedule(program: Program, known: Collection[str]) -> Schedule:
         given = {leaf for leaf in graph.definitions if graph.name(leaf) in known}
         results = {key: load for key, load in graph.results.items() if load.attrs["tensor"].name in known}
         planner = _Planner(graph, set(given), results)
-        by_keys = [term for term in program.terms if _suits_keys(graph, term)]
+        by_keys = [term for term in program.terms if not graph.gathers and _suits_keys(graph, term)]
         others = [term for term in program.terms if term not in by_keys]
         needed = [*(node for term in program.terms for node in term[:2]), *(x.holds for x in program.checks)]
         sweeps = list(planner.sweeps(needed, others, [] if by_keys else program.checks))

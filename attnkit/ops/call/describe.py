@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -201,7 +201,7 @@ def describe_unchecked(
         chosen_rows="rows" in arrangement.indices,
         wide_indices=wide_indices(arrangement.indices),
         selected="selected" in arrangement.indices,
-        selection=_selection(q, k, arrangement),
+        selection=selection_of(q, [k], arrangement),
         ranked_heads=ranked_heads,
         shared_values=shared and tiles.few_queries,
         query=query,
@@ -225,7 +225,8 @@ def lists_view(q: torch.Tensor, k: torch.Tensor, places: int, groups: int) -> Vi
     return like_queries(View((outer, groups, tokens, places), q.stride()), places)
 
 
-def _selection(q: torch.Tensor, k: torch.Tensor, arrangement: Arrangement) -> Selection:
+def selection_of(q: torch.Tensor, keys: Sequence[torch.Tensor], arrangement: Arrangement) -> Selection:
+    """What a call's lists are like. It has one tensor of `keys` for each product."""
     if "selected" not in arrangement.indices:
         return Selection()
     (outer, groups, queries, places), block = arrangement.indices["selected"].shape, max(arrangement.block, 1)
@@ -237,8 +238,8 @@ def _selection(q: torch.Tensor, k: torch.Tensor, arrangement: Arrangement) -> Se
         raise InvalidInput(f"selected: its {groups} groups do not divide q's {q.shape[1]} heads.")
     if max(places, 1) * block > LONGEST_SEQUENCE:
         raise Unavailable(f"selected: a list may stand for {LONGEST_SEQUENCE} keys; got {places} blocks of {block}.")
-    heads = math.gcd(q.shape[1] // groups, q.shape[1] // max(k.shape[1], 1))
-    return Selection(block, max(heads, 1), as_sets=arrangement.block > 0)
+    heads = math.gcd(q.shape[1] // groups, *(q.shape[1] // max(k.shape[1], 1) for k in keys))
+    return Selection(int(block), max(heads, 1), as_sets=bool(arrangement.block))
 
 
 def _is_start_of(v: torch.Tensor, k: torch.Tensor) -> bool:

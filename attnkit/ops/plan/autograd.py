@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,6 +21,7 @@ from attnkit.ops.plan.forward import Arguments, ForwardPlan
 from attnkit.ops.plan.launches import Runnable
 from attnkit.ops.plan.mask_tables import keeping, kept_tables
 from attnkit.ops.plan.pairs.second import FirstPass, differentiable_again
+from attnkit.ops.plan.samples import for_each_sample
 from attnkit.ops.plan.specialised import Specialised
 from attnkit.runtime.torch_private import in_forward_ad, in_transform, is_profiling, profiled, unwrapped
 
@@ -126,26 +128,29 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_output: torch.Tensor | None, d_lse: torch.Tensor | None) -> tuple[Any, ...]:
-        plan, runnable, reproducible, numbers, blueprint = ctx.kernels
+        plan, runnable, reproducible, numbers, _ = ctx.kernels
         if not reproducible and runnable.adds_atomically and torch.are_deterministic_algorithms_enabled():
             raise Unavailable(
                 "deterministic algorithms were switched on between attention's forward and backward passes. "
                 "Switch them on before the forward pass."
             )
         saved = ctx.saved_tensors
-        if not torch.is_grad_enabled() and ctx.tables is kept_tables.get():
-            usual = d_output is not None and d_lse is None and not is_profiling()
-            found = repeat_backward(plan, runnable, saved, numbers, d_output) if usual else None
-            return None, *(found or _gradients(ctx, saved, d_output, d_lse))
-        with torch.no_grad(), keeping(ctx.tables):
-            gradients = _gradients(ctx, saved, d_output, d_lse)
-        if not torch.is_grad_enabled():
-            return None, *gradients
-        first = FirstPass(plan, blueprint, reproducible, dict(zip(plan.numbers, numbers, strict=True)), ctx.ambient)
-        return None, *differentiable_again(first, saved, (d_output, d_lse), gradients)
+        usual = d_output is not None and d_lse is None and not (is_profiling() or torch.is_grad_enabled())
+        found = usual and ctx.tables is kept_tables.get() and repeat_backward(plan, runnable, saved, numbers, d_output)
+        return None, *(found or for_each_sample(functools.partial(_gradients, ctx, saved), d_output, d_lse))
 
 
-def _gradients(
+def _gradients(ctx: Any, saved: Sequence[torch.Tensor], *upstream: torch.Tensor | None) -> list[torch.Tensor | None]:
+    if not torch.is_grad_enabled() and ctx.tables is kept_tables.get():
+        return _first_gradients(ctx, saved, *upstream)
+    with torch.no_grad(), keeping(ctx.tables):
+        gradients = _first_gradients(ctx, saved, *upstream)
+    plan, _, reproducible, numbers, blueprint = ctx.kernels
+    first = FirstPass(plan, blueprint, reproducible, dict(zip(plan.numbers, numbers, strict=True)), ctx.ambient)
+    return differentiable_again(first, saved, upstream, gradients) if torch.is_grad_enabled() else gradients
+
+
+def _first_gradients(
     ctx: Any, saved: Sequence[torch.Tensor], d_output: torch.Tensor | None, d_lse: torch.Tensor | None
 ) -> list[torch.Tensor | None]:
     (plan, runnable, _, numbers, _), needed = ctx.kernels, ctx.needs_input_grad[1:]

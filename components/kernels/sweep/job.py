@@ -66,14 +66,20 @@ class SweepJob:
         if (needless := self._sweep.needless) is not None:
             rows = spread_over_plane("query")
             needed = Variable.of("needed", False)
-            for start in dsl.loop(0, blocks.rows, rows.size):
+            for start in dsl.loop(0, variant.together if blocks.heads_packed else blocks.rows, rows.size):
                 token = dsl.minimum(self._walk.top + start + dsl.iota(rows), self._walk.bottom - 1)
-                skips = trace.places.replay(self._site.at(q_idx=dsl.nonnegative(dsl.maximum(token, 0))))(needless)
+                site = self._site.at(q_idx=dsl.nonnegative(dsl.maximum(token, 0)))
+                if blocks.heads_packed:
+                    site = site.at(h=site.h + (start + dsl.iota(rows)) % variant.together)
+                skips = trace.places.replay(site)(needless)
                 needed.set(needed.get() | dsl.any_in_plane(~skips))
             self.steps = dsl.where(needed.get(), self.steps, 0)
 
-    def _at(self, side: str, token: Tile) -> Site:
-        return self._site.at(q_idx=token) if side == "query" else self._site.at(kv_idx=token)
+    def _at(self, side: str, first: Tile, axis: Axis) -> Site:
+        """The site of the held tokens, or of the streamed ones from the `first` place on."""
+        streamed = side == self._streamed_side
+        site, token = (self._site, self._walk.keys_at(first + dsl.iota(axis))) if streamed else self._walk.held(axis)
+        return site.at(q_idx=token) if side == "query" else site.at(kv_idx=token)
 
     def read(self, stream: str, step: Tile) -> Read:
         if stream not in self._operands:
@@ -87,15 +93,15 @@ class SweepJob:
         return tensor.load(*before, dsl.iota(fields), start + dsl.iota(queries), bounded=(3,))
 
     def _read(self, operand: Operand, first: Tile, tokens: Axis, columns: Axis) -> Tile:
-        replay = self._trace.places.replay(self._at(operand.domain.side, first + dsl.iota(tokens)), dsl.iota(columns))
+        replay = self._trace.places.replay(self._at(operand.domain.side, first, tokens), dsl.iota(columns))
         for holds, message in self._graph.checks.get(operand, ()):
             dsl.check(replay(holds), message)
         return replay(operand.value).broadcast(tokens, columns)
 
     def begin(self) -> Sequence[Phase]:
         graph, sweep, layout, trace = self._graph, self._sweep, self._layout, self._trace
-        self._tokens = self._walk.top + dsl.iota(layout.held)
-        self._rows = self._at(trace.blocks.side, self._tokens)
+        self._rows = self._at(trace.blocks.side, self._walk.top, layout.held)
+        self._tokens = trace.blocks.order(self._rows.q_idx, self._rows.kv_idx)[0]
         self._audit = None if trace.blocks.keys_held else Audit(trace.variant, self._walk, 0, self.steps)
         if self._audit:
             self._audit.begin(self._rows)
@@ -152,7 +158,8 @@ class SweepJob:
 
     def _phases(self) -> Iterator[Phase]:
         uses = self._sweep.uses(self._graph)
-        needed = {leaf: self._needed(used) if len(uses) > 1 else None for leaf, used in uses.items()}
+        skips = len(uses) > 1 and not self._graph.gathers
+        needed = {leaf: self._needed(used) if skips else None for leaf, used in uses.items()}
         # A branch must wait for its own product, and so for any before it.
         ordered = sorted(needed, key=lambda leaf: needed[leaf] is None)
         reads = self._streams([each for leaf in ordered for pair in self._graph.pairs(leaf) for each in pair], False)
@@ -206,7 +213,7 @@ class SweepJob:
     def _locate(self, step: Step) -> tuple[Site, Replay]:
         """Load what each streamed key brings, while the products run."""
         blocks = self._trace.blocks
-        site = blocks.at(self._site, self._tokens, self._walk.first(step.index) + dsl.iota(self._layout.streamed))
+        site = blocks.at(self._rows, self._tokens, self._walk.tokens(step.index, self._layout.streamed))
         replay = self._trace.places.replay(site, known=self._fixed)
         if not blocks.keys_held:  # queries bring more, and keeping it all would spill
             replay.invariants(self._sweep.of_pairs(), lambda node: not varies_with(node, "query"))
@@ -271,7 +278,7 @@ class SweepJob:
                     partner = step.tiles[self._stream(rows, True)]
                     tile = layout.tile.combine(into, buffer[slot], partner, crossing.summed, accumulate=False).wait()
                     found[leaf], axes = found.get(leaf, 0) + tile * (1 / scales[leaf]), tile.axes
-            token = self._walk.first(step.index) + dsl.iota(axes[0])
+            token = self._walk.keys_at(self._walk.first(step.index) + dsl.iota(axes[0]))
             self._write_elements(term, self._site.at(kv_idx=token), token < self._site.kv_len, axes[1], found)
 
     def _write_elements(self, term: Term, site: Site, own: Tile, columns: Axis, known: dict[Node, Tile]) -> None:

@@ -74,7 +74,8 @@ class _Tracer:
                 yield from (each for half in halves for each in self.passes(half))
                 return
             layout = lay_out(self._graph, sweep, self._blueprint, self._request, spills=True)
-        blocks = Blocks(layout.held.size, layout.streamed.size, keys_held=sweep.held == "key", each_head=True)
+        sizes, keys_held = (layout.held.size, layout.streamed.size), sweep.held == "key"
+        blocks = Blocks(*sizes, keys_held=keys_held, heads_packed=self._graph.gathers, each_head=True)
         if blocks not in self._blocks:
             self._blocks.add(blocks)
             self.tables += [KernelPass(Role.PLAN, x) for x in table_kernels(self._blueprint, self._request, blocks)]

@@ -74,7 +74,8 @@ class Places:
         if tensor.name not in self._summed:
             tensor.store(value, *indices, where=inside & counted)
             return
-        value, varies = dsl.where(counted, value, 0).to(self._variant.dtype), {axis.name for axis in term.place.axes}
+        value = dsl.where(counted, value, 0).to(self._variant.dtype)
+        varies = {axis.name for each in (Tile(term.place), *indices, inside) for axis in each.axes}  # rows may be heads
         for axis in (each for each in value.axes if each.name not in varies):
             value = dsl.reduce_sum(value, axis, within_plane=True)
         Total(tensor).add(value, indices, where=inside & (value != 0))

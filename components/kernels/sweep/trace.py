@@ -80,6 +80,8 @@ class TracedPairs:
 
     def __init__(self, blueprint: Blueprint, request: Request, asked: Asked) -> None:
         self.request, self.asked, self.graph = request, asked, Graph(request.target, request.dtype("scores"))
+        self.graph.gathers = request.signature.selected
+        self.graph.repeats = request.signature.selected and not request.signature.selection.as_sets
         self.writer: Program | None = None
         self.tallies = True
         """Whether each statistic is one that `Tallying` can keep."""

@@ -13,7 +13,9 @@ from attnkit._errors import InvalidInput, Unavailable
 from attnkit.blueprint import Blueprint
 from attnkit.components.kernels.sweep.trace import Asked, Further, statistic_name
 from attnkit.ops.call.arrangement import Arrangement
-from attnkit.ops.call.describe import autocast, check_tensors, scale_kind
+from attnkit.ops.call.call import Call, CallOptions
+from attnkit.ops.call.cpu_fit import fitted_to
+from attnkit.ops.call.describe import autocast, check_tensors, scale_kind, selection_of
 from attnkit.ops.call.inputs import number_kind
 from attnkit.ops.modes import override
 from attnkit.ops.plan.forward import draw_seed
@@ -51,7 +53,7 @@ class Operands(NamedTuple):
                         f"q[0]'s, and one head size for q[{number}] and k[{number}]; got {got} as kernels see it."
                     )
         arrangement = self.arrangement
-        unserved = {"selected": "selected" in arrangement.indices, "num_splits": (arrangement.num_splits or 1) > 1}
+        unserved = {"num_splits": (arrangement.num_splits or 1) > 1}
         unserved |= {name: getattr(arrangement, name) is not None for name in ("out", "out_scale", "workspace")}
         for name in (name for name, given in unserved.items() if given):
             raise Unavailable(
@@ -70,7 +72,8 @@ class Operands(NamedTuple):
         ]
         indices = [(name, each.dtype) for name, each in arrangement.indices.items()]
         page, scale = arrangement.keys == "paged" and k.shape[2], self.scale is None or scale_kind(self.scale)
-        return q.device, override.get(), *rows, *given, *indices, *arrangement[:2], page, scale
+        selection = selection_of(q, self.keys, arrangement)
+        return q.device, override.get(), *rows, *given, *indices, *arrangement[:2], page, scale, selection
 
     def setting(self, blueprint: Blueprint, training: bool, asked: Asked) -> Setting:
         """That of any call like this one, whatever its lengths. Tensors that are not aligned are copied to be."""
@@ -93,6 +96,10 @@ class Operands(NamedTuple):
             shared_values=False,
             read_ahead=(),
         )
+        if "selected" in arrangement.indices:
+            selection = selection_of(q, self.keys, arrangement)
+            signature = attrs.evolve(signature, selected=True, selection=selection, few_queries=True)
+            signature = fitted_to(setting.target, 1, Call(signature, {}, {}, CallOptions()), even=False).signature
         return setting._replace(signature=signature, asked=asked)
 
     def named(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -104,6 +111,12 @@ class Operands(NamedTuple):
         named |= {**self.arrangement.indices, **({} if self.scale is None else {"scale": self.scale})}
         tensors = {name: each for name, each in named.items() if isinstance(each, Tensor)}
         return tensors, {name: each for name, each in named.items() if name not in tensors}
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> Operands:
+        """The same call of one product, on other tensors of those names."""
+        inputs = {name: tensors.get(f"input_{name}", each) for name, each in self.inputs.items()}
+        arrangement = self.arrangement._replace(indices={name: tensors[name] for name in self.arrangement.indices})
+        return Operands([tensors["query"]], [tensors["key"]], tensors["value"], inputs, self.scale, arrangement)
 
 
 def _lowered(tensor: Any) -> Any:
@@ -121,7 +134,7 @@ def pair_call(
     return PairCall(
         programs=programs,
         blueprint=blueprint,
-        arrangement=operands.arrangement._replace(indices=names),
+        arrangement=operands.arrangement._replace(indices=names, block=int(operands.arrangement.block)),
         numbers=operands.named()[1],
         executor=override.get(),
         reproducible=reproducible,
@@ -138,7 +151,7 @@ def results_of(call: PairCall, tensors: dict[str, Tensor], shortcut: Shortcut | 
             "a gradient is required, but caches and quantised tensors are for inference. "
             "Train on dense or packed tensors, or call under torch.no_grad()."
         )
-    if signature.dropout:
+    if signature.dropout and "seed" not in tensors:
         tensors = {**tensors, "seed": draw_seed(tensors["query"].device)}
     found: dict[str, Any] = evaluate(call, traced.program, tensors, shortcut)
     if traced.writer is not None:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from attnkit.dsl.pairs import Program
 from attnkit.ops.plan.pairs.launch import PairCall, Tensors, empty_result, run
+from attnkit.ops.plan.samples import for_each_sample
 from attnkit.runtime.torch_private import in_forward_ad, in_transform
 
-_OF_SEQUENCES = ("query", "key", "value", "output", "attended", "lse", "known_", "weights", "row_")
+_OF_SEQUENCES = ("query", "key", "value", "output", "attended", "lse", "known_", "weights", "row_", "selected")
 """How the names begin of the tensors whose first dimension is the batch."""
 
 
@@ -48,10 +49,13 @@ def evaluate(call: PairCall, program: Program, tensors: Tensors, shortcut: Short
     """A program's outputs, differentiable to any order."""
     if not program.outputs:
         return {}
-    tracked = torch.is_grad_enabled() and any(each.requires_grad for each in tensors.values())
-    apply = _Evaluate.apply if tracked or in_transform() or in_forward_ad() else _Evaluate.forward
-    results = apply(_Opaque(_Step(call, program, tuple(tensors), shortcut)), *tensors.values())
-    return dict(zip(program.outputs, results, strict=False))
+
+    def apply(*given: Tensor) -> Sequence[Tensor]:
+        tracked = torch.is_grad_enabled() and any(each.requires_grad for each in given)
+        method = _Evaluate.apply if tracked or in_transform() or in_forward_ad() else _Evaluate.forward
+        return method(_Opaque(_Step(call, program, tuple(tensors), shortcut)), *given)
+
+    return dict(zip(program.outputs, for_each_sample(apply, *tensors.values()), strict=False))
 
 
 def pull_back(
@@ -130,7 +134,7 @@ class _Evaluate(torch.autograd.Function):
             x.expand(count, *x.shape) if dim is None else x.movedim(dim, 0) for x, dim in zip(given, dims, strict=True)
         ]
         moving = [*program.outputs, *(name for name, dim in zip(names, dims, strict=True) if dim is not None)]
-        if call.programs.traced.ignores_sequence and not call.arrangement.indices and all(map(of_sequences, moving)):
+        if call.programs.traced.ignores_sequence and all(map(of_sequences, [*moving, *call.arrangement.indices])):
             triples = zip(names, given, mapped, strict=True)
             joined = _Evaluate.apply(
                 opaque, *(x.flatten(0, 1) if of_sequences(name) else own for name, own, x in triples)

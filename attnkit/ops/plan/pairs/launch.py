@@ -24,6 +24,7 @@ from attnkit.ops.modes import choose_executor, running_on
 from attnkit.ops.plan.backward import value_of_total
 from attnkit.ops.plan.launches import Plan
 from attnkit.ops.plan.pairs.loaded import Programs
+from attnkit.ops.plan.selections import sorted_lists
 from attnkit.runtime.executor import Executor
 from attnkit.runtime.torch_private import profiled
 
@@ -113,13 +114,15 @@ def run(call: PairCall, program: Program, given: Tensors) -> list[Tensor]:
     """Its outputs, and then what it keeps."""
     device, specs = given["query"].device, program.graph.builder.kernel.tensors
     tensors = {name: _readable(tensor, specs.get(name)) for name, tensor in given.items()}
+    if "selected" in tensors:
+        tensors["selected"] = sorted_lists(tensors["selected"], call.arrangement.block > 0)
     with running_on(call.executor):
         executor = choose_executor(device)
     key = program, call.reproducible, executor, torch.get_num_threads(), *tensors, *map(layout, tensors.values())
     plans, key = call.programs.plans, (*key, *call.numbers)
     plan = plans.get(key) or plans.keep(key, _PairPlan(call, program, tensors, executor))
     if not program.order:
-        check_values(call.arranged(tensors), tensors["query"], tensors["key"])
+        check_values(call.arranged(given), tensors["query"], tensors["key"])
     with profiled("attnkit::pairs"):
         return plan.run(tensors, [*call.numbers.values()])
 

@@ -66,4 +66,7 @@ _operator.register_fake(_results)
 @counts_flops(torch.ops.attnkit.pairs)
 def _flops(name: str, operands: list[Tensor]) -> int:
     recorded, tensors = _named(name, operands)
-    return 2 * math.prod(shape_of(recorded.program, "weights", tensors)) * recorded.program.columns()
+    *rows, keys = shape_of(recorded.program, "weights", tensors)
+    if "selected" in tensors:
+        keys = tensors["selected"].shape[3] * max(recorded.call.arrangement.block, 1)
+    return 2 * math.prod(rows) * keys * recorded.program.columns()

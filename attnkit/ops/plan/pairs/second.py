@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +17,9 @@ from attnkit.ops.call.arrangement import Arrangement
 from attnkit.ops.captures.hooks import Hooks, Snapshot
 from attnkit.ops.plan.forward import ForwardPlan
 from attnkit.ops.plan.hook_trace import identify, identify_in_call
-from attnkit.ops.plan.pairs.call import Operands, pair_call
+from attnkit.ops.plan.pairs.call import Operands, pair_call, results_of
 from attnkit.ops.plan.pairs.function import pull_back
-from attnkit.ops.plan.pairs.launch import PairCall
+from attnkit.ops.plan.pairs.launch import PairCall, Tensors
 from attnkit.ops.plan.pairs.loaded import programs_of
 
 _INDICES = ("cu_seqlens_k", "cu_seqlens_q", "selected")
@@ -54,7 +55,8 @@ def _as_pairs(first: FirstPass, saved: Mapping[str, Tensor]) -> tuple[PairCall, 
     named = {**saved, **numbers}
     inputs = {name.removeprefix("input_"): each for name, each in named.items() if name.startswith("input_")}
     indices = {name: saved[name] for name in _INDICES if name in saved}
-    arrangement = Arrangement(signature.queries, signature.keys, indices=indices)
+    block = signature.selection.block * signature.selection.as_sets
+    arrangement = Arrangement(signature.queries, signature.keys, block=block, indices=indices)
     q, k, v = saved["query"], saved["key"], saved["value"]
     operands, seen = (
         Operands([q], [k], v, inputs, numbers.get("scale"), arrangement).checked(),
@@ -68,8 +70,6 @@ def _as_pairs(first: FirstPass, saved: Mapping[str, Tensor]) -> tuple[PairCall, 
     setting = operands.setting(blueprint, signature.dropout, Asked(output=True, lse="d0_lse" in saved))
     seen = identify(blueprint, seen, setting)
     programs = programs_of(blueprint, seen, setting)
-    if programs.traced.writer is not None:
-        raise Unavailable("writer: create_graph does not reach through it. Apply it outside, or use torch.func.")
     return pair_call(programs, lambda: blueprint, operands, reproducible), seen
 
 
@@ -93,12 +93,32 @@ class _Gradients(torch.autograd.Function):
         renamed |= {name: now[each] for each, name in before.items() if each in now}
         tensors = {new: saved[old] for old, new in renamed.items()}
         tensors |= programs.captures.tensors(seen.tensors, {each: saved[name] for each, name in before.items()})
-        program, wanted = programs.traced.program, dict(zip(names, ctx.needs_input_grad[1:], strict=True))
-        given = frozenset(name for name in program.outputs if program.gradient_of(name) in saved)
+        program, needed = programs.traced.program, dict(zip(names, ctx.needs_input_grad[1:], strict=True))
+        given = frozenset(name for name in ("output", "lse") if program.gradient_of(name) in saved)
         of_found = {renamed[name]: each for name, each in zip(found, upstream, strict=True) if each is not None}
-        pullback = program.pullback(given, frozenset(of_found))
-        again = {program.gradient_of(name): each for name, each in of_found.items()}
-        results = dict(
-            zip(renamed, pull_back(call, pullback, tensors, again, [wanted[x] for x in renamed]), strict=True)
-        )
-        return None, *map(results.get, names)
+        again, wanted = {program.gradient_of(x): each for x, each in of_found.items()}, [needed[x] for x in renamed]
+        if programs.traced.writer is None:
+            results = pull_back(call, program.pullback(given, frozenset(of_found)), tensors, again, wanted)
+        else:
+            results = _through_writer(call, tensors, given, of_found, wanted)
+        return None, *map(dict(zip(renamed, results, strict=True)).get, names)
+
+
+def _through_writer(
+    call: PairCall, tensors: Tensors, given: frozenset[str], upstream: Tensors, wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """A writer is a program of its own, so autograd joins the two. Views tell apart the uses of one tensor."""
+    further = torch.is_grad_enabled()
+
+    def gradients(results: Mapping[str, Any], of_results: Tensors, names: Iterable[str], graph: bool) -> dict[str, Any]:
+        live = [name for name in sorted(of_results) if getattr(results.get(name), "requires_grad", False)]
+        sources = {name: own[name] for name in names}
+        pair = [results[name] for name in live], [*sources.values()], [of_results[name] for name in live]
+        found = torch.autograd.grad(*pair, create_graph=graph, allow_unused=True) if live and sources else ()
+        return dict(zip(sources, found, strict=False))
+
+    with torch.enable_grad():
+        own = {name: each.view_as(each) for name, each in tensors.items()}
+        first = gradients(results_of(call, own), {name: own[f"d0_{name}"] for name in given}, upstream, True)
+    second = gradients(first, upstream, itertools.compress(tensors, wanted), further)
+    return [second.get(name) for name in tensors]
