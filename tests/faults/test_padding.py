@@ -8,7 +8,8 @@ import attnkit as ak
 from attnkit.components import SlidingWindow, Softmax
 from tests.ops.calls import check
 from tests.ops.cases import Case, rotation
-from tests.ops.strategies import contiguous, gated, smeared
+from tests.ops.hooks import gated, smeared
+from tests.ops.strategies import contiguous
 from tests.serving.batches import indices, on
 
 

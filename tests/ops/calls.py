@@ -1,6 +1,8 @@
 """Runs a case, with NaN wherever the rules allow it, and holds each sequence to float64."""
 
+import contextlib
 import contextvars
+import functools
 import math
 from unittest import mock
 
@@ -10,45 +12,135 @@ import torch
 import attnkit as ak
 from attnkit import components as c
 from attnkit.blueprint.blueprint import inputs_of
+from attnkit.ops.modes import override
+from attnkit.ops.recent import Recent
 from attnkit.testing import assert_accurate, assert_accurate_gradients
 from attnkit.traits import Input
-from attnkit.traits.hooks import All
-from tests.serving.batches import Pages, junk, offsets, pack, unpack
+from attnkit.traits.hooks import All, keywords
+from tests.serving.batches import Pages, junk, offsets, pack, same_bits, unpack
+
+from . import hooks
 
 _MOST_KEYS = 320
+_LOWERED = {
+    "components.kernels.masks.classifier": {"LONG": 0, "MOST_ENTRIES": 3, "RUN": 2},
+    "components.kernels.masks.summaries": {"RUN": 2},
+    "ops.call.tiles": {"LEAST_GATHERED": 0, "_LONG_JOB": 16, "_VERY_LONG_JOB": 64, "_SHORT_WALK": 64},
+}
+_CACHES = ["ops.plan.forward._PLANS", "ops.plan.specialised._KNOWN", "ops.plan.pairs.loaded._KNOWN"]
+
+
+class Drawn:
+    """A case's tensors: as the dense problems that it stands for, and as one call."""
+
+    def __init__(self, case, backend):
+        torch.manual_seed(0)
+        self.case, self.backend, self.parts = case, backend, _parts(case, backend)
+        self.reference = ak.Blueprint(**case.variant)
+        self.shared, self.own = _inputs(case, backend, self.reference, self.parts)
+        self.inputs = self.shared | {name: _stacked([each[name] for each in self.own]) for name in self.own[0]}
+        self.call = _call(case, backend, self.parts)
+        self.options = {"scale": case.scale, "num_splits": case.num_splits, "batch_invariant": case.batch_invariant}
+        self.lists, self.extras = [], [{} for _ in self.parts]
+        """Each problem's selection, and the inputs that only its reference takes."""
+        if case.selected:
+            self.lists, masks = _selection(case, backend)
+            self.call["selected"], self.extras = _selected(case, self.lists), [{"chosen": each} for each in masks]
+            masks = [c.TensorMask("chosen"), *_members(self.reference.mask)]
+            self.reference = attrs.evolve(self.reference, mask=masks)
+
+    def attention(self, inputs):
+        """The module, and those of the inputs that it has not captured."""
+        case, variant = self.case, dict(self.case.variant)
+        if case.captures:
+            shared = {name: inputs[name] for name in self.shared}
+            variant["score"] = [_capturing(each, shared) for each in variant["score"]]
+        forced = attrs.asdict(case.forward, recurse=False) if case.forward else {}
+        forced |= {"backward": case.backward, "deterministic": case.deterministic, "dropout": case.dropout}
+        attend = self.backend.attention(case.dtype, **variant, **{name: x for name, x in forced.items() if x})
+        return attend, {name: inputs[name] for name in inputs_of(attend.blueprint)}
+
+    def survivors(self):
+        """What dropout multiplies each problem's weights by. With the identity for V, the CPU's kernel shows it."""
+        sizes, rate = (len(self.case.q_lengths), self.case.heads), self.case.dropout
+        q, k = (torch.zeros(*sizes, tokens, 1) for tokens in (max(*self.case.q_lengths, 5), _MOST_KEYS))
+        v = torch.eye(_MOST_KEYS).expand(*sizes, -1, -1)
+        kept = contextvars.Context().run(ak.Attention(dropout=rate), q, k, v) != 0
+        return (kept.double() / (1 - rate)).to(self.backend.device).split(len(self.parts[0][0]))
+
+    def split(self, result):
+        """Each problem's rows."""
+        if result is None:
+            return [None] * len(self.parts)
+        return unpack(result, self.case.q_lengths) if self.case.packed else result.chunk(len(self.parts))
+
+
+@contextlib.contextmanager
+def circumstances(case):
+    """Fix the dropout seed, and set the case's limits and processors."""
+    with contextlib.ExitStack() as stack:
+
+        def patch(name, value):
+            stack.enter_context(mock.patch(f"attnkit.{name}", value))
+
+        for module in "ops.plan.forward", "ops.plan.pairs.call":
+            patch(f"{module}.draw_seed", lambda device: torch.tensor([7], device=device))
+        for module, limits in _LOWERED.items() if case.as_if_large else ():
+            for name, limit in limits.items():
+                patch(f"{module}.{name}", limit)
+        for cache in _CACHES if case.as_if_large or case.processors else ():
+            patch(cache, Recent(64))
+        patch("ops.warm._CHECKED", Recent(64))
+        if case.processors and (executor := override.get()):
+            stack.enter_context(mock.patch.object(type(executor), "processors", lambda _: case.processors))
+        elif case.processors:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(min(case.processors, 3))
+        yield
 
 
 def check(case, backend):
-    torch.manual_seed(0)
-    forced = attrs.asdict(case.forward, recurse=False) if case.forward else {}
-    forced |= {"backward": case.backward, "deterministic": case.deterministic, "dropout": case.dropout}
-    attend = backend.attention(case.dtype, **case.variant, **{name: x for name, x in forced.items() if x})
-    parts = _parts(case, backend)
-    shared, own = _inputs(case, backend, attend, parts)
-    inputs = shared | {name: _stacked([each[name] for each in own]) for name in own[0]}
-    call, reference = _call(case, backend, parts), ak.Blueprint(**case.variant)
-    if case.selected:
-        call["selected"], chosen = _selection(case, backend)
-        reference = attrs.evolve(reference, mask=[c.TensorMask("chosen"), *_members(reference.mask)])
-        own = [each | {"chosen": mask} for each, mask in zip(own, chosen, strict=True)]
+    with circumstances(case):
+        _check(case, Drawn(case, backend))
 
+
+def _check(case, drawn):
+    (attend, inputs), reference, extras = drawn.attention(drawn.inputs), drawn.reference, drawn.extras
     has_lse = attend.blueprint.state.has_lse
-    options = {"scale": case.scale, "num_splits": case.num_splits, "batch_invariant": case.batch_invariant}
-    with mock.patch("attnkit.ops.plan.forward.draw_seed", lambda device: torch.tensor([7], device=device)):
-        result = attend(**call, inputs=inputs, return_lse=has_lse, **options)
-        if case.dropout:
-            reference = attrs.evolve(reference, state=_Thinned(**attrs.asdict(reference.state)))
-            kept = _survivors(case).to(backend.device).split(len(parts[0][0]))
-            own = [each | {"survivors": mask} for each, mask in zip(own, kept, strict=True)]
+    result = attend(**drawn.call, inputs=inputs, return_lse=has_lse, **drawn.options)
+    if case.repeated:
+        result = attend(**drawn.call, inputs=inputs, return_lse=has_lse, **drawn.options)
+    if case.dropout:
+        reference = attrs.evolve(reference, state=_Thinned(**attrs.asdict(reference.state)))
+        extras = [each | {"survivors": mask} for each, mask in zip(extras, drawn.survivors(), strict=True)]
     out, lse = result if has_lse else (result, None)
-    outs, lses = (_split(case, each, len(parts)) for each in (out, lse))
-    for tensors, given, part, sums in zip(parts, own, outs, lses, strict=True):
-        arguments = {"inputs": shared | given, "scale": case.scale, "lse": sums}
+    results = drawn.split(out), drawn.split(lse)
+    for tensors, own, extra, part, sums in zip(drawn.parts, drawn.own, extras, *results, strict=True):
+        arguments = {"inputs": drawn.shared | own | extra, "scale": case.scale, "lse": sums}
         assert_accurate(part, reference, *tensors, **arguments)
         if case.trains:
             assert_accurate_gradients(part, reference, *tensors, **arguments)
     if case.padding:
-        _check_padding(case, call, out, shared)
+        _check_padding(case, drawn.call, out, drawn.shared)
+    if case.batch_invariant and len(drawn.parts) > 1 and not case.dropout:  # dropout follows the sequence's number
+        _check_alone(drawn, results[0][-1])
+
+
+def _check_alone(drawn, out):
+    """The last sequence gets the same bits in a call of its own."""
+    case = attrs.evolve(drawn.case, q_lengths=drawn.case.q_lengths[-1:], kv_lengths=drawn.case.kv_lengths[-1:])
+    call = _call(case, drawn.backend, drawn.parts[-1:])
+    call |= {"selected": _selected(case, drawn.lists[-1:])} if case.selected else {}
+    attend, inputs = drawn.attention(drawn.shared | drawn.own[-1])
+    result = attend(**call, inputs=inputs, return_lse=attend.blueprint.state.has_lse, **drawn.options)
+    alone = result[0] if isinstance(result, tuple) else result
+    assert same_bits(unpack(alone, case.q_lengths)[0] if case.packed else alone, out)
+
+
+def _capturing(score, tensors):
+    if score not in hooks.SCORES:
+        return score
+    return functools.partial(score, **{name: tensors[name] for name in keywords(score) if name in tensors})
 
 
 def _check_padding(case, call, out, inputs):
@@ -59,12 +151,6 @@ def _check_padding(case, call, out, inputs):
         upstream = torch.zeros_like(out)
         upstream[-case.padding :] = math.nan
         assert not any(each.any() for each in torch.autograd.grad(out, sources, upstream, materialize_grads=True))
-
-
-def _split(case, result, count):
-    if result is None:
-        return [None] * count
-    return unpack(result, case.q_lengths) if case.packed else result.chunk(count)
 
 
 def _members(mask):
@@ -81,14 +167,14 @@ def _parts(case, backend):
     """The q, k and v of each of those problems."""
     parts = []
     for batch, queries, keys in _sizes(case):
-        counts = {"batch": batch, "heads": case.kv_heads * case.group, "kv_heads": case.kv_heads}
+        counts = {"batch": batch, "heads": case.heads, "kv_heads": case.kv_heads}
         tensors = backend.tensors(queries, keys, **counts, head=case.head, value=case.value, dtype=case.dtype)
         q, k, v = (layout(x).clone() if case.dense else x for layout, x in zip(case.layouts, tensors, strict=True))
         if case.codes:
             k, v = (_coded(x, case.codes, case.variant[f"{role}_reader"][0]) for x, role in ((k, "key"), (v, "value")))
-        q, k, v = (x.requires_grad_(case.trains) for x in (q, k, v))
         # As a leaf, v would be apart from k in the reference and one with it in the kernel.
-        parts.append((q, k, k[..., : case.value].detach().requires_grad_(case.trains) if case.latent else v))
+        named = {"q": q, "k": k, "v": k[..., : case.value].detach() if case.latent else v}
+        parts.append([x.requires_grad_(case.trains and name not in case.frozen) for name, x in named.items()])
     return parts
 
 
@@ -97,28 +183,12 @@ def _coded(x, codes, reader):
     return (spread + 128 * (codes is torch.uint8)).to(codes)
 
 
-def _inputs(case, backend, attend, parts):
+def _inputs(case, backend, blueprint, parts):
     """The run-time inputs that all sequences share, and those of each problem."""
-    heads, longest, randn = case.kv_heads * case.group, max(*case.q_lengths, *case.kv_lengths, 1), backend.randn
-    shared = {
-        "slopes": randn(heads).abs() / 8,
-        "sinks": randn(heads) * 3,
-        "rate": randn(heads),
-        "prefix": longest // 3,
-        "new_token_bias": randn(3, 3),
-    }
-    for name, table in ("cos", randn(longest, 64).cos()), ("sin", randn(longest, 64).sin()):
-        shared |= {f"{name}_{pairs}": table[:, :pairs].clone() for pairs in range(1, 65)}
-    own = [
-        {
-            "bias": randn(len(q), heads, q.shape[2], k.shape[2], dtype=q.dtype),
-            "mask": randn(len(q), 1, q.shape[2], k.shape[2]) > 0,
-            "documents": (randn(len(q), k.shape[2]) > 2).cumsum(1),
-            "gate": randn(len(q), heads, longest),
-            "gains": randn(len(q), 128) / 4 + 0.75,
-        }
-        for q, k, _ in parts
-    ]
+    longest, randn, wanted = max(*case.q_lengths, *case.kv_lengths, 1), backend.randn, inputs_of(blueprint)
+    makers = [hooks.shared_inputs(randn, case.heads, longest, case.dtype)]
+    makers += [hooks.own_inputs(randn, q, k, case.value, longest) for q, k, _ in parts]
+    shared, *own = ({name: make() for name, make in each.items() if name in wanted} for each in makers)
     wide = torch.promote_types(case.dtype, torch.float32)
     for role, columns in (("key", case.head), ("value", case.value)) if case.codes else ():
         reader = case.variant[f"{role}_reader"][0]
@@ -128,10 +198,9 @@ def _inputs(case, backend, attend, parts):
             holder = each if "batch" in shape else shared
             holder[reader.scale] = (randn(*shape.values(), dtype=wide).abs() / 4 + 1) * 4 / 2**reader.bits
             holder[reader.offset] = randn(*shape.values(), dtype=wide) / 4 - 2
-    wanted = inputs_of(attend.blueprint)
     shared, *own = ({name: x for name, x in each.items() if name in wanted} for each in (shared, *own))
     for each in (x for given in (shared, *own) for x in given.values() if isinstance(x, torch.Tensor)):
-        each.requires_grad_(case.trains and each.is_floating_point())
+        each.requires_grad_(case.trains and each.is_floating_point() and "inputs" not in case.frozen)
     return shared, own
 
 
@@ -148,7 +217,8 @@ def _stacked(tensors):
 def _forgotten(case, x, queries):
     """Keys or values, with junk before every query's window."""
     x, keys = x.detach().clone(), x.shape[2]
-    for mask in _members(case.variant["mask"]):
+    readers = [*case.variant.get("key_reader", ()), *case.variant.get("value_reader", ())]
+    for mask in [] if any(each in hooks.LOOKING_BACK for each in readers) else _members(case.variant["mask"]):
         reach = mask.size - 1 if isinstance(mask, c.SlidingWindow) else getattr(mask, "left", None)
         if reach is not None and mask.align == "end":
             older = x[:, :, : max(keys - queries - reach, 0)]
@@ -210,24 +280,23 @@ def _call(case, backend, parts):
 
 
 def _selection(case, backend):
-    """Each query's keys in order, with unused places among them, and the same as each problem's mask."""
-    lists, masks = [], []
+    """Each problem's lists, with unused places among them, and the same as its mask. Only blocks are listed twice."""
+    lists, masks, size = [], [], max(case.block, 1)
     for batch, queries, keys in _sizes(case):
-        chosen = torch.rand(batch, queries, keys + case.selected).topk(case.selected).indices
-        chosen = torch.where(chosen < keys, chosen, -1).sort().values
-        lists.append(chosen.masked_fill(torch.rand(chosen.shape) < 0.1, -1).int().to(backend.device))
-        masks.append((lists[-1][:, None, ..., None] == torch.arange(keys, device=backend.device)).any(-2))
-    if not case.packed:
-        return torch.cat(lists), masks
-    return torch.cat([*(each[0] for each in lists), lists[0].new_zeros(case.padding, case.selected)]), masks
+        shape, blocks = (batch, case.groups, queries), -(-keys // size)
+        chosen = torch.rand(*shape, blocks + case.selected).topk(case.selected).indices
+        chosen = torch.randint(blocks + 1, chosen.shape) if case.block else chosen
+        chosen = chosen.masked_fill((chosen >= blocks) | (torch.rand(chosen.shape) < 0.1), -1).to(backend.device)
+        lists.append(chosen if case.block % 2 else chosen.int())
+        listed = (chosen[..., None] == torch.arange(keys, device=backend.device) // size).any(-2)
+        masks.append(listed.repeat_interleave(case.heads // case.groups, 1))
+    return lists, masks
 
 
-def _survivors(case):
-    """What dropout multiplies each weight by. With the identity for V, the CPU's kernel shows it."""
-    sizes = len(case.q_lengths), case.kv_heads * case.group
-    q, k = (torch.zeros(*sizes, tokens, 1) for tokens in (max(*case.q_lengths, 5), _MOST_KEYS))
-    v = torch.eye(_MOST_KEYS).expand(*sizes, -1, -1)
-    return (contextvars.Context().run(ak.Attention(dropout=case.dropout), q, k, v) != 0).double() / (1 - case.dropout)
+def _selected(case, lists):
+    padding = lists[0].new_zeros(1, case.groups, case.padding, case.selected)
+    joined = pack([*lists, padding]) if case.packed else torch.cat(lists)
+    return ak.Selected(joined, block=case.block) if case.block else joined[:, 0]
 
 
 class _Thinned(c.Softmax):

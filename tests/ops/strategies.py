@@ -11,6 +11,8 @@ from attnkit.blueprint import Implementation
 from attnkit.targets import DType, Feature
 from attnkit.traits import Mask, Precision, Tiling
 
+from . import hooks
+
 
 def contiguous(x):
     return x
@@ -81,45 +83,23 @@ def shapes(*, decoding=False, longest=300):
     return st.builds(Shape, *counts, queries, lengths(1, longest), st.tuples(*[st.sampled_from(ALIGNED)] * 3))
 
 
-def same_document(b, h, q_idx, kv_idx, *, q_pos, documents):
-    return (q_pos >= 0) & (documents[b, q_pos.clamp(min=0)] == documents[b, kv_idx])
-
-
-def dilated(b, h, q_idx, kv_idx, *, q_pos):
-    return (q_pos - kv_idx) % (h + 2) == 0
-
-
-def prefix(b, h, q_idx, kv_idx, *, prefix):
-    return kv_idx < prefix
-
-
-def decay(score, b, h, q_idx, kv_idx, *, q_pos, rate):
-    return score - torch.abs(rate[h]) * torch.log1p((q_pos - kv_idx).abs().to(score.dtype))
-
-
-def gated(value, b, h, token, column, *, gate):
-    return torch.tanh(value) * gate[b, h, token] + 0.25
-
-
-def smeared(load, b, h, token, column, *, gains):
-    return load(token, column) * gains[b, column] + load(token, column + 1) / 2
-
-
 _aligns, _reaches = st.sampled_from(["end", "start"]), st.none() | st.integers(0, 150)
 _masks = st.one_of(
     st.builds(c.Causal, align=_aligns),
     st.builds(c.SlidingWindow, st.integers(1, 150), align=_aligns),
     st.builds(c.Window, _reaches, _reaches, align=_aligns),
-    st.sampled_from([c.TensorMask(), Mask.of(same_document), Mask.of(dilated), Mask.of(prefix)]),
+    st.sampled_from([c.TensorMask(), c.TensorMask("key_mask"), Mask.of(hooks.same_document)]),
+    st.sampled_from(hooks.MASKS).map(Mask.of),
 )
 _combined = st.builds(lambda a, b, way: (a & b, a | b, a & ~b)[way], _masks, _masks, st.integers(0, 2))
 _softmaxes = st.builds(c.Softmax, sinks=st.booleans(), slack=st.sampled_from([8.0, 0.0, 14.0]))
+_scores = [c.Softcap(5.0), c.Alibi(), c.Bias(), c.Bias("key_bias"), c.NewTokenBias(), *hooks.SCORES]
 variants = st.fixed_dictionaries(
     {
         "mask": st.none() | _masks | _combined,
-        "score": st.lists(st.sampled_from([c.Softcap(5.0), c.Alibi(), c.Bias(), c.NewTokenBias(), decay]), max_size=2),
+        "score": st.lists(st.sampled_from(_scores), max_size=3),
         "state": _softmaxes | st.sampled_from([c.Softmax(), c.Sigmoid(bias=-3.0), c.Softpick(), c.StickBreaking()]),
-        "writer": st.sampled_from([None, None, gated]),
+        "writer": st.sampled_from([None, None, None, hooks.gated, hooks.gated_by_element]),
     }
 )
 

@@ -21,7 +21,8 @@ from attnkit.components import (
 )
 from attnkit.testing import assert_accurate_gradients
 
-from .strategies import misaligned, same_document, tokens_first
+from .hooks import same_document
+from .strategies import misaligned, tokens_first
 
 
 def gradients_of(out, *tensors):

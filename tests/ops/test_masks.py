@@ -9,7 +9,7 @@ import attnkit as ak
 from attnkit.components import Bias, Causal, SlidingWindow, TensorMask, Window
 from attnkit.traits import Mask
 
-from .strategies import same_document
+from .hooks import same_document
 
 
 def weights_of(backend, mask, queries, keys):

@@ -1,7 +1,5 @@
 """Random shapes, variants and components, and their gradients, against float64."""
 
-import os
-
 import attrs
 import pytest
 import torch
@@ -13,10 +11,9 @@ from attnkit.components import Causal
 from attnkit.testing import assert_accurate
 
 from .calls import check
-from .cases import cases
+from .cases import SHARDS, cases
 from .strategies import shapes
 
-SHARDS = int(os.environ.get("ATTNKIT_TEST_SHARDS", 1))
 FORCED = attrs.fields_dict(Implementation)
 
 
