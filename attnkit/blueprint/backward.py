@@ -132,6 +132,7 @@ def _expand_pass(
     needed = chosen.memory.expand_config(request, stage.streams) + stage.own_bytes
     check_shared(request, needed, stage.streams, chosen.memory.buffers)
     return PassConfig(
+        request=request,
         implementation=attrs.evolve(chosen, tiling=tiling, precision=request.precision),
         stage_config=stage,
         memory=chosen.memory,

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import attrs
 
 from attnkit import dsl
+from attnkit.blueprint.config import LoopConfig
 from attnkit.components.stage.product import ProductStage
 from attnkit.dsl import Pending, Tile
 from attnkit.layout import Axis, spread
 from attnkit.targets import DType
 from attnkit.traits import (
-    Batch,
     Extent,
     GemmSignature,
-    Job,
     Phase,
     Read,
-    Request,
-    Schedule,
-    ScheduleConfig,
-    StageMemory,
     Step,
     Work,
 )
@@ -35,39 +30,23 @@ _VECTOR = 4
 
 
 @attrs.frozen(kw_only=True)
-class GemmConfig:
+class GemmConfig(LoopConfig):
     """Everything that shapes a GEMM's kernels, settled and hashable."""
 
-    request: Request
     signature: GemmSignature
     routine: str
     stage: ProductStage
-    memory: StageMemory
-    schedule: Schedule
-    schedule_config: ScheduleConfig
-    batch: Batch
 
 
 def gemm_kernels(config: GemmConfig) -> list[dsl.Kernel]:
     """The kernels, in launch order."""
-    stage, launch, split = config.stage, config.schedule_config, config.signature.split
-    with dsl.kernel(
-        "gemm",
-        config.request.target,
-        launch.planes,
-        resident_cubes=launch.resident_cubes,
-        overlap="leads" if split else None,
-    ) as kernel:
+    stage, split = config.stage, config.signature.split
+    with config.kernel("gemm", overlap="leads" if split else None) as kernel:
         operands = _Operands(config)
         # As heads, tiles are dealt in their order. A batch order may pair off the tiles of one head.
         extent = Extent(operands.splits, operands.tiles, dsl.full(1, DType.int32))
-        dsl.launch(config.batch.cubes(extent, launch.resident_cubes))
-
-        def jobs() -> Iterator[Job]:
-            for work in config.batch.work(extent):
-                yield _GemmJob(config, operands, work)
-
-        config.schedule.run(config.request, config.memory, stage.streams, stage.planes, jobs)
+        config.launch(extent)
+        config.run(extent, stage.streams, stage.planes, lambda work: [_GemmJob(config, operands, work)])
     return [kernel, *([_sum_kernel(config)] if split else [])]
 
 

@@ -67,18 +67,24 @@ class Sequences:
             self.longest_key = dsl.where(key.size(0) > 0, self._pages.size(1) * signature.page_size, 0)
         elif signature.chosen_rows:
             self.longest_key = dsl.where(key.size(0) > 0, key.size(2), 0)
-        for name, columns in ("query", signature.head_dim), ("key", signature.head_dim), ("value", signature.value_dim):
-            self.declare(name, columns, writable=name == filled)
+        for name in ("query", "key", "value"):
+            self.declare(name, writable=name == filled)
 
-    def declare(self, name: str, columns: int, *, writable: bool = False) -> dsl.Tensor:
-        """Add a tensor that is laid out as the queries or the keys are.
+    def columns(self, name: str) -> int:
+        """The head size of a tensor, or of its gradient."""
+        of_values = name.removeprefix("read_").removesuffix("_gradient") in ("value", "output", "attended")
+        return self._signature.value_dim if of_values else self._signature.head_dim
+
+    def declare(self, name: str, columns: int | None = None, *, writable: bool = False) -> dsl.Tensor:
+        """Add a tensor that is laid out as the queries or the keys are. `load` and `store` add any that is new to them.
 
         A workspace stands in for one that is read ahead, and for its gradient.
         """
+        columns = columns or self.columns(name)
         if name.removesuffix("_gradient") not in self._signature.read_ahead:
             self._tensors[name] = self._of_caller(name, columns, writable)
         elif writable:
-            self._tensors[name] = self.declare_workspace(f"read_{name}", columns)
+            self._tensors[name] = self.declare_workspace(f"read_{name}")
         else:
             self._tensors[name] = self._of_caller(f"read_{name}", columns)
         return self._tensors[name]
@@ -96,10 +102,10 @@ class Sequences:
             writable=writable,
         )
 
-    def declare_workspace(self, name: str, columns: int) -> dsl.Tensor:
+    def declare_workspace(self, name: str) -> dsl.Tensor:
         """Add a workspace with a row for each query, or for each key. For a cache, each sequence has its own pages."""
         signature = self._signature
-        shape: list[dsl.Value] = [*self.shape(side_of(name)), columns]
+        shape: list[dsl.Value] = [*self.shape(side_of(name)), self.columns(name)]
         if self.cached(side_of(name)):
             shape[0] = self.batches * self._pages.size(1) if signature.keys == "paged" else self.batches
         self._tensors[name] = dsl.Tensor.workspace(
@@ -281,7 +287,8 @@ class Sequences:
 
     def load(self, name: str, b: Tile, h: Tile, token: Tile, column: Tile) -> Tile:
         """Read; zero outside the sequence or the head."""
-        side, tensor, inside = side_of(name), self._tensors[name], (token >= 0) & (column >= 0)
+        side, tensor = side_of(name), self._tensors.get(name) or self.declare(name)
+        inside = (token >= 0) & (column >= 0)
         outer, row = self._place_in(name, b, token)
         if side == "key" and self._signature.keys == "paged":
             # For a copy engine, one page is a box that ends where the sequence does.
@@ -305,8 +312,9 @@ class Sequences:
         self, name: str, value: Tile, b: Tile, h: Tile, token: Tile, column: Tile, where: dsl.Value = True
     ) -> None:
         """Write what lies inside the sequence and the head."""
+        tensor = self._tensors.get(name) or self.declare(name, writable=True)
         (outer, row), inside = self._place_in(name, b, token), dsl.as_tile(where) & self.holds(side_of(name), b, token)
-        self._tensors[name].store(value, outer, h, row, column, where=inside, bounded=(2, 3))
+        tensor.store(value, outer, h, row, column, where=inside, bounded=(2, 3))
 
     def read(self, tensor: dsl.Tensor, side: Side, b: Tile, h: Tile, token: Tile, *rest: dsl.Value) -> Tile:
         """Read any tensor that starts with a side's three dimensions; zero outside it, or the sequence."""
@@ -314,17 +322,8 @@ class Sequences:
         return tensor.load(outer, h, row, *rest, where=self.holds(side, b, token), bounded=range(2, tensor.ndim))
 
     def write(
-        self,
-        tensor: dsl.Tensor,
-        side: Side,
-        value: dsl.Value,
-        b: Tile,
-        h: Tile,
-        token: Tile,
-        *rest: dsl.Value,
-        where: dsl.Value = True,
+        self, tensor: dsl.Tensor, side: Side, value: dsl.Value, b: Tile, h: Tile, token: Tile, *rest: dsl.Value
     ) -> None:
         """Write such a tensor."""
         outer, row = self.place(side, b, token)
-        inside = dsl.as_tile(where) & self.holds(side, b, token)
-        tensor.store(value, outer, h, row, *rest, where=inside, bounded=range(2, tensor.ndim))
+        tensor.store(value, outer, h, row, *rest, where=self.holds(side, b, token), bounded=range(2, tensor.ndim))

@@ -27,8 +27,7 @@ class Interleaved(Sequential):
         self, job: Job, phases: Sequence[Phase], rings: Mapping[str, Buffers], held: Sequence[str], buffers: int
     ) -> None:
         streamed = [name for name in rings if name not in held]
-        cut, early = halves(phases, streamed) if buffers == 1 else (0, streamed)
-        late = [name for name in streamed if name not in early]
+        cut, early, late = halves(phases, streamed) if buffers == 1 else (0, streamed, [])
         ahead, last, zero = max(buffers - 1, 1), dsl.nonnegative(job.steps - 1), dsl.full(0, DType.int32)
 
         def acquire(names: Sequence[str]) -> None:

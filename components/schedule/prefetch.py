@@ -26,8 +26,7 @@ class Prefetch(Sequential):
         self, job: Job, phases: Sequence[Phase], rings: Mapping[str, Buffers], held: Sequence[str], buffers: int
     ) -> None:
         streamed = [name for name in rings if name not in held]
-        cut, early = halves(phases, streamed) if buffers == 1 else (0, streamed)
-        late = [name for name in streamed if name not in early]
+        cut, early, late = halves(phases, streamed) if buffers == 1 else (0, streamed, [])
 
         def produce(names: Sequence[str], step: Tile, exists: dsl.Value) -> None:
             fill(job, rings, names, step, exists)
@@ -54,8 +53,8 @@ class Prefetch(Sequential):
             runner.drain()
 
 
-def halves(phases: Sequence[Phase], streams: Sequence[str]) -> tuple[int, list[str]]:
-    """The first phase before which some streams are finished with and the others untouched, and the former.
+def halves(phases: Sequence[Phase], streams: Sequence[str]) -> tuple[int, list[str], list[str]]:
+    """The first phase before which some streams are finished with and the others untouched, and those two.
 
     One that follows a barrier is preferred.
     """
@@ -63,5 +62,5 @@ def halves(phases: Sequence[Phase], streams: Sequence[str]) -> tuple[int, list[s
         before, after = ({name for phase in half for name in phase.reads} for half in (phases[:cut], phases[cut:]))
         early = [name for name in streams if name in before]
         if early and not after.intersection(early):
-            return cut, early
-    return 0, []
+            return cut, early, [name for name in streams if name not in early]
+    return 0, [], [*streams]

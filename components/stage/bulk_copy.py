@@ -63,10 +63,7 @@ class BulkCopy:
 class _BulkRing(SignalledSlots):
     def fill(self, read: Read) -> None:
         (name, size), piece = self.stream.tokens, _piece(self.request, self.stream)
-        axes = (
-            Axis(name, [register(piece)]),
-            Axis(self.stream.columns[0], [register(self.stream.columns[1])]),
-        )
+        axes = Axis(name, [register(piece)]), Axis(self.stream.columns[0], [register(self.stream.columns[1])])
         if piece == size:
             self.memory[self.head.slot].bulk_load(read(*axes), self.full)
         else:

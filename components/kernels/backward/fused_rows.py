@@ -115,7 +115,6 @@ class _Heads:
         variant, sequences = self._variant, self._variant.sequences
         at = self._lines("output", head, index, self._fused_rows.request.signature.dtype)
         for name in ("output", "output_gradient"):
-            sequences.declare(name, variant.columns("output"))
             dsl.prefetch(sequences.load(name, *at))
         for name in self._fused_rows.saved:
             dsl.prefetch(sequences.read(dsl.Tensor(f"saved_{name}", variant.dtype, [None] * 3), "query", *at[:3]))
@@ -140,8 +139,7 @@ class _Heads:
         dsl.prefetch(self._variant.sequences.read(total, "query", *at))
 
     def deliver(self, head: Tile, index: Tile) -> None:
-        strip = self._strip("query", head, index, 4, 8)
-        rows.deliver(strip, "query", zeroed=False)
+        rows.deliver(self._strip("query", head, index, 4, 8), "query", zeroed=False)
 
 
 class FusedRows:

@@ -35,11 +35,8 @@ class Histogram:
 
     def __init__(self, total: Total, bins: dsl.Bins, request: Request, indices: Sequence[Tile], prologue: dsl.Prologue):
         self._total, self._bins, self._indices = total, bins, indices
-        self._dtype, self._lanes, self._words = (
-            request.dtype("scores"),
-            request.target.plane_size,
-            words_of_bin(request),
-        )
+        self._dtype, self._lanes = request.dtype("scores"), request.target.plane_size
+        self._words = words_of_bin(request)
         self._capacity, self._dims = bins.size // self._words, [dim for dim, each in enumerate(indices) if each.axes]
         with prologue.tracing():
             self._box = [Variable.of(name, 0) for _ in self._dims for name in ("corner", "extent")]

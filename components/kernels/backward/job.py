@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import attrs
 
 from attnkit import dsl
+from attnkit.components.kernels.backward.added import AddedGradients
 from attnkit.components.kernels.backward.fused_rows import FusedRows
 from attnkit.components.kernels.backward.inputs import InputGradients
 from attnkit.components.kernels.backward.rows import deferred_scale, field_place, measured_delta, row_fields, summed
@@ -19,9 +20,8 @@ from attnkit.components.kernels.backward.splits import Split
 from attnkit.components.kernels.backward.sums import GradientSums
 from attnkit.components.kernels.backward.trace import PassTrace
 from attnkit.components.kernels.common.totals import Total
+from attnkit.components.kernels.common.variant import OnDemand
 from attnkit.components.kernels.masks.listers import begin_walk, walks_listers
-from attnkit.components.readers.sequences import side_of
-from attnkit.components.stage.gradient import PARTNERS
 from attnkit.components.stage.layouts import pick, store_coalesced
 from attnkit.dsl import Pending, Tile, Variable
 from attnkit.layout import Axis, register
@@ -36,29 +36,6 @@ from attnkit.traits import (
     Step,
     Work,
 )
-
-_CROWDED = 192
-"""Registers, of a unit's sums and its two tiles of products."""
-
-
-class _Picked(Mapping[str, Tile]):
-    """The fields of streamed rows, each read from shared memory when it is asked for."""
-
-    def __init__(self, names: Sequence[str], tiles: Mapping[str, dsl.Shared], queries: Axis, own: dsl.Value) -> None:
-        self._names, self._tiles, self._queries, self._own = names, tiles, queries, own
-
-    def __getitem__(self, name: str) -> Tile:
-        if name not in self._names:
-            raise KeyError(name)
-        axis = Axis("field", [register(len(self._names))])
-        field = pick(self._tiles["rows"].load(axis, self._queries), axis, self._names.index(name))
-        return dsl.where(self._own, field, 0)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
 
 @attrs.frozen(eq=False)
@@ -81,10 +58,9 @@ class BackwardJob:
         order = -1 if self._work.keys_held else 1
         self._held, self._streamed = (("query", "gradient"), ("key", "value"))[::order]
         self._queries, self._keys = (trace.config.held, trace.config.streamed)[::order]
-        self._streams = {stream.name for stream in trace.config.streams}
         self._masks_fields = any(each.transposed for each in trace.config.streamed_gradients.values())
         """Whether the next packed sequence's fields are zeroed as they are loaded, and not by each of their readers."""
-        self._skips_zeros = StateMembers.of(trace.state).ordered and not trace.add_buffers
+        self._added = AddedGradients(trace, self._walk)
         self.side_task = self._run_side_task if trace.handed else None
         self._fused_rows = FusedRows(trace.fused_rows, work) if trace.fused_rows else None
 
@@ -151,19 +127,15 @@ class BackwardJob:
         self._registers = {
             name: Variable.of(name, self.read(name, None)(config.held, config.depths[name]).to(operand))
             for name in self._held[: 1 + work.needs_score_gradient]
-            if name not in self._streams
+            if not trace.present(name)
         }
-        for name, layout in config.streamed_gradients.items():
-            if not self._partner(name):
-                across = Variable(f"{PARTNERS[name]}_across", operand, layout.width, layout.summed)
-                across.set(self.read(PARTNERS[name], None)(layout.summed, layout.width))
-                self._registers[f"{PARTNERS[name]}_across"] = across
+        self._added.hold_partners(lambda tensor: self.read(tensor, None))
         self._sums = GradientSums(config, trace.state)
         self._rows, self._tokens = self._walk.held(config.held)
         first, each = self._split.first if self._split else dsl.as_tile(0), dsl.maximum(self._walk.steps, 1)
         starts = {"member": first // each, "index": first % each} if self._split else {"member": first, "index": first}
         self._counters = [Variable.of(name, start) for name, start in starts.items()]
-        self._by_strips = work.needs_score_gradient and _needs_strips(trace, site)
+        self._by_strips = work.needs_score_gradient and trace.needs_strips(site)
         self._inputs = InputGradients(config, trace.wanted) if work.inputs else None
         self._fields = {}
         if not work.keys_held:
@@ -180,42 +152,35 @@ class BackwardJob:
         return list(self._phases())
 
     def _phases(self) -> Iterator[Phase]:
-        work, rows = self._work, self._present("rows")
+        work, rows = self._work, self._trace.present("rows")
         for index, name in enumerate(("project", "project_gradient")[: 1 + work.needs_score_gradient]):
             pair = self._held[index], self._streamed[index]
-            yield Phase(name, functools.partial(self._project, *pair), reads=self._present(*pair))
+            yield Phase(name, functools.partial(self._project, *pair), reads=self._trace.present(*pair))
         yield Phase("locate", self._advance)
         if self._walk.has_bits and self._config.request.target.vendor == "nvidia":
             yield Phase("prefetch_mask", self._prefetch_mask, needs=("locate",))
-        pairs = self._present(*self._config.request.signature.pair_streams)
+        pairs = self._trace.present(*self._config.request.signature.pair_streams)
         both = ("project_gradient",) * self._by_strips
         yield Phase("weigh", self._weigh, needs=("locate", "project", *both), reads=rows + pairs)
         needs = ("weigh", "project_gradient")[: 1 + work.needs_score_gradient]
         yield Phase("differentiate", self._differentiate, needs=needs, reads=rows)
 
         def combining(name: str, run: Callable[[str, Step], Pending]) -> Phase:
-            return Phase(
-                f"combine_{name}", functools.partial(run, name), needs=("differentiate",), reads=self._partner(name)
-            )
+            reads = self._trace.partner(name)
+            return Phase(f"combine_{name}", functools.partial(run, name), needs=("differentiate",), reads=reads)
 
         # The streamed products go between the kept ones, so that sharing and adding both run under a product.
         kept = [combining(name, self._combine) for name in sorted(work.kept, reverse=True)]
         yield from kept[:-1]
         if work.added:
-            yield Phase("share", self._share, needs=("differentiate",), synchronises=True)
-        yield from (combining(name, self._multiply_streamed) for name in sorted(work.added))
+            yield Phase("share", self._added.share, needs=("differentiate",), synchronises=True)
+        yield from (combining(name, self._added.multiply) for name in sorted(work.added))
         yield from kept[-1:]
         if work.inputs:
             yield Phase("credit", self._credit, needs=("locate", "differentiate"))
         for name in sorted(work.added):
-            yield Phase(f"add_{name}", functools.partial(self._add, name), needs=("locate", f"combine_{name}"))
-
-    def _present(self, *streams: str) -> tuple[str, ...]:
-        return tuple(name for name in streams if name in self._streams)
-
-    def _partner(self, name: str) -> tuple[str, ...]:
-        """The stream that a gradient's product reads, if it reads one."""
-        return self._present(f"{PARTNERS[name]}_across", PARTNERS[name])[:1]
+            add = functools.partial(self._added.add, self._sums, name)
+            yield Phase(f"add_{name}", add, needs=("locate", f"combine_{name}"))
 
     def _project(self, held: str, streamed: str, step: Step) -> Pending:
         config = self._config
@@ -239,10 +204,15 @@ class BackwardJob:
         fields: Mapping[str, Tile] = {name: field.get() for name, field in self._fields.items()}
         if self._work.keys_held:
             own = self._masks_fields or self._variant.sequences.holds("query", site.b, site.q_idx)
-            fields = _Picked(self._trace.fields, step.tiles, self._queries, own)
+            fields = OnDemand(self._trace.fields, functools.partial(self._streamed_field, step.tiles, own))
         rows = self._variant.rows(site.at(kv_idx=None), self._queries, self._keys, self._unit)
         with dsl.valid_where(lambda: site.q_idx < site.q_len):
             return _Weighed(site, products, scores, *self._trace.state.recompute(rows, fields, scores))
+
+    def _streamed_field(self, tiles: Mapping[str, dsl.Shared], own: dsl.Value, name: str) -> Tile:
+        axis = Axis("field", [register(len(self._trace.fields))])
+        field = pick(tiles["rows"].load(axis, self._queries), axis, self._trace.fields.index(name))
+        return dsl.where(own, field, 0)
 
     def _differentiate(self, step: Step) -> dict[str, Tile]:
         """The left factor of each gradient's product. That of dQ and dK is yet to be multiplied by `_deferred`."""
@@ -276,73 +246,20 @@ class BackwardJob:
         self._inputs.deliver((step.results["locate"][1] + 1 == self._walk.steps) | (step.index + 1 == self.steps))
 
     def _combine(self, name: str, step: Step) -> Pending:
-        factor, partner = step.results["differentiate"][name], step.tiles[self._partner(name)[0]]
+        factor, partner = step.results["differentiate"][name], step.tiles[self._trace.partner(name)[0]]
         return self._config.tile.combine(self._sums.accumulators[name], factor, partner, self._config.streamed)
-
-    def _share(self, step: Step) -> None:
-        self._slot = self._trace.turn.slot
-        self._trace.turn.advance()
-        for name, buffer in self._trace.factors.items():
-            buffer[self._slot].store(step.results["differentiate"][name])
-        dsl.barrier()
-
-    def _multiply_streamed(self, name: str, step: Step) -> Pending:
-        config, layout = self._config, self._config.streamed_gradients[name]
-        into = Variable(f"d_{name}", config.request.dtype("accumulator"), layout.tokens, layout.width)
-        factor, streams = self._trace.factors[name][self._slot], self._partner(name)
-        if layout.transposed:
-            partner = step.tiles[streams[0]] if streams else self._registers[f"{PARTNERS[name]}_across"].get()
-            return config.tile.project(into, partner, factor, layout.summed)
-        return config.tile.combine(into, factor, step.tiles[streams[0]], layout.summed, accumulate=False)
-
-    def _add(self, name: str, step: Step) -> None:
-        (site, index), layout = step.results["locate"], self._config.streamed_gradients[name]
-        site, token = self._walk.streamed(site, index, layout.tokens)
-        # Rows past a packed sequence's end are the next one's, and get zeros.
-        own = self._variant.sequences.holds(side_of(name), site.b, token)
-        value = dsl.where(own, self._sums.unscaled(name, step.results[f"combine_{name}"]), 0)
-        if ring := self._trace.handed.get(name):
-            ring.acquire()
-            ring.memory[0].store(value)
-            ring.full.arrive(0)
-            ring.head.advance()
-        else:
-            # An ordered state may leave nothing for far keys, and adding takes longer than looking.
-            with dsl.when(dsl.any_in_plane(value != 0)) if self._skips_zeros else contextlib.nullcontext():
-                self._add_to_total(name, site, token, layout.width, value, self._trace.add_buffers.get(name))
 
     def _run_side_task(self, step: Tile) -> None:
         if self._fused_rows:
             with dsl.when(step == 0):
                 self._fused_rows.clear()
                 self._fused_rows.wait_for_rows()
-        self._empty_add_buffers(step)
+        self._added.empty_buffers(*self._locate(step))
         if self._fused_rows:  # a report waits for memory, which only this plane can afford
             with dsl.when(step == 0):
                 self._fused_rows.report_prepared()
             with dsl.when(step == self.steps - 1):
                 self._fused_rows.report_summed()
-
-    def _empty_add_buffers(self, step: Tile) -> None:
-        site, index = self._locate(step)
-        for name, ring in self._trace.handed.items():
-            tokens, width = (Axis(axis, [register(size)]) for axis, size in (ring.stream.tokens, ring.stream.columns))
-            token, tile = self._walk.first(index) + dsl.iota(tokens), ring.wait()
-            self._add_to_total(name, site, token, width, tile.load(tokens, width), tile)
-            ring.release()
-
-    def _add_to_total(
-        self, name: str, site: Site, token: Tile, width: Axis, value: Tile, via: dsl.Shared | None
-    ) -> None:
-        head = site.h if name == "query" else site.h // self._variant.sequences.group
-        outer, row = self._variant.sequences.place(side_of(name), site.b, token)
-        padding = self._config.streamed_gradients[name].padding
-        total = Total(summed(self._variant, name, zeroed=not self._trace.cleared, padding=padding))
-        at = outer, head, row, dsl.iota(width)
-        if self._trace.alone:
-            total.add_alone(value, at, (2, 3))
-        else:
-            total.add(value, at, () if any(padding) else (2, 3), via=via)
 
     def finish(self) -> None:
         if self._fused_rows:
@@ -389,19 +306,4 @@ class BackwardJob:
             outer, row = variant.sequences.place("key", site.b, token)
             Total(summed(variant, name)).add(tile, (outer, head, row, at[3]), (2, 3), where=own)
         else:
-            variant.sequences.declare(f"{name}_gradient", variant.columns(name), writable=True)
             variant.sequences.store(f"{name}_gradient", tile, *at, where=own)
-
-
-def _needs_strips(trace: PassTrace, site: Site) -> bool:
-    """Whether a warpgroup's products leave it few registers, and a score's gradient needs more than its weight."""
-    variant, config, state = trace.variant, trace.config, StateMembers.of(trace.state)
-    columns = 2 * config.streamed.registers + sum(config.widths[name].registers for name in config.work.kept)
-    if config.tile.planes == 1 or config.held.registers * columns < _CROWDED or state.ordered:
-        return False
-    if variant.request.signature.fetches > 1 or (not state.bounds_weights and len(trace.fields) > 1):
-        return True
-    site = site.at(q_idx=dsl.symbol("query"), kv_idx=dsl.symbol("key"))
-    products, gradient = (Variable(x, variant.dtype, *site.q_idx.axes, *site.kv_idx.axes).get() for x in "sg")
-    (found,) = dsl.vjp([variant.score(site, products, checked=False)], [gradient], [products])
-    return bool(variant.blueprint.score) and found is not None and not dsl.vanishes_with(found, gradient)

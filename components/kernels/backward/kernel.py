@@ -20,7 +20,7 @@ from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.kernels.masks.listers import walk_extent
 from attnkit.components.kernels.masks.table import table_kernels
 from attnkit.components.kernels.prepare.readers import reader_gradient_kernel, reader_kernels
-from attnkit.traits import BatchMembers, GradientConfig, Job
+from attnkit.traits import GradientConfig, Job, Work
 
 _GRADIENT_PRODUCTS = {
     "query": Product("d_query", "d_scores", "key"),
@@ -38,7 +38,7 @@ def backward_passes(
 ) -> list[KernelPass]:
     """Passes for the gradients of the `wanted` tensors. `expand` lays them out for a number of row fields."""
     request = attrs.evolve(config.request, deterministic=deterministic)
-    prepare, fields = prepare_kernel(config, request, saved, wanted, measured=False)
+    prepare, fields = prepare_kernel(config, request, saved, wanted)
     passes = [KernelPass(Role.PREPARE, kernel) for kernel in reader_kernels(config.blueprint, request)]
     delivered, tables = [], set[Blocks]()
     for index, each in enumerate(expand(len(fields))):
@@ -53,11 +53,11 @@ def backward_passes(
             fused_rows = FusedRowsConfig(config, request, blocks, stage.planes, saved, wanted)
             prepare = fused_rows.first_kernel()
         elif cleared := index == 0 and _is_cleared_with_rows(stage):
-            prepare = prepare_kernel(config, request, saved, wanted, measured=False, clears=True)[0]
+            prepare = prepare_kernel(config, request, saved, wanted, clears=True)[0]
         kernel = _pass_kernel(config, each, blocks, fields, wanted, fused_rows, cleared)
         passes.append(_declared(kernel, stage, blocks))
         if stage.work.delta_pass and not config.foreseen:  # rows are prepared twice, and inputs must be credited once
-            prepare = prepare_kernel(config, request, saved, (), measured=False)[0]
+            prepare = prepare_kernel(config, request, saved, ())[0]
             passes.append(KernelPass(Role.PREPARE, prepare_kernel(config, request, saved, wanted, measured=True)[0]))
         if KeySplits.suits(stage):
             delivered.append(merge_kernel(config, stage, blocks))
@@ -102,40 +102,22 @@ def _pass_kernel(
     fused_rows: FusedRowsConfig | None,
     cleared: bool,
 ) -> dsl.Kernel:
-    stage, launch = each.stage_config, each.schedule_config
-    request, work = stage.request, stage.work
+    stage, request, work = each.stage_config, each.request, each.stage_config.work
     found = "_".join(sorted(work.kept | work.added)) or ("survey" if work.delta_pass else "inputs")
-    owns_heads = request.target.vendor == "cpu" and BatchMembers.of(each.batch).whole_heads
-    with dsl.kernel(
+    with each.kernel(
         f"backward_{found}",
-        request.target,
-        launch.planes,
-        resident_cubes=launch.resident_cubes,
         half_precision=request.dtype("weights").bytes == 2,
         flushes=True,  # a bias that decays leaves a band of weights whose gradients are subnormal
     ) as kernel:
         variant = Variant(config.blueprint, request, blocks.side)
-        trace = PassTrace(
-            variant,
-            config.state,
-            config.foreseen,
-            stage,
-            blocks,
-            fields,
-            wanted,
-            launch.runs_side_tasks,
-            fused_rows,
-            alone=owns_heads and work.keys_held and not request.deterministic,  # an exact total is kept in bins
-            cleared=cleared,
-        )
+        trace = PassTrace(variant, config, each, blocks, fields, wanted, fused_rows, cleared)
         splits = KeySplits(variant, blocks, stage) if KeySplits.suits(stage) else None
         extent = splits.extent if splits else walk_extent(variant, blocks)
-        dsl.launch(each.batch.cubes(extent, launch.resident_cubes))
+        each.launch(extent)
 
-        def jobs() -> Iterator[Job]:
-            for piece in each.batch.work(extent):
-                for own, split in splits.of(piece) if splits else [(piece, None)]:
-                    yield BackwardJob(trace, own, split)
+        def jobs(piece: Work) -> Iterator[Job]:
+            for own, split in splits.of(piece) if splits else [(piece, None)]:
+                yield BackwardJob(trace, own, split)
 
-        each.schedule.run(request, each.memory, stage.streams, stage.planes, jobs)
+        each.run(extent, stage.streams, stage.planes, jobs)
     return kernel

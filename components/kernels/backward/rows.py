@@ -45,11 +45,14 @@ class Strip:
     def at(self) -> tuple[Tile, Tile, Tile, Tile]:
         return self.site.b, self.site.h, self.first + dsl.iota(self.tokens), dsl.iota(self.columns)
 
+    def load(self, name: str) -> Tile:
+        return self.variant.sequences.load(name, *self.at).to(self.variant.dtype)
+
 
 @contextlib.contextmanager
 def _strips(
-    name: str, config: Config, request: Request, role: str, kernels: list[dsl.Kernel], scatters: bool = False
-) -> Iterator[Strip]:
+    name: str, config: Config, request: Request, role: str, scatters: bool = False
+) -> Iterator[tuple[dsl.Kernel, Strip]]:
     """Trace a kernel over the rows of a tensor. Where it `scatters`, a plane's atomics must be adjacent to be quick."""
     target, on_cpu = request.target, request.target.vendor == "cpu"
     planes, vector = (1, 1) if on_cpu else (4, 2 if scatters else 16 // request.signature.dtype.bytes)
@@ -58,10 +61,9 @@ def _strips(
         variant, cube = Variant(config.blueprint, request, side), dsl.cube_index()
         size = -(-variant.columns(role) // step) * step
         axes = spread(("token", _ROWS), ("column", size), planes=planes, lanes=target.plane_size, vector=vector)
-        (outer, strips), heads = variant.sequences.tiles(side, _ROWS), variant.sequences.shape(side)[1]
-        dsl.launch(outer.to(DType.int64) * heads * strips)
-        yield Strip.of(variant, role, Work(cube // strips // heads, cube // strips % heads, cube % strips), *axes)
-    kernels.append(kernel)
+        (outer, down), heads = variant.sequences.tiles(side, _ROWS), variant.sequences.shape(side)[1]
+        dsl.launch(outer.to(DType.int64) * heads * down)
+        yield kernel, Strip.of(variant, role, Work(cube // down // heads, cube // down % heads, cube % down), *axes)
 
 
 def row_fields(variant: Variant, count: int, name: str = "rows") -> dsl.Tensor:
@@ -109,25 +111,19 @@ def _through_writer(strip: Strip, attended: Tile, gradient: Tile, wanted: Collec
 
 def writer_kernel(config: Config) -> dsl.Kernel:
     """The writer alone, for rows that were finished elsewhere and are given as the values."""
-    kernels: list[dsl.Kernel] = []
-    with _strips("write_rows", config, config.request, "output", kernels) as strip:
-        variant, sequences = strip.variant, strip.variant.sequences
-        attended = sequences.load("value", *strip.at).to(variant.dtype)
-        sequences.declare("output", variant.columns("output"), writable=True)
-        sequences.store("output", variant.written(strip.site, attended, *strip.at[2:]), *strip.at)
-    return kernels[0]
+    with _strips("write_rows", config, config.request, "output") as (kernel, strip):
+        written = strip.variant.written(strip.site, strip.load("value"), *strip.at[2:])
+        strip.variant.sequences.store("output", written, *strip.at)
+    return kernel
 
 
 def writer_gradient_kernel(config: Config, request: Request, wanted: Collection[str]) -> dsl.Kernel:
     """Its backward pass."""
-    kernels: list[dsl.Kernel] = []
-    with _strips("write_rows_backward", config, request, "output", kernels) as strip:
-        variant, sequences = strip.variant, strip.variant.sequences
-        sequences.declare("output_gradient", variant.columns("output"))
-        attended, gradient = (sequences.load(x, *strip.at).to(variant.dtype) for x in ("value", "output_gradient"))
-        sequences.declare("value_gradient", variant.columns("value"), writable=True)
-        sequences.store("value_gradient", _through_writer(strip, dsl.watch(attended), gradient, wanted), *strip.at)
-    return kernels[0]
+    with _strips("write_rows_backward", config, request, "output") as (kernel, strip):
+        attended, gradient = strip.load("value"), strip.load("output_gradient")
+        through = _through_writer(strip, dsl.watch(attended), gradient, wanted)
+        strip.variant.sequences.store("value_gradient", through, *strip.at)
+    return kernel
 
 
 def prepare_kernel(
@@ -135,17 +131,17 @@ def prepare_kernel(
     request: Request,
     saved: Sequence[str],
     wanted: Collection[str],
-    measured: bool,
+    *,
+    measured: bool = False,
     clears: bool = False,
 ) -> tuple[dsl.Kernel, list[str]]:
     """The kernel that prepares every row, and the fields' names. If it `clears`, it also zeroes dQ's workspace."""
-    kernels: list[dsl.Kernel] = []
     scatters = not HookMembers.of(config.blueprint.writer).verbatim and bool({*wanted} - {"query", "key", "value"})
-    with _strips("prepare_rows", config, request, "output", kernels, scatters) as strip:
+    with _strips("prepare_rows", config, request, "output", scatters) as (kernel, strip):
         fields = prepare(strip, config, saved, wanted, measured)
         if clears:
             clear_sum(strip)
-    return kernels[0], fields
+    return kernel, fields
 
 
 def prepare(
@@ -156,19 +152,15 @@ def prepare(
     variant, (b, h, token, _) = strip.variant, strip.at
     sequences, inside = variant.sequences, token < strip.length
 
-    def load(name: str) -> Tile:
-        sequences.declare(name, variant.columns("output"))
-        return sequences.load(name, *strip.at).to(variant.dtype)
-
     def of_row(name: str) -> Tile:
         return sequences.read(dsl.Tensor(name, variant.dtype, [None] * 3), "query", b, h, token)
 
-    output, gradient = load("attended" if variant.has_writer else "output"), load("output_gradient")
+    output, gradient = strip.load("attended" if variant.has_writer else "output"), strip.load("output_gradient")
     statistics, of_lse = {name: of_row(f"saved_{name}") for name in saved}, of_row("lse_gradient")
     if variant.has_writer:
         output = dsl.watch(output)
         gradient = _through_writer(strip, output, gradient, wanted)
-        sequences.declare_workspace("attended_gradient", variant.columns("output"))
+        sequences.declare_workspace("attended_gradient")
         sequences.store("attended_gradient", gradient, *strip.at)
     delta = dsl.reduce_sum((output * gradient).broadcast(strip.tokens, strip.columns), strip.columns)
     if measured:
@@ -212,10 +204,9 @@ def deliver_kernel(
     config: Config, request: Request, role: str, padding: tuple[int, int], zeroed: bool = True
 ) -> dsl.Kernel:
     """The kernel that delivers every row of a gradient."""
-    kernels: list[dsl.Kernel] = []
-    with _strips(f"deliver_{role}", config, request, role, kernels) as strip:
+    with _strips(f"deliver_{role}", config, request, role) as (kernel, strip):
         deliver(strip, role, zeroed, padding)
-    return kernels[0]
+    return kernel
 
 
 def deliver(strip: Strip, role: str, zeroed: bool = True, padding: tuple[int, int] = (0, 0)) -> None:
@@ -227,5 +218,4 @@ def deliver(strip: Strip, role: str, zeroed: bool = True, padding: tuple[int, in
     if role != "value":
         scale = deferred_scale(variant)
         gradient = gradient * (variant.unit(strip.site) if scale is None else scale)
-    variant.sequences.declare(f"{role}_gradient", variant.columns(role), writable=True)
     variant.sequences.store(f"{role}_gradient", gradient, *strip.at)

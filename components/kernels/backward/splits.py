@@ -122,7 +122,6 @@ class KeySplits:
                     )
                     total.set(total.get() + part)
             for name, (total, token, column) in sums.items():
-                variant.sequences.declare(f"{name}_gradient", variant.columns(name), writable=True)
                 at = token, column
                 variant.sequences.store(f"{name}_gradient", total.get(), site.b, work.h, *at, token < walk.bottom)
 

@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import cast
 
 from attnkit import dsl
+from attnkit.blueprint import Config, PassConfig
 from attnkit.components.kernels.backward.fused_rows import FusedRowsConfig
 from attnkit.components.kernels.common.blocks import Blocks
 from attnkit.components.kernels.common.variant import Variant
+from attnkit.components.stage.gradient import PARTNERS
 from attnkit.components.stage.ring import Position, SignalledSlots
 from attnkit.traits import (
-    GradientConfig,
+    BatchMembers,
+    DifferentiableState,
+    Site,
+    StateMembers,
 )
+
+_CROWDED = 192
+"""Registers, of a unit's sums and its two tiles of products."""
 
 
 class PassTrace:
@@ -22,43 +30,48 @@ class PassTrace:
     def __init__(
         self,
         variant: Variant,
-        state: Any,
-        foreseen: Mapping[str, str],
-        config: GradientConfig,
+        forward: Config,
+        loop: PassConfig,
         blocks: Blocks,
         fields: Sequence[str],
         wanted: frozenset[str],
-        side_tasks: bool,
         fused_rows: FusedRowsConfig | None,
-        alone: bool,
         cleared: bool,
     ) -> None:
-        """`side_tasks` says whether the schedule runs those, and `alone` whether one thread has every job that adds to
-        a head's dQ. That is `cleared` if a kernel zeroes it, and not the launcher."""
-        self.alone, self.cleared, self.foreseen = alone, cleared, foreseen
-        self.variant, self.state, self.config, self.blocks = variant, state, config, blocks
+        """dQ's sum is `cleared` if a kernel zeroes it, and not the launcher."""
+        config, request = loop.stage_config, loop.request
+        owns_heads = request.target.vendor == "cpu" and BatchMembers.of(loop.batch).whole_heads
+        self.alone = owns_heads and config.work.keys_held and not request.deterministic
+        """Whether one thread has every job that adds to a head's dQ. An exact total is kept in bins all the same."""
+        self.state, self.foreseen, self.cleared = cast(DifferentiableState, forward.state), forward.foreseen, cleared
+        self.variant, self.config, self.blocks = variant, config, blocks
         self.fields, self.wanted, self.fused_rows = fields, wanted, fused_rows
         self.gradient = "attended_gradient" if variant.has_writer else "output_gradient"
-        declare = variant.sequences.declare_workspace if variant.has_writer else variant.sequences.declare
-        declare(self.gradient, variant.columns("output"))
+        if variant.has_writer:
+            variant.sequences.declare_workspace(self.gradient)
         self.turn = Position("crossing", min((each.slots for each in config.streamed_gradients.values()), default=2))
         self.factors = {
             name: dsl.SharedBuffer(each.factor.name, each.factor.dtype, each.factor.layout, each.slots)
             for name, each in sorted(config.streamed_gradients.items())
         }
-        add_buffers = {
-            name: each.add_buffer
-            for name, each in sorted(config.streamed_gradients.items())
-            if each.add_buffer is not None
-        }
         self.add_buffers: dict[str, dsl.Shared] = {}
         self.handed: dict[str, SignalledSlots] = {}
         """Add buffers that a spare plane empties. Waiting on the copy engine costs the others a sixth of a step."""
-        for name, each in add_buffers.items():
-            if side_tasks:
+        for name, gradient in sorted(config.streamed_gradients.items()):
+            if (each := gradient.add_buffer) is None:
+                continue
+            if loop.schedule_config.runs_side_tasks:
                 self.handed[name] = SignalledSlots(config.request, each, 1, readers=1, writers=config.planes)
             else:
                 self.add_buffers[name] = dsl.SharedBuffer(each.name, each.dtype, each.layout)[0]
+
+    def present(self, *streams: str) -> tuple[str, ...]:
+        """Those of these streams that it has."""
+        return tuple(name for name in streams if any(each.name == name for each in self.config.streams))
+
+    def partner(self, name: str) -> tuple[str, ...]:
+        """The stream that a gradient's product reads, if it reads one."""
+        return self.present(f"{PARTNERS[name]}_across", PARTNERS[name])[:1]
 
     @functools.cached_property
     def exits(self) -> dict[str, dsl.SharedBuffer]:
@@ -68,3 +81,16 @@ class PassTrace:
             return {}
         buffers = {each: dsl.SharedBuffer(each.name, each.dtype, each.layout) for each in streams}
         return {name: buffers[stream] for name, stream in self.config.exits.items()}
+
+    def needs_strips(self, site: Site) -> bool:
+        """Whether a warpgroup's products leave it few registers, and a score's gradient needs more than its weight."""
+        variant, config, state = self.variant, self.config, StateMembers.of(self.state)
+        columns = 2 * config.streamed.registers + sum(config.widths[name].registers for name in config.work.kept)
+        if config.tile.planes == 1 or config.held.registers * columns < _CROWDED or state.ordered:
+            return False
+        if variant.request.signature.fetches > 1 or (not state.bounds_weights and len(self.fields) > 1):
+            return True
+        site = site.at(q_idx=dsl.symbol("query"), kv_idx=dsl.symbol("key"))
+        products, gradient = (dsl.Variable(x, variant.dtype, *site.q_idx.axes, *site.kv_idx.axes).get() for x in "sg")
+        (found,) = dsl.vjp([variant.score(site, products, checked=False)], [gradient], [products])
+        return bool(variant.blueprint.score) and found is not None and not dsl.vanishes_with(found, gradient)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from attnkit import dsl
@@ -16,29 +16,34 @@ from attnkit.components.writers.direct import DirectWriter
 from attnkit.dsl import Tile
 from attnkit.layout import Axis
 from attnkit.targets import DType
-from attnkit.traits import SPOILT, HookMembers, InvalidConfig, Request, Rows, Site
+from attnkit.traits import SPOILT, HookMembers, InputSpec, InvalidConfig, Request, Rows, Site
 
 
-class _Inputs(Mapping[str, Any]):
-    """Run-time inputs, declared as kernel arguments when they are first used."""
+class OnDemand(Mapping[str, Any]):
+    """Values by name, each traced only when it is asked for."""
 
-    def __init__(self, request: Request) -> None:
-        self._specs = {spec.name: spec for spec in request.signature.inputs}
+    def __init__(self, names: Collection[str], trace: Callable[[str], Any]) -> None:
+        self._names, self._trace = names, trace
 
     def __getitem__(self, name: str) -> Any:
-        spec = self._specs[name]
-        if spec.ndim is None:
-            number = dsl.scalar(f"input_{name}", DType.int32 if spec.dtype is DType.bool else spec.dtype)
-            return number.to(spec.dtype)
-        if spec.spoilable and dsl.target().vendor != "cpu":
-            return dsl.Indexed.of_flags(dsl.Tensor(f"input_{name}", DType.uint8, [None] * spec.ndim), SPOILT)
-        return dsl.Indexed(dsl.Tensor(f"input_{name}", spec.dtype, [None] * spec.ndim), spec.repeats)
+        if name not in self._names:
+            raise KeyError(name)
+        return self._trace(name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._specs)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(self._specs)
+        return len(self._names)
+
+
+def _declare_input(spec: InputSpec) -> Tile | dsl.Indexed:
+    name = f"input_{spec.name}"
+    if spec.ndim is None:
+        return dsl.scalar(name, DType.int32 if spec.dtype is DType.bool else spec.dtype).to(spec.dtype)
+    if spec.spoilable and dsl.target().vendor != "cpu":
+        return dsl.Indexed.of_flags(dsl.Tensor(name, DType.uint8, [None] * spec.ndim), SPOILT)
+    return dsl.Indexed(dsl.Tensor(name, spec.dtype, [None] * spec.ndim), spec.repeats)
 
 
 class Variant:
@@ -58,7 +63,8 @@ class Variant:
             self.longest_walk, self.together = dsl.nonnegative(self.selected.size(3) * selection.block), selection.heads
         bounds = {"low": 2.0**-20, "high": 2.0**20} if request.signature.positive_scale else {}
         self.scale = dsl.scalar("scale", self.dtype, **bounds)
-        self._inputs = _Inputs(request)
+        specs = {spec.name: spec for spec in request.signature.inputs}
+        self._inputs = OnDemand(specs, lambda name: _declare_input(specs[name]))
         self.readers = {
             role: HookMembers.of(blueprint.reader(role, request.signature)) for role in ("query", "key", "value")
         }
@@ -204,7 +210,7 @@ class Variant:
 
     def columns(self, role: str) -> int:
         """The head size of queries, keys, values or the output."""
-        return self.request.signature.value_dim if role in ("value", "output") else self.request.signature.head_dim
+        return self.sequences.columns(role)
 
     def _result(self, hook: object, value: Any) -> Tile:
         if value is None:

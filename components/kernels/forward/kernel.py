@@ -28,7 +28,7 @@ from attnkit.components.state.sums import settled_part
 from attnkit.components.state.weight_range import within_range
 from attnkit.dsl import Tile
 from attnkit.layout import Axis
-from attnkit.traits import Job, Phase, Read, Scores, Shortcut, Site, StageWork
+from attnkit.traits import Job, Phase, Read, Scores, Shortcut, Site, StageWork, Work
 
 _PRODUCTS = Product("scores", "query", "key"), Product("output", "weights", "value")
 
@@ -50,29 +50,24 @@ def forward_passes(config: Config, beside: Config | None = None) -> list[KernelP
 
 def _attend(shape: Shape) -> KernelPass:
     config, streams = shape.config, shape.streams
-    request, launch = config.request, config.schedule_config
-    with dsl.kernel(
+    request = config.request
+    with config.kernel(
         f"forward{shape.suffix}",
-        request.target,
-        launch.planes,
-        resident_cubes=launch.resident_cubes,
         half_precision=request.dtype("weights").bytes <= 2,
         overlap="both" if request.signature.keys != "dense" else "leads" if request.signature.splits else None,
     ) as kernel:
         variant = Variant(config.blueprint, request)
         every = Jobs(shape, variant)
         extent, partials = every.extent, Partials(shape, variant, every) if request.signature.splits else None
-        dsl.launch(config.batch.cubes(extent, launch.resident_cubes))
+        config.launch(extent)
         if shape.fills_in:  # it needs only the list, for which the wide kernel has waited; but it must not end first
             with dsl.when(dsl.cube_index() == dsl.cube_count() - 1):
                 dsl.wait_for_leader()
 
-        def jobs() -> Iterator[Job]:
-            for work in config.batch.work(extent):
-                for cut in every.of(work):
-                    yield _ForwardJob(shape, variant, cut, partials)
+        def jobs(work: Work) -> Iterator[Job]:
+            return (_ForwardJob(shape, variant, cut, partials) for cut in every.of(work))
 
-        config.schedule.run(request, config.memory, streams, config.stage_config.planes, jobs)
+        config.run(extent, streams, config.stage_config.planes, jobs)
     return KernelPass(Role.ATTEND, kernel, "query", tuple(each.name for each in streams), _PRODUCTS, ("output",))
 
 

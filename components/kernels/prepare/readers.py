@@ -116,14 +116,13 @@ def reader_gradient_kernel(blueprint: Blueprint, request: Request, role: str, wa
     name = f"{role}_gradient"
     with dsl.kernel(f"read_{role}_backward", request.target, _planes(request)) as kernel:
         patch = _Patch(blueprint, request, role)
-        patch.workspaces.declare(name, patch.size, writable=True)
+        patch.workspaces.declare(name, writable=True)
         gathered = patch.shifts is not None and role in wanted
         with dsl.valid_where(lambda: False):
             tiles = [_gathered(patch, h) for h, _ in patch.heads] if gathered else []
             for h, there in patch.heads:
                 _scatter(patch, h, there, frozenset(wanted) - ({role} if gathered else set()))
         for tile, (h, there) in zip(tiles, patch.heads, strict=False):
-            patch.variant.sequences.declare(name, patch.size, writable=True)
             patch.variant.sequences.store(name, tile, patch.b, h, patch.token, patch.column, where=there)
     return kernel
 
