@@ -67,7 +67,7 @@ def test_the_installed_example_runs_forward_and_backward_on_simulated_gfx942(ins
     assert set(testing.assert_accurate_gradients(out, attend, q, k, v)) == {"q", "k", "v"}
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @pytest.mark.parametrize("name", ["InterleavedPartitioner", "SmearedKeys", "TeamTile"])
 def test_each_component_of_the_example_keeps_its_contracts(installed, discover, name):
     discover(installed)

@@ -75,7 +75,7 @@ def report():
     return json.loads(Path("attnkit-bench.json").read_text())
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @pytest.mark.parametrize("suite", ["forward", "backward", "decode", "prefill"])
 def test_each_suite_times_every_installed_peer_and_leaves_a_report(attnkit, runtime, suite):
     status, output, _ = attnkit(f"bench {suite} --tiny --bfloat16 --device cpu")

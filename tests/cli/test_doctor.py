@@ -54,6 +54,7 @@ def test_the_report_names_the_check_under_way_in_case_the_process_dies(attnkit, 
     assert (seen[0], seen[-1], report()["unfinished"]) == (("products", False), ("small", False), None)
 
 
+@pytest.mark.slow
 def test_a_failing_launch_does_not_stop_the_other_checks(attnkit, runtime):
     runtime.launch_status = 400
     assert attnkit("doctor --device cpu").status == 1

@@ -52,7 +52,7 @@ def test_check_tells_forced_from_inferred_and_counts_budgets(attnkit, clang):
     assert 0 < report["registers"]["used"] <= report["registers"]["budget"] <= 256
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.toml")), ids=lambda path: path.name)
 def test_every_example_expands_for_every_target(attnkit, path):
     status, output, _ = attnkit("check", path)

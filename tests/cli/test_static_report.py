@@ -14,6 +14,7 @@ from attnkit.traits import Signature
 pytestmark = pytest.mark.usefixtures("clang")
 
 
+@pytest.mark.slow
 def test_check_models_each_kernel_and_pass(attnkit):
     report = json.loads(attnkit("check llama --target gfx942 --json").output)["targets"]["gfx942"]
     (kernel,), step = report["kernels"], report["stage"]
@@ -26,6 +27,7 @@ def test_check_models_each_kernel_and_pass(attnkit):
     assert kernel["occupancy"] >= 1 and kernel["registers"] > 64 and kernel["shared_bytes"] > 0
 
 
+@pytest.mark.slow
 def test_check_prints_the_model_for_any_head_size_and_no_rate(attnkit):
     output = attnkit("check llama --target gfx1100 --head-dim 16").output.partition("counts of attnkit_forward")[2]
     assert all(text in output for text in ("waves a SIMD", "% useful", "limited by", "atomic bytes", "bank conflicts"))

@@ -94,6 +94,7 @@ def test_the_files_encoding_and_line_ends_are_kept(attnkit, monkeypatch):
     assert text.count("\r\n") == text.count("\n") > FILE.count("\n")
 
 
+@pytest.mark.slow
 def test_an_absent_gpu_is_ranked_by_the_model_and_says_so(attnkit, clang):
     if judges.choose_device(None).type != "cpu":
         pytest.skip("this machine's GPU may be the target")

@@ -48,7 +48,7 @@ def test_arguments_are_in_torchs_order(ours):
     assert list(inspect.signature(ours).parameters)[: len(expected)] == expected
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @pytest.mark.parametrize("create", [create_block_mask, torch_flex.create_block_mask])
 def test_combined_masks_and_a_learned_bias_train(tensors, create):
     documents, bias = torch.tensor([[0] * 5 + [1] * 7, [0] * 9 + [1] * 3]), torch.randn(2, 12, dtype=torch.float64)
@@ -166,7 +166,7 @@ def assert_trains_alike(out, expected, sources):
     assert_same(*((each, *torch.autograd.grad(each.square().sum(), sources)) for each in (out, expected)))
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_closures_that_a_compiled_function_makes_train_in_one_graph(tensors, dynamic):
     gain, table = 0.5, torch.nn.Embedding(5, 3).double()

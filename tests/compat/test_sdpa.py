@@ -53,6 +53,7 @@ def test_is_causal_aligns_to_the_start(interpreted, queries, keys):
     assert_as_in_torch(*leaves((1, 2, queries, 8), (1, 2, keys, 8), (1, 2, keys, 4)), is_causal=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("boolean", [True, False])
 @pytest.mark.parametrize(
     ("leading", "shape"),

@@ -21,6 +21,7 @@ def loops(target, head=128, sequences="dense", **fields):
     return {each.name.removeprefix("attnkit_backward_"): each for each in kernels if each.role == "attend"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "fields", "names"),
     [
@@ -51,7 +52,7 @@ def test_nothing_spills(target, fields):
 
 
 @on_cdna
-@pytest.mark.slow
+@pytest.mark.slow(most=1)
 @pytest.mark.parametrize(
     ("head", "value", "dtype", "fields"),
     [

@@ -37,6 +37,7 @@ def test_a_writer_gates_the_output(family):
     family.check(q, k, v, writer=gated, inputs={"gate": family.randn(*q.shape)})
 
 
+@pytest.mark.slow
 def test_a_mask_reader_transposes_the_mask(family):
     q, k, v = family.tensors(70)
     mask = TensorMask(reader=lambda load, b, h, token, column: load(column, token))

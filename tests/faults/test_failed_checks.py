@@ -161,7 +161,7 @@ HOOKS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=2)
 @like_gpus
 @pytest.mark.parametrize("queries", [1, 10])
 @pytest.mark.parametrize("hook", HOOKS)

@@ -30,6 +30,7 @@ def test_formats_that_differ_in_their_bias_are_not_confused(family, dtype):
     assert torch.equal(through_a_cache(q, k, v, dtype)[0], v)
 
 
+@pytest.mark.slow
 def test_a_channel_of_zeros_stays_zero_and_so_does_a_tensor_whose_scale_is_zero(family):
     q, k, v = family.tensors(1, 64)
     v[..., 3] = 0

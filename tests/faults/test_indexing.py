@@ -73,6 +73,7 @@ def test_a_rotation_that_is_wider_than_the_head_is_refused(role):
     assert not attend.supports("gfx942", head_dim=16, dtype=torch.bfloat16, inputs=tables)
 
 
+@pytest.mark.slow
 @on("cpu", "simulate-gfx942")
 @pytest.mark.parametrize("index", [5, -2, 2**31 - 1])
 @pytest.mark.parametrize("addressing", ["dense", "packed", "paged", "paged with dense queries"])

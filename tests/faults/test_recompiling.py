@@ -29,6 +29,7 @@ def test_a_constant_that_differs_in_a_new_process_misses_the_disk_cache():
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_new_longest_lengths_build_no_kernel(family, monkeypatch):
     def attend(length, longest):
         q, k, v = (each[0].transpose(0, 1) for each in family.tensors(length))

@@ -20,6 +20,7 @@ def freed(x):
     return x
 
 
+@pytest.mark.slow
 def test_an_upstream_gradient_may_be_zeros_with_no_memory(family):
     tensors = [each.requires_grad_() for each in family.tensors(9)]
     signs = family.attention(mask=Causal())(*tensors).sgn()

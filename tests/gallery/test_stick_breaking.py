@@ -38,7 +38,7 @@ def test_rounding_does_not_reach_the_gradients_of_keys_after_the_stick_is_used_u
     assert not torch.autograd.grad(out.sum(), k)[0][:, :, :1500].any()
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @pytest.mark.parametrize(("queries", "keys", "head"), [(3, 400, 32), (70, 600, 128)])
 def test_rounding_does_not_add_up_in_the_gradient_of_a_slope(family, queries, keys, head):
     """The bias makes the stick last for hundreds of keys, and the slope's gradient weighs each by its distance."""

@@ -61,7 +61,7 @@ def test_the_reference_and_float64_kernels_give_the_formula(name):
             assert_same(variant.attend(q, k, v, inputs=variant.inputs), expected, sources)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=1)
 @compiled
 @pytest.mark.parametrize("name", VARIANTS)
 def test_outputs_and_gradients_obey_the_accuracy_rule(family, name):

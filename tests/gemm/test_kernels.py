@@ -112,6 +112,7 @@ def test_a_proposal_that_does_not_fit_says_so(offer):
         config("gfx942")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "traits", "instruction", "load"),
     [

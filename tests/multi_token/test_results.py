@@ -25,6 +25,7 @@ def test_aligned_rows_that_span_several_tiles(family):
     check(*depthwise(272, family), **DEPTHWISE)
 
 
+@pytest.mark.slow
 def test_rows_with_steps_that_need_no_mask(quick):
     check(*problem(520, (1, 1), inputs=1, outputs=1, dtype=torch.float16, device=quick.device))
 

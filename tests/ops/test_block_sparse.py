@@ -16,7 +16,7 @@ def pattern(backend, *shape):
     return (torch.rand(shape) < 0.5).to(backend.device)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 def test_it_is_the_dense_mask_of_its_blocks_forward_and_backward(family):
     q, k, v = (x.requires_grad_() for x in family.tensors(150, 200, batch=2, heads=2, kv_heads=1, head=32))
     blocks = pattern(family, 2, 2, 3, 4).to(torch.int8) * -3

@@ -341,6 +341,7 @@ def test_no_cache_keeps_a_model_alive():
     assert gone() is None
 
 
+@pytest.mark.slow
 def test_a_graph_s_entries_go_with_its_module_and_its_pending_backward_pass():
     from attnkit.ops.compiled.hook_states import STATES
 

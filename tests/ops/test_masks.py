@@ -36,6 +36,7 @@ def test_causal_can_line_up_the_first_instead(family, queries, keys):
     assert torch.equal(weights_of(family, Causal(align="start"), queries, keys), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("queries", [1, 20])
 def test_a_sliding_window_counts_the_querys_own_key(backend, queries):
     expected = uniform_over(torch.ones(20, 20).tril().triu(-7))[-queries:]
@@ -77,6 +78,7 @@ def test_a_bias_may_be_wider_than_the_queries(family):
     family.check(q, k, v, score=Bias(), inputs={"bias": family.randn(3, 1, 1, 7)})
 
 
+@pytest.mark.slow
 def test_whole_rows_of_blocks_may_be_empty(backend):
     q, k, v = backend.tensors(640, heads=256 if backend.device.type == "cuda" else 1)
     rows = torch.tensor([True, False, False, False, True], device=backend.device).repeat_interleave(128)

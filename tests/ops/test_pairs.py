@@ -47,7 +47,7 @@ def train_captured(backend, band):
     backend.train(*tensors(backend, keys), score=score, mask=band & (lambda b, h, q_idx, kv_idx: shown[kv_idx, q_idx]))
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=1)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_bias_and_a_mask_train_in_any_layout(quick, layout):
     train_in(quick, layout)

@@ -68,6 +68,7 @@ def test_both_passes_agree_on_the_table_of_a_few_queries(quick):
     quick.train(*quick.tensors(3, 200, head=32), mask=shared, inputs={"visible": visible.byte()})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_heads", [False, True])
 def test_tiles_are_dealt_by_length_and_each_once(quick, by_heads):
     """More tiles than are ordered together, of uneven lengths, with ties."""

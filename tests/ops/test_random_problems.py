@@ -29,7 +29,7 @@ def test_one_kernel_serves_any_shape_and_strides(backend, mask, decoding):
     agrees()
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 def test_one_backward_pass_serves_any_shape_and_strides(backend):
     @settings(max_examples=4 if backend.interpreted else 12)
     @given(shapes())

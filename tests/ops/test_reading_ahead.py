@@ -46,7 +46,7 @@ def kernels(program):
     return [each.name.removeprefix("attnkit_") for each in program.kernels]
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=1)
 @pytest.mark.parametrize("name", READERS)
 def test_gradients_go_back_through_any_reader(family, name):
     reader, inputs = READERS[name]
@@ -54,7 +54,7 @@ def test_gradients_go_back_through_any_reader(family, name):
     family.train(q, k, v, inputs=inputs(family.device), mask=Causal(), query_reader=reader, key_reader=reader)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @pytest.mark.parametrize("name", ["convolved", "pooled"])
 def test_a_packed_sequence_reads_none_of_its_neighbours(quick, name):
     reader, inputs = READERS[name][0], READERS[name][1](quick.device)

@@ -186,6 +186,7 @@ def spawned(*job):
     )
 
 
+@pytest.mark.slow
 def test_two_ranks_agree_with_one_process(tmp_path):
     assert_all_succeed([spawned("one_of_two", tmp_path / "store", rank) for rank in range(2)])
 

@@ -21,6 +21,7 @@ def relative(actual, exact):
     return ((actual - exact).norm() / exact.norm()).item()
 
 
+@pytest.mark.slow
 @on("cpu", "simulate-gfx942", "gpu")
 @pytest.mark.parametrize(("format", "per"), [(torch.int8, "block"), (torch.float8_e4m3fnuz, "channel")], ids=str)
 def test_codes_are_the_nearest_to_the_scaled_values(family, format, per):

@@ -62,7 +62,7 @@ def test_tokens_past_the_last_offset_get_zeros(family, monkeypatch):
     assert (out[8:] == 0).all() and (gradient[:, 8:] == 0).all() and gradient[:, :8].abs().min() > 0
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @on("interpret-sm_90", "simulate-gfx942", "gpu")
 @pytest.mark.parametrize(("head", "value"), [(1, 3), (72, 40), (256, 256)])
 def test_any_head_size_mask_reader_and_writer(family, head, value):
@@ -92,6 +92,7 @@ def test_a_softmax_that_is_written_out_is_the_usual_one(family):
     assert all(map(same_bits, *(each(*tensors, return_lse=True) for each in (ak.Attention(state=written), usual))))
 
 
+@pytest.mark.slow
 @on("interpret-sm_90", "gpu")
 def test_the_usual_kernels_keep_the_largest_score_and_sums_of_weights(family):
     batch = Batch(family, [1, 20, 2], [270, 40, 0], heads=1, kv_heads=1, head=128)
@@ -225,7 +226,7 @@ def test_named_statistics_are_saved(tmp_path):
     assert ak.Blueprint.load(tmp_path / "watched.toml") == blueprint
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_kit_catches_an_overflow_of_either_sign(sign):
     def naive(score, row):

@@ -106,6 +106,7 @@ def check(backend, name, dtype, order):
     assert_agrees(ours, formula, *tensors, *(backend.randn(*shape, dtype=dtype) for shape in shapes), order=order)
 
 
+@pytest.mark.slow
 @on("interpret-cpu")
 @pytest.mark.parametrize("name", sorted(RECIPES.keys() - {"sparsemax"}))  # its search is slow to interpret
 def test_a_recipe_and_its_gradients_are_exact(family, name):
@@ -119,7 +120,7 @@ def test_so_are_its_further_derivatives(family, name):
     check(family, name, torch.float64, order=2)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=2)
 @on("cpu", "interpret-sm_90", "simulate-gfx942", "simulate-gfx950", "gpu")
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_trains_on_every_chip(family, name):

@@ -35,7 +35,7 @@ def test_probes_pass_without_hardware(target, clang):
     assert mismatches((simulator if target.vendor == "amd" else interpreter).executor(target)) == {}
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @pytest.mark.parametrize("target", DISTINCT, ids=str)
 def test_machine_code_holds_every_matrix_instruction(target, clang):
     sources = [print_kernel(probe.kernel) for probe in probes_for(target)]

@@ -67,6 +67,7 @@ def test_waves_may_meet_at_different_barriers():
     assert out.all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "message"),
     [

@@ -61,6 +61,7 @@ def test_keys_are_rotated_by_their_positions_and_values_are_not(family, pairs, i
     assert same_bits(caches[1], pages.cache(v))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOAT8, ids=str)
 def test_fp8_caches_hold_the_saturated_quotients(family, dtype):
     k, v, pages = draw(family), draw(family), Pages(LENGTHS, 16, family.device)

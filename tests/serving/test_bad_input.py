@@ -71,6 +71,7 @@ def test_a_batch_of_no_sequences_writes_nothing_and_gives_zeros(family):
     assert not cache.any() and not CAUSAL(tokens, cache + 1, cache + 1, sequences=paged).any()
 
 
+@pytest.mark.slow
 def test_a_full_table_is_not_read_past_its_end(family):
     batch = Batch(family, [1], [32])
     pages = batch.pages()

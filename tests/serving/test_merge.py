@@ -15,6 +15,7 @@ def partial_results(q, k, v, cuts, scale=None):
     return [each.to(q.dtype) for each in outputs], [each.float() for each in lses]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cuts", [[20], [0, 1, 7, 7, 30, 50]], ids=["two parts", "seven, some empty"])
 @pytest.mark.parametrize(("dtype", "head"), [(torch.bfloat16, 64), (torch.float32, 59)], ids=str)
 def test_parts_merge_into_the_whole(family, cuts, dtype, head):

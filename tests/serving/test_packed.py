@@ -27,6 +27,7 @@ def test_each_sequence_attends_and_trains_alone(family):
     train(Batch(family, [130, 1, 17], [130, 70, 9], heads=2, kv_heads=1), CAUSAL)
 
 
+@pytest.mark.slow
 def test_empty_sequences_give_zeros_and_zero_gradients(family):
     train(Batch(family, [0, 25, 3], [7, 0, 3]), CAUSAL)
 

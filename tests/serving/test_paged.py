@@ -79,7 +79,7 @@ def test_a_tree_biases_only_the_new_tokens_of_its_own_sequence(family):
     batch.verify(ak.Blueprint(score=Bias(), mask=Causal()), out, inputs=whole)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @BOTH
 def test_the_output_goes_where_the_caller_says(family, lengths):
     batch = Batch(family, *lengths)
@@ -119,7 +119,7 @@ class RelativeBias(torch.nn.Module):
         return score + self.table[h, torch.clamp(q_pos - kv_idx, 0, 31)]
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @on("cpu", "interpret-gfx942", "gpu")
 def test_a_learned_bias_gives_the_same_outputs_in_training_prefill_and_decoding(family):
     attend, lengths = ak.Attention(score=RelativeBias(), mask=Causal()).to(family.device), [50, 37]

@@ -111,7 +111,7 @@ def test_the_reference_decodes_a_low_bit_cache_as_its_formula_does(family, bits)
     torch.testing.assert_close(out, reference(CAUSAL, batch.q[0].double(), keys[0], values[0])[0], rtol=0, atol=1e-12)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @pytest.mark.parametrize(("bits", "lengths"), [(4, DECODE), (2, PREFILL)], ids=["4-bit decode", "2-bit prefill"])
 def test_a_paged_low_bit_cache_is_decoded_and_rotated_on_load(family, bits, lengths):
     batch, attend, inputs, _, _ = low_bit_cache(family, bits, lengths)

@@ -78,6 +78,7 @@ def test_splits_merge_at_huge_logits(family):
     batch.verify(CAUSAL, out, lse, scale=1e3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("splits", [None, 3])
 def test_a_batch_invariant_sequence_has_the_same_bits_in_any_company(family, splits):
     batch, options = (

@@ -17,6 +17,7 @@ ROWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ROWS)
 def test_a_row_is_sliced_and_reduced_as_in_torch(name):
     (q, k, v), (table,), of_row = problem(3, 7), leaves((7, 5)), ROWS[name]

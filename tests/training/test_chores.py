@@ -30,7 +30,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=1)
 @pytest.mark.parametrize("name", CHANGES)
 def test_every_head_is_prepared_and_delivered_once(quick, name):
     heads = 9 if quick.interpreted else 400

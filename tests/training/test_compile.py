@@ -63,7 +63,7 @@ def test_the_function_compiles_once_for_all_lengths(interpreted, graphs, causal)
     assert graphs.frame_count == 1
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_inputs_lse_dropout_readers_and_writers_give_what_they_give_eagerly(interpreted, graphs, dynamic):
     (attend, inputs), tensors = with_everything(), problem()
@@ -108,7 +108,7 @@ def test_a_shape_that_user_code_reads_is_never_stale(interpreted, graphs):
         assert_same(call(q, k, v), (scores_of(q, k) + table[torch.arange(30) % size]).softmax(-1) @ v, [q, table])
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @pytest.mark.parametrize("built", ["inside", "outside"])
 def test_packed_sequences_train_in_one_graph_and_their_offsets_are_checked(interpreted, graphs, built):
     layer = Layer().double()

@@ -69,6 +69,7 @@ def test_the_order_of_waves_changes_no_bit(clang, state):
     assert_identical(runs)
 
 
+@pytest.mark.slow
 def test_torchs_switch_selects_the_reproducible_kernels():
     asked, plain = (ak.Attention(score=relative, mask=Causal(), deterministic=each) for each in (True, False))
     expected = gradients(asked, *problem(torch.bfloat16))

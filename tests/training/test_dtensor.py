@@ -92,7 +92,7 @@ CASES = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("case", CASES)
 def test_ranks_give_what_one_process_does(case, tmp_path):

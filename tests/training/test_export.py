@@ -78,7 +78,7 @@ def test_an_exported_program_takes_other_lengths_and_trains(strict):
         assert_same(each.module()(*tensors), model(*tensors), [*tensors, model.slopes])
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @strictly
 @pytest.mark.parametrize("kind", [Layer, Flex])
 def test_a_program_with_any_hooks_outlives_its_model(kind, strict):

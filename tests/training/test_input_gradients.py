@@ -53,7 +53,7 @@ def train(backend, name, dtype=torch.bfloat16, lengths=(150, 200), **fields):
     backend.train(*tensors, inputs={"w": table}, score=score, **fields)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=2)
 @pytest.mark.parametrize("name", KINDS)
 def test_a_table_gets_its_gradient_by_any_index(family, name):
     train(family, name, mask=Causal() if len(name) % 2 else None)

@@ -122,7 +122,7 @@ def test_gradients_flow_through_readers_and_writers(interpreted):
     assert_same(out, torch.tanh(weights @ values) * gates.sigmoid()[..., None], [q, k, v, frequencies, mix, gates])
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 def test_readers_and_writers_obey_the_accuracy_rule(family):
     q, k, v = (x.requires_grad_() for x in family.tensors(70, 90, kv_heads=1, head=32, dtype=torch.float16))
     given = {"frequencies": 1e4 ** -(torch.arange(16) / 16), "mix": torch.rand(32), "gates": torch.randn(1, 2, 70)}

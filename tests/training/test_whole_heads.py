@@ -73,6 +73,7 @@ def test_one_pass_is_taken_only_where_it_pays(set_threads, monkeypatch, batch, h
     assert traced == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("heads", [3, 1], ids=["one pass", "two passes"])
 def test_gradients_repeat_bit_for_bit_on_the_same_threads(set_threads, heads):
     set_threads(3)

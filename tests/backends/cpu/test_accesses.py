@@ -102,6 +102,7 @@ def test_rows_of_memory_move_as_vectors(host, layout):
     assert "gather" not in text and "scatter" not in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["along-columns", "down-rows", "no-lanes"])
 def test_clamped_indices_hold_whether_or_not_they_are_consecutive(machine, layout):
     def body(x, out):

@@ -17,6 +17,7 @@ def axes(layout, lanes):
     return [Axis(name, digits) for name, digits in zip(("row", "column"), LAYOUTS[layout](lanes), strict=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_reductions_fold_either_axis_at_once_or_in_two_steps(machine, layout):
     rows, columns = axes(layout, machine.lanes)

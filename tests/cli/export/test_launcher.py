@@ -95,6 +95,7 @@ def test_block_tables_and_persistent_grids_follow_their_rules(user, export):
     assert user.runtime.launches[-1][2] == user.runtime.processors
 
 
+@pytest.mark.slow
 def test_a_workspace_that_must_start_at_zero_is_cleared_on_the_stream_first(user, export):
     export(CAUSAL)
     spare = {"name": "sums", "element_bytes": 4, "shape": [["size", "query", 2]], "zeroed": True}

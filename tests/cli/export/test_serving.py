@@ -51,7 +51,7 @@ def test_packed_sequences_match_float64(attnkit, user):
         user.launch()
 
 
-@pytest.mark.slow
+@pytest.mark.slow(most=0)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fnuz], ids=str)
 def test_tokens_are_appended_to_pages_and_then_decoded_in_splits(attnkit, user, dtype):
     quantised = ["--kv-dtype", "float8_e4m3fnuz"] * (dtype.itemsize == 1)
