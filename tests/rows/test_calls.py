@@ -62,6 +62,23 @@ def test_tokens_past_the_last_offset_get_zeros(family, monkeypatch):
     assert (out[8:] == 0).all() and (gradient[:, 8:] == 0).all() and gradient[:, :8].abs().min() > 0
 
 
+@exact
+def test_nan_in_tokens_that_meet_none_spoils_no_gradient_of_a_reader(family):
+    def squashed(load, b, h, token, column, *, gain):
+        return (load(token, column) * gain[column]).tanh()
+
+    def gradients(junk):
+        q, k = (x.index_fill(0, torch.tensor(unseen), junk).requires_grad_() for x, unseen in tensors)
+        sequences = ak.Packed(offsets([2], "cpu"), offsets([6], "cpu"))
+        return torch.autograd.grad(attend(q, k, k, inputs={"gain": gain}, sequences=sequences).sum(), (q, k, gain))
+
+    readers = {f"{role}_reader": squashed for role in ("query", "key", "value")}
+    attend = ak.Attention(state=page()["standardised"], mask=c.SlidingWindow(3), **readers)
+    tensors = (family.randn(3, 1, 4, dtype=torch.float64), [2]), (family.randn(7, 1, 4, dtype=torch.float64), [0, 6])
+    gain = family.randn(4, dtype=torch.float64).requires_grad_()
+    torch.testing.assert_close(gradients(math.nan), gradients(0))
+
+
 @pytest.mark.slow(most=0)
 @on("interpret-sm_90", "simulate-gfx942", "gpu")
 @pytest.mark.parametrize(("head", "value"), [(1, 3), (72, 40), (256, 256)])

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 
 import attrs
@@ -285,7 +286,14 @@ class SweepJob:
         column = dsl.iota(columns)
         replay = self._trace.places.replay(site, column, known)
         value = replay(term.value).broadcast(*(site.q_idx if site.kv_idx is None else site.kv_idx).axes, columns)
+        behind = self._graph.behind([term.value])
+        sums = [known[leaf] == 0 for leaf in behind if leaf in self._sweep.combined] if self._reads_rows(behind) else []
+        if sums:  # a token that meets no other may hold NaN, and so may a reader's slopes there
+            value = dsl.where(functools.reduce(operator.and_, sums), 0, value)
         self._trace.places.write(term, value, replay, own & (column < term.domain.width))
+
+    def _reads_rows(self, nodes: Sequence[Node]) -> bool:
+        return any(x.op == "load" and x.attrs["tensor"].name in ("query", "key", "value") for x in nodes)
 
     def finish(self) -> None:
         graph, sweep, layout, places = self._graph, self._sweep, self._layout, self._trace.places
