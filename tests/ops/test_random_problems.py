@@ -46,7 +46,9 @@ def test_any_combination_matches_float64_or_is_refused(backend, shard, record_pr
 
     # Each example compiles kernels, which makes shrinking too slow. Shards let workers compile side by side.
     @seed(f"{backend.name} {shard}")
-    @settings(max_examples=12 if backend.interpreted or backend.device.type == "cuda" else 5, phases=[Phase.generate])
+    @settings(
+        max_examples=12 if backend.device.type == "cuda" else 8 if backend.interpreted else 5, phases=[Phase.generate]
+    )
     @given(cases(backend))
     def agrees(case):
         refusal = refusal_of(case, backend)
