@@ -8,7 +8,8 @@ import torch
 
 import attnkit as ak
 from attnkit.backends.interpreter.memory import GlobalTensor
-from attnkit.components import Causal, SlidingWindow, StickBreaking
+from attnkit.blueprint import Implementation
+from attnkit.components import Causal, SlidingWindow, Staggered, StickBreaking
 from attnkit.testing import assert_accurate_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*compares q_idx with kv_idx")
@@ -113,3 +114,14 @@ def test_amd_kernels_do_not_spill(clang, target, name):
     inputs = {"w": torch.empty(shape, requires_grad=True)}
     program = ak.Attention(score=score).emit(target, head_dim=128, dtype="bfloat16", inputs=inputs, backward=True)
     assert [each.main.compile().resources.spills for each in (program, program.backward)] == [0, 0]
+
+
+def test_a_step_that_a_schedule_traces_apart_counts_too():
+    def score(score, b, h, q_idx, kv_idx, *, w):
+        return score * w[0] + w[kind(q_idx)] * w[kind(kv_idx)]
+
+    torch.manual_seed(0)
+    (q, k, v), inputs = torch.randn(3, 1, 1, 70, 16).half(), {"w": torch.randn(5, requires_grad=True)}
+    attend = ak.Attention(score=score, backward=Implementation(schedule=Staggered()))
+    with ak.interpret("gfx942"):
+        assert_accurate_gradients(attend(q, k, v, inputs=inputs), attend, q, k, v, inputs=inputs)

@@ -58,8 +58,8 @@ class InputGradients:
         while self._put_off:
             self._put_off.pop(0)()
         with dsl.when(last, rare=True):
-            while self._closing:
-                self._closing.pop(0)()
+            for close in self._closing:  # a schedule may have traced an earlier step apart, with sums of its own
+                close()
 
     def _afresh(self) -> dict[Axis, Tile]:
         """The tile's own coordinates. Indices cost less to compute again than to keep."""
