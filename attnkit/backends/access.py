@@ -8,10 +8,10 @@ from attnkit.dsl.evaluate import static_value
 from attnkit.layout import Axis
 
 
-def contiguous_run(node: ir.Node, axis: Axis, *, aligned: bool) -> int:
+def contiguous_run(node: ir.Node, axis: Axis) -> int:
     """The longest run along `axis` that is contiguous in memory and masked as one.
 
-    Runs are powers of two, and start at multiples of their length. With `aligned`, so do their addresses.
+    Runs are powers of two, and start at multiples of their length, as their addresses do.
     """
     tensor: ir.TensorSpec = node.attrs["tensor"]
     access = ir.Access.of(node)
@@ -24,11 +24,10 @@ def contiguous_run(node: ir.Node, axis: Axis, *, aligned: bool) -> int:
         return 1
     columns, *masks = (static_value(each, [axis]) for each in varying)
     run = min([axis.size & -axis.size, *(power_of_two_dividing(mask.args[1]) for mask in limited)])
-    if aligned:
-        run = min(run, tensor.alignment & -tensor.alignment, power_of_two_dividing(access.starts[-1]))
+    run = min(run, tensor.alignment & -tensor.alignment, power_of_two_dividing(access.starts[-1]))
     while run > 1:
         runs = columns.reshape(-1, run)
-        fits = (np.diff(runs) == 1).all() and not (aligned and (runs[:, 0] % run).any())
+        fits = (np.diff(runs) == 1).all() and not (runs[:, 0] % run).any()
         if fits and all((mask.reshape(-1, run) == mask[::run, None]).all() for mask in masks):
             break
         run //= 2

@@ -15,7 +15,16 @@ from attnkit.blueprint.blueprint import Blueprint, Implementation, forced_for, o
 from attnkit.blueprint.config import Config, PassConfig
 from attnkit.blueprint.expansion import check_shared, first_valid, make_request, select, settle_tiling, verbatim_tensors
 from attnkit.blueprint.routine import Proposal, routines
-from attnkit.traits import DifferentiableState, GradientAttention, Partitioner, PartitionerMembers, Pass, Request, Sizes
+from attnkit.traits import (
+    DifferentiableState,
+    GradientAttention,
+    Partitioner,
+    PartitionerMembers,
+    Pass,
+    Request,
+    Signature,
+    Sizes,
+)
 
 _FORWARD_ONLY: dict[str, Any] = dict.fromkeys(("mixed", "splits", "shared_values"), False)
 
@@ -30,14 +39,18 @@ class BackwardRoutine(Protocol):
         """Implementations of one kernel, best first. With no `work`, only the first one's stage is looked at."""
 
 
-def differentiable(config: Config) -> DifferentiableState:
-    """The state, if the call can be trained."""
-    signature = config.request.signature
+def refuse_inference_tensors(signature: Signature) -> None:
+    """Refuse to train a call on a cache, or on quantised tensors."""
     if signature.keys in ("paged", "cached") or any(map(signature.stored, ("query", "key", "value", "output"))):
         raise Unavailable(
             "a gradient is required, but caches and quantised tensors are for inference. "
             "Train on dense or packed tensors, or call under torch.no_grad()."
         )
+
+
+def differentiable(config: Config) -> DifferentiableState:
+    """The state, if the call can be trained."""
+    refuse_inference_tensors(config.request.signature)
     if not isinstance(config.state, DifferentiableState):
         raise Unavailable(
             f"state: a gradient is required, and {config.state!r} has none. Derive it from Normaliser, give it "
@@ -114,17 +127,20 @@ def _expand(config: Config, wanted: frozenset[str], deterministic: bool, fields:
     return list(map(expand_pass, passes))
 
 
+def head_multiple(request: Request, chosen: Implementation) -> int:
+    """Each head is both summed over and produced, so it is padded to whole tiles of either kind."""
+    assert chosen.tile and chosen.partitioner
+    wish = chosen.tiling.tile if chosen.tiling else Sizes()
+    size = chosen.tile.expand_config(request, wish, chosen.partitioner.lanes(request.target)).size
+    return math.lcm(size.head_dim or 1, size.val_dim or 1)
+
+
 def _expand_pass(
     request: Request, work: Pass, forced: Implementation, verbatim: frozenset[str], fields: int, proposal: Proposal
 ) -> PassConfig:
     chosen, signature = overlay(forced, proposal.components), request.signature
     assert isinstance(chosen.stage, GradientAttention) and chosen.memory and chosen.schedule and chosen.batch
-    assert chosen.tile and chosen.partitioner
-    # Each head is both summed over and produced, so it is padded to whole tiles of either kind.
-    size = chosen.tile.expand_config(
-        request, chosen.tiling.tile if chosen.tiling else Sizes(), chosen.partitioner.lanes(request.target)
-    ).size
-    step = math.lcm(size.head_dim or 1, size.val_dim or 1)
+    step = head_multiple(request, chosen)
     head, value = (-(-columns // step) * step for columns in (signature.head_dim, signature.value_dim))
     tile, partitions, tiling = settle_tiling(request, chosen, proposal, (head, value))
     stage = chosen.stage.expand_config(request, work, tile, partitions, tiling, verbatim, fields)

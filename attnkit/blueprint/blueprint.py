@@ -13,6 +13,7 @@ from attnkit._errors import InvalidConfig, Unavailable
 from attnkit.blueprint import files
 from attnkit.blueprint.forms import TOP_LEVEL, Component, Items, Record, Targets
 from attnkit.blueprint.limits import few_masks, few_readers, few_scores
+from attnkit.blueprint.registry import restore
 from attnkit.targets import DType, get_target, target_names
 from attnkit.traits import (
     Batch,
@@ -230,10 +231,7 @@ class Blueprint(Implementation):
     def __getstate__(self) -> dict[str, Any]:
         return attrs.asdict(self, recurse=False)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A field that is newer than the pickle takes its default."""
-        for field in attrs.fields(type(self)):
-            object.__setattr__(self, field.name, state.get(field.name, field.default))
+    __setstate__ = restore
 
     @staticmethod
     def load(source: str | os.PathLike[str], /) -> Blueprint:

@@ -37,7 +37,7 @@ def register(trait: str, kind: str) -> Callable[[T], T]:
         if not is_standard(component):
             load_standard_components()
         elif isinstance(component, type) and attrs.has(component):
-            component.__setstate__ = _restore  # type: ignore[attr-defined]
+            component.__setstate__ = restore  # type: ignore[attr-defined]
         # Running a definition again, as a notebook does, is the only way to change what a kind means.
         known = _KINDS[trait].get(kind.lower(), component)
         if full_name(known) != full_name(component):
@@ -48,8 +48,8 @@ def register(trait: str, kind: str) -> Callable[[T], T]:
     return decorate
 
 
-def _restore(component: Any, state: dict[str, Any]) -> None:
-    """Unpickle a standard component. A field that is newer than the pickle takes its default."""
+def restore(component: Any, state: dict[str, Any]) -> None:
+    """Unpickle a blueprint or a standard component. A field that is newer than the pickle takes its default."""
     for field in attrs.fields(type(component)):
         object.__setattr__(component, field.name, state.get(field.name, field.default))
 

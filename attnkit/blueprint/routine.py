@@ -56,7 +56,8 @@ class Routine(Protocol):
         """The requests that it is offered."""
 
     def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
-        """Why it cannot serve a request within its scope, or None."""
+        """Why it cannot serve a request within its scope, or None. A subclass that leaves it out serves them all."""
+        return None
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterable[Proposal]:
         """Implementations, best first. The first that is valid under what is forced wins."""

@@ -1,8 +1,7 @@
 """The commands and their options. Each imports its work only after the blueprint has loaded, as torch is slow to."""
 
-import enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -20,6 +19,7 @@ app = typer.Typer(
 
 TargetName = Annotated[str, typer.Option(metavar="T", help="Such as gfx942, sm_90 or cpu.")]
 LocalTarget = Annotated[str | None, typer.Option(metavar="T", help="Such as gfx942; this machine's by default.")]
+_Objective = Literal["speed", "determinism"]
 Device = Annotated[str | None, typer.Option(metavar="NAME", help="A torch device; by default a GPU, if any.")]
 
 
@@ -99,11 +99,6 @@ def check(
         raise typer.Exit(1)
 
 
-class Objective(enum.StrEnum):
-    SPEED = "speed"
-    DETERMINISM = "determinism"
-
-
 @app.command()
 @with_shape
 def explain(
@@ -116,7 +111,7 @@ def explain(
     ] = None,
     target: LocalTarget = None,
     objective: Annotated[
-        Objective | None, typer.Option(help="By default, determinism if the blueprint sets deterministic.")
+        _Objective | None, typer.Option(help="By default, determinism if the blueprint sets deterministic.")
     ] = None,
 ) -> None:
     """Say which routine is chosen, and why each other is not."""
@@ -130,7 +125,7 @@ def explain(
     blueprint = attnkit.Blueprint.load(source)
     from attnkit.cli.explain import explain
 
-    explain(blueprint, shape, target, None if objective is None else objective is Objective.DETERMINISM)
+    explain(blueprint, shape, target, None if objective is None else objective == "determinism")
 
 
 @app.command()

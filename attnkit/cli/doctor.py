@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attnkit import components
-from attnkit._errors import AttnkitError, InvalidInput
+from attnkit._errors import AttnkitError
 from attnkit.blueprint import Blueprint
 from attnkit.cli.bench.settings import Settings
 from attnkit.cli.measure import choose_device, inaccuracy, inference, training
@@ -100,9 +100,7 @@ class _Report:
 
 def doctor(device_name: str | None, simulate: str | None, file: Path) -> bool:
     """Describe the machine, probe its instructions, check kernels against float64, and say whether all passed."""
-    if simulate and device_name not in (None, "cpu"):
-        raise InvalidInput("--device: the simulator runs on the host. Leave it out.")
-    device = choose_device("cpu" if simulate else device_name)
+    device = choose_device(device_name, bool(simulate))
     with modes.simulate(simulate) if simulate else contextlib.nullcontext():
         executor, machine = _examine(device, bool(simulate))
         print("machine")

@@ -14,7 +14,7 @@ from attnkit.cli.options import Shape
 from attnkit.cli.passes import Passes
 from attnkit.cli.printing import title
 from attnkit.cli.workload import Workload
-from attnkit.ops.call.describe import QUANTISED
+from attnkit.ops.call.tensors import QUANTISED
 from attnkit.runtime.files import write_whole
 from attnkit.targets import get_target
 

@@ -15,10 +15,12 @@ from attnkit.runtime.devices import executor_for
 from attnkit.targets import Target, get_target
 
 
-def choose_device(name: str | None) -> torch.device:
-    """The device of this name, or else a GPU if there is one."""
+def choose_device(name: str | None, simulated: bool = False) -> torch.device:
+    """The device of this name, or else a GPU if there is one and kernels are not `simulated`."""
+    if simulated and name not in (None, "cpu"):
+        raise InvalidInput("--device: the simulator runs on the host. Leave it out.")
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = torch.device(name or ("cuda" if not simulated and torch.cuda.is_available() else "cpu"))
     except RuntimeError:
         raise InvalidInput(f"--device: expected cpu, cuda or cuda:N; got {name!r}.") from None
     if device.type == "cuda" and torch.cuda.is_available() and (device.index or 0) >= torch.cuda.device_count():

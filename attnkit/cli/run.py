@@ -7,7 +7,6 @@ import attrs
 import torch
 
 from attnkit import testing
-from attnkit._errors import InvalidInput
 from attnkit.blueprint import Blueprint
 from attnkit.cli.measure import choose_device, elapsed, inaccuracy, inference, training, warm_times
 from attnkit.cli.options import Shape
@@ -26,10 +25,8 @@ def run(
     as_json: bool,
 ) -> bool:
     """Print what happened, and say whether the output was accurate."""
-    if simulate and device_name not in (None, "cpu"):
-        raise InvalidInput("--device: the simulator runs on the host. Leave it out.")
     blueprint = attrs.evolve(blueprint, dropout=0.0)
-    device, outputs = choose_device("cpu" if simulate else device_name), []
+    device, outputs = choose_device(device_name, bool(simulate)), []
     with modes.simulate(simulate) if simulate else contextlib.nullcontext():
         target = modes.choose_executor(device).target
         workload = Workload.of(blueprint, shape, target, **({"heads": 2, "length": 256} if simulate else {}))

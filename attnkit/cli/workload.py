@@ -14,7 +14,7 @@ from attnkit.blueprint import Blueprint
 from attnkit.blueprint.blueprint import inputs_of
 from attnkit.cli.options import Shape
 from attnkit.cli.tensor_files import read_tensors
-from attnkit.ops.call.describe import check_tensors, result_dtype
+from attnkit.ops.call.tensors import check_tensors, result_dtype
 from attnkit.ops.problem import Problem, call_of
 from attnkit.targets import DType, Target
 from attnkit.traits import HookMembers, Input

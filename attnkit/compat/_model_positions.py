@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import attrs
@@ -49,13 +48,8 @@ class _Shifted:
 
     @property
     def inputs(self) -> dict[str, Input]:
-        return {each.name: each for each in (*inputs_taken_by(self.hook).values(), Input(DROPPED))}
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        parameter = inspect.Parameter
-        named = [parameter(name, parameter.KEYWORD_ONLY) for name in ("q_len", "kv_len", *self.inputs)]
-        return inspect.Signature([parameter("model_arguments", parameter.VAR_POSITIONAL), *named])
+        further = map(Input, ("q_len", "kv_len", DROPPED))
+        return {each.name: each for each in (*inputs_taken_by(self.hook).values(), *further)}
 
 
 def _site(given: dict[str, Any], b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Site:

@@ -9,7 +9,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from attnkit._errors import InvalidInput, TraceError
+from attnkit._errors import InvalidInput
 from attnkit.blueprint import Blueprint
 from attnkit.blueprint.blueprint import has_lse, row_program_of
 from attnkit.components import Softmax
@@ -18,6 +18,7 @@ from attnkit.components.kernels.sweep.trace import Asked
 from attnkit.components.state.tallying import Tallying
 from attnkit.dsl.pairs import Program
 from attnkit.ops.call.arrangement import Arrangement, arrange, repacked
+from attnkit.ops.call.inputs import as_inputs
 from attnkit.ops.captures.hooks import Hooks
 from attnkit.ops.plan.autograd import is_reproducible, is_wrapped
 from attnkit.ops.plan.hook_trace import identify
@@ -54,11 +55,9 @@ def operands_of(q: Any, k: Any, v: Any, inputs: Any, scale: Any, options: Sequen
     queries, keys = ([*x] if isinstance(x, tuple | list) else [x] for x in (q, k))
     if not len(queries) == len(keys) > 0:
         raise InvalidInput(f"q, k: expected as many of each, one for each product; got {len(queries)} and {len(keys)}.")
-    if inputs is not None and not isinstance(inputs, Mapping):
-        raise InvalidInput(f"inputs: expected a mapping from names to tensors or numbers; got {type(inputs).__name__}.")
     arranged = [arrange((a, b, keys[0] if v is None else v), *options) for a, b in zip(queries, keys, strict=True)]
     queries, keys = [each[0] for each in arranged], [each[1] for each in arranged]
-    return Operands(queries, keys, arranged[0][2], dict(inputs or {}), scale, arranged[0][3])
+    return Operands(queries, keys, arranged[0][2], dict(as_inputs(inputs)), scale, arranged[0][3])
 
 
 def call_by_pairs(
@@ -103,12 +102,10 @@ class _Call:
             setting = self._operands.setting(hooks.blueprint, self._training, Asked(**wishes._asdict(), hinted=hinted))
             hooks.derived.keep(key, setting)
         with without_dispatch_modes():
-            known = graphs.state.narrow_to(hooks, setting) if graphs else identify(hooks.blueprint, self._seen, setting)
-            if graphs and len(known.tensors) > len(graphs.captured):
-                raise TraceError(
-                    "a hook gets a tensor from a cache or a library's own state, where a compiled graph cannot look "
-                    "for it. Capture the tensor directly, or pass it in `inputs` to a keyword-only parameter."
-                )
+            if graphs:
+                known = graphs.state.narrow_to(hooks, setting, len(graphs.captured))
+            else:
+                known = identify(hooks.blueprint, self._seen, setting)
             found = programs_of(hooks.blueprint, known, setting), graphs.captured if graphs else known.tensors
         return self._found.setdefault((wishes, hinted), found)
 
@@ -133,20 +130,16 @@ class _Call:
         return with_lse, _Usually(quick, self._operands, usual, with_lse).shortcut()
 
     def evaluate(self, wishes: Wishes, hinted: bool, shortcut: Shortcut | None) -> dict[str, Any]:
-        (programs, captured), blueprint, graphs = self.programs(wishes, hinted), self._hooks.blueprint, self._graphs
-        holder = (lambda: blueprint) if graphs is None else _blueprint_of(graphs.state)
-        recorded = graphs.state.recorded if graphs else None
-        call = pair_call(programs, holder, self._operands, is_reproducible(blueprint), recorded)
+        (programs, captured), blueprint = self.programs(wishes, hinted), self._hooks.blueprint
+        state = self._graphs.state if self._graphs else None
+        holder = (lambda: blueprint) if state is None else lambda: state.holder().blueprint
+        call = pair_call(programs, holder, self._operands, is_reproducible(blueprint), state and state.recorded)
         return results_of(call, self.tensors | programs.captures.tensors(captured), shortcut)
 
 
 def _without_extras(arrangement: Arrangement) -> Arrangement:
     """Without what only the usual kernels take."""
     return Arrangement(*arrangement[:2], block=arrangement.block, indices=arrangement.indices, check=arrangement.check)
-
-
-def _blueprint_of(state: Any) -> Callable[[], Any]:
-    return lambda: state.holder().blueprint
 
 
 def _derived(hooks: Hooks, change: Callable[[Blueprint], Blueprint]) -> Hooks:

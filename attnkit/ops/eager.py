@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from attnkit._errors import InvalidInput, Unavailable
+from attnkit._errors import Unavailable
 from attnkit.ops.by_pairs import Graphs, Wishes, call_by_pairs, in_order, operands_of
 from attnkit.ops.call.arrangement import (
     DENSE,
@@ -21,7 +21,8 @@ from attnkit.ops.call.arrangement import (
     repacked,
 )
 from attnkit.ops.call.call import CallOptions
-from attnkit.ops.call.describe import autocast, with_contiguous_rows
+from attnkit.ops.call.inputs import as_inputs
+from attnkit.ops.call.tensors import autocast, with_contiguous_rows
 from attnkit.ops.captures.hooks import Hooks, Snapshot
 from attnkit.ops.plan.autograd import differentiable_call, is_wrapped, start_backward
 from attnkit.ops.plan.forward import find_plan
@@ -106,10 +107,7 @@ def _checked_call(
     q, k, v = with_contiguous_rows(*tensors, arrangement)
     if in_autocast():
         q, k, v = autocast(q), autocast(k), autocast(v)
-    if inputs is None:
-        inputs = {}
-    elif type(inputs) is not dict and not isinstance(inputs, Mapping):
-        raise InvalidInput(f"inputs: expected a mapping from names to tensors or numbers; got {type(inputs).__name__}.")
+    inputs = as_inputs(inputs)
     if is_wrapped((q, k, v, *inputs.values(), *seen.tensors)):
         if arrangement.ranking:
             return _lists_in_transform(hooks, seen, Operands([q], [k], v, inputs, scale, arrangement)), None

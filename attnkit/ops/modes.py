@@ -7,7 +7,7 @@ import functools
 import torch
 
 from attnkit._context import setting
-from attnkit._errors import InvalidInput, Unavailable
+from attnkit._errors import InvalidInput
 from attnkit.runtime.devices import executor_for
 from attnkit.runtime.executor import Executor
 from attnkit.targets import Target, get_target
@@ -20,10 +20,7 @@ def simulate(target: str | Target, *, seed: int = 0) -> contextlib.AbstractConte
     """Within the block, CPU tensors run through the HIP source for an AMD target. `seed` orders the waves."""
     from attnkit.runtime import simulator
 
-    chip = get_target(target)
-    if chip.vendor != "amd":
-        raise Unavailable(f'simulate: only AMD targets are simulated; got {chip}. Use interpret("{chip}").')
-    return running_on(simulator.executor(chip, seed))
+    return running_on(simulator.executor(get_target(target), seed))
 
 
 def interpret(target: str | Target = "cpu") -> contextlib.AbstractContextManager[None]:

@@ -13,7 +13,8 @@ from attnkit.blueprint import Blueprint
 from attnkit.blueprint.blueprint import inputs_of
 from attnkit.ops.call.arrangement import DENSE, Arrangement
 from attnkit.ops.call.call import Call, CallOptions
-from attnkit.ops.call.describe import describe_call, result_dtype
+from attnkit.ops.call.describe import describe_call
+from attnkit.ops.call.tensors import result_dtype
 from attnkit.targets import DType, Target
 from attnkit.traits import HookMembers
 

@@ -16,7 +16,7 @@ from attnkit.blueprint import Blueprint
 from attnkit.blueprint.blueprint import has_lse, inputs_of, row_program_of
 from attnkit.components import Softmax
 from attnkit.ops.attention import Attention
-from attnkit.ops.call.describe import check_tensors
+from attnkit.ops.call.tensors import check_tensors
 from attnkit.testing.dense_states import dense_weights
 from attnkit.testing.eager import evaluating, per_element
 from attnkit.traits import HookMembers, Site

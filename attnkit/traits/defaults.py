@@ -53,7 +53,7 @@ class HookMembers(Members):
     """The optional members of a score, a mask, a reader or a writer. Read them with `of`."""
 
     inputs: Mapping[str, Input] = _NONE
-    """Describes or renames run-time inputs, by the parameters that take them."""
+    """Describes or renames run-time inputs, by the parameters that take them. A `**` takes them all."""
     input_shapes: Callable[[CallSizes], Shapes] | None = None
     """The shapes of the inputs that do not just broadcast to their `Input.dims`. Every call is checked against them."""
     block: tuple[int, int] | None = None

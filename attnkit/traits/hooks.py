@@ -154,24 +154,23 @@ def stacked(reader: Reader | None) -> tuple[Reader, ...]:
 
 
 def keywords(hook: Callable[..., Any]) -> dict[str, Input]:
-    """A hook's keyword-only parameters, coordinates included."""
+    """A hook's keyword-only parameters, coordinates included. One that has `**` takes all of its `inputs`."""
     try:
         parameters = inspect.signature(getattr(hook, "forward", hook)).parameters.values()
     except ValueError:  # a builtin
         return {}
     described = HookMembers.of(hook).inputs
     bound = getattr(hook, "keywords", None) or {}  # functools.partial shows what it binds as keyword-only
-    return {
-        p.name: described.get(p.name, Input(p.name, required=p.default is p.empty))
-        for p in parameters
-        if p.kind is p.KEYWORD_ONLY and p.name not in bound
-    }
+    own = (p for p in parameters if p.kind is p.KEYWORD_ONLY and p.name not in bound)
+    found = {p.name: described.get(p.name, Input(p.name, required=p.default is p.empty)) for p in own}
+    if any(p.kind is p.VAR_KEYWORD for p in parameters):
+        found |= {name: each for name, each in described.items() if isinstance(each, Input)}
+    return found
 
 
-def signature_taking(inputs: Iterable[str]) -> inspect.Signature:
-    """The `__signature__` of a hook that wraps another. A hook is given the inputs that its signature names."""
-    named = (inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in inputs)
-    return inspect.Signature([inspect.Parameter("wrapped_arguments", inspect.Parameter.VAR_POSITIONAL), *named])
+def wrapper_members(hook: Callable[..., Any]) -> HookMembers:
+    """Those of a hook that passes all its keywords on to this one."""
+    return attrs.evolve(HookMembers.of(hook), inputs=keywords(hook))
 
 
 def _check_arguments(function: Any, arguments: tuple[Any, ...], extra: Mapping[str, Any]) -> None:

@@ -15,8 +15,7 @@ from attnkit.dsl import Tile, Value
 from attnkit.dsl.builder import fail
 from attnkit.dsl.pairs.graph import Graph
 from attnkit.dsl.pairs.roots import solve
-from attnkit.traits.defaults import HookMembers
-from attnkit.traits.hooks import Site, keywords
+from attnkit.traits.hooks import Site, wrapper_members
 
 RowProgram = Callable[..., Any]
 """`(score, row, b, h, q_idx, kv_idx) -> weight`. It may leave out any of the coordinates at the end."""
@@ -98,13 +97,6 @@ def coordinates_taken_by(hook: Callable[..., Any]) -> int:
     return count - 2
 
 
-def signature_of(hook: Callable[..., Any]) -> inspect.Signature:
-    """For a wrapper that asks for the same keywords."""
-    whole, taken = inspect.signature(getattr(hook, "forward", hook)), keywords(hook)
-    rest = inspect.Parameter("arguments", inspect.Parameter.VAR_POSITIONAL)
-    return inspect.Signature([rest, *(each for name, each in whole.parameters.items() if name in taken)])
-
-
 def call_with_coordinates(site: Site, hook: Callable[..., Any], first: Any, second: Any) -> Any:
     """Call such a hook at a site."""
     taken = coordinates_taken_by(hook)
@@ -112,7 +104,7 @@ def call_with_coordinates(site: Site, hook: Callable[..., Any], first: Any, seco
     def call(_: Tile, *coordinates: Tile, **named: Any) -> Any:
         return hook(first, second, *coordinates[:taken], **named)
 
-    vars(call).update(__signature__=signature_of(hook), members=HookMembers.of(hook))
+    vars(call)["members"] = wrapper_members(hook)
     return site.call(call, site.b, site.b, site.h, site.q_idx, site.kv_idx)
 
 

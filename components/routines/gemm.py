@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import attrs
 
-from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
+from attnkit.blueprint import Blueprint, Implementation, Proposal, Routine, Scope, register_routine
 from attnkit.components.batch.chiplets import Chiplets
 from attnkit.components.batch.grid import Grid
 from attnkit.components.batch.persistent import Persistent
@@ -23,14 +23,11 @@ from attnkit.traits import Batch, GemmSignature, Request, Schedule, StageMemory,
 
 
 @attrs.frozen
-class _Gemm:
+class _Gemm(Routine):
     name: str
     priority: int
     scope: Scope
     _choose: Callable[[Target, GemmSignature], Proposal]
-
-    def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
-        return None
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
         assert isinstance(request.signature, GemmSignature)

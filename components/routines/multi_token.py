@@ -19,11 +19,8 @@ class MultiTokenRoutine(Routine, Protocol):
         """For the kernels that walk whole rows, and for those that convolve. Each answer takes kernels of its own."""
 
 
-class _Tiles:
+class _Tiles(Routine):
     priority = 8
-
-    def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
-        return None
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterable[Proposal]:
         return ()  # there is no matrix product to implement

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 
-from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
+from attnkit.blueprint import Blueprint, Implementation, Proposal, Routine, Scope, register_routine
 from attnkit.components.routines._common import USUAL
 from attnkit.components.stage.gradient import GradientStage
 from attnkit.components.stage.partitioners import PlanePartitioner
@@ -11,13 +11,10 @@ from attnkit.components.tile.register import RegisterTile
 from attnkit.traits import Pass, Request, Sizes
 
 
-class _Portable:
+class _Portable(Routine):
     name = "portable"
     priority = 4
     scope = Scope(vendors=["amd", "nvidia"])
-
-    def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
-        return None
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
         if forced.tile is None and not request.target.instructions:

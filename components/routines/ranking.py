@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
+from attnkit.blueprint import Blueprint, Implementation, Proposal, Routine, Scope, register_routine
 from attnkit.components.batch.persistent import Persistent
 from attnkit.components.routines._common import USUAL, copies_verbatim
 from attnkit.components.schedule.prefetch import Prefetch
@@ -15,13 +15,10 @@ from attnkit.components.tile.register import RegisterTile
 from attnkit.traits import Request
 
 
-class _Ranking:
+class _Ranking(Routine):
     name = "ranking"
     priority = 10
     scope = Scope(operator="top_k")
-
-    def decline(self, request: Request, forced: Implementation, blueprint: Blueprint) -> str | None:
-        return None
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
         target, few = request.target, request.signature.few_queries

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from attnkit.components import Causal
-from attnkit.ops.call.describe import with_contiguous_rows
+from attnkit.ops.call.tensors import with_contiguous_rows
 
 from .strategies import ALIGNED, in_a_cache, misaligned, one_token_repeated, packed, tokens_first
 

@@ -10,7 +10,7 @@ from hypothesis import Phase, given, seed, settings
 
 from attnkit.blueprint.blueprint import has_lse
 from attnkit.testing.dense import Dense, widened
-from attnkit.traits.hooks import keywords, signature_taking
+from attnkit.traits.hooks import keywords
 from tests.ops.calls import Drawn, circumstances
 from tests.ops.cases import SHARDS
 from tests.serving.batches import unpack
@@ -130,7 +130,7 @@ def _given_further(hook, positional=4):
     def of_one(score, *others, further, **named):
         return hook((score, further[others[-4:]]), *others[:positional], **named)
 
-    of_one.__signature__ = signature_taking([*keywords(hook), "further"])
+    of_one.inputs = keywords(hook)
     return of_one
 
 

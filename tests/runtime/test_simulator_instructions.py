@@ -116,5 +116,5 @@ def test_an_instruction_that_the_chip_lacks_does_not_compile():
 
 
 def test_only_amd_targets_are_simulated():
-    with pytest.raises(Unavailable, match="sm_90 cannot be simulated"):
+    with pytest.raises(Unavailable, match="only AMD targets are simulated; got sm_90"):
         simulator.executor(get_target("sm_90"))

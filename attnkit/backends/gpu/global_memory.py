@@ -50,7 +50,7 @@ class GlobalAccess:
         for axis in self._node.axes:
             if (self._node.op != "atomic_add" or vectors) and axis.digits and axis.digits[0].owner is Owner.REGISTER:
                 held = axis.digits[0].size & -axis.digits[0].size
-                width = min(held, widest_run(self._tensor.dtype), contiguous_run(self._node, axis, aligned=True))
+                width = min(held, widest_run(self._tensor.dtype), contiguous_run(self._node, axis))
                 best = (axis, width) if width > best[1] else best
         return best
 

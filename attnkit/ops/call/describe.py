@@ -18,6 +18,7 @@ from attnkit.ops.call.cpu_fit import fitted_to
 from attnkit.ops.call.input_shapes import check_input_shapes
 from attnkit.ops.call.inputs import describe_inputs
 from attnkit.ops.call.overlap import repeats_elements
+from attnkit.ops.call.tensors import FLOAT8, check_tensors, dtype_name, result_dtype
 from attnkit.ops.call.tiles import choose_tiles, filling, filling_backward, roles_read_ahead, sorting_by_blocks, unmixed
 from attnkit.ops.call.views import View, like_queries, row_facts
 from attnkit.ops.sequences import wide_indices
@@ -26,82 +27,8 @@ from attnkit.targets import DType, Target
 from attnkit.traits import HookMembers, Selection, Signature, Stored
 from attnkit.traits.widening import LONGEST_SEQUENCE
 
-_FLOAT8 = tuple(dtype.name for dtype in DType if dtype.float8)
-QUANTISED = (*_FLOAT8, "int8", "uint8")
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LEAST_FOLDED = 2.0**-20
 _PLAIN = CallOptions()
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def check_tensors(q: Any, k: Any, v: Any, arrangement: Arrangement = DENSE) -> None:
-    """Refuse queries, keys and values that do not fit together."""
-    tensors = {"q": q, "k": k, "v": v}
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, torch.Tensor) or tensor.is_nested or tensor.layout is not torch.strided:
-            nested = ", which is nested. Give its values and offsets to ak.Packed" * getattr(tensor, "is_nested", False)
-            raise InvalidInput(f"{name}: expected a dense torch.Tensor; got {type(tensor).__name__}{nested}.")
-        if tensor.ndim != 4:
-            raise InvalidInput(
-                f"{name}: expected [batch, heads, seq, dim]; got the shape {list(tensor.shape)}. "
-                "Add or merge dimensions."
-            )
-    leader = next((name for name, tensor in tensors.items() if _name(tensor.dtype) not in QUANTISED), "q")
-    for name, tensor in tensors.items():
-        alike = tensor.dtype == tensors[leader].dtype or _name(tensor.dtype) in QUANTISED
-        if not alike or tensor.device != q.device:
-            what, other = ("device", "q") if alike else ("dtype", leader)
-            raise InvalidInput(
-                f"{name}: its {what} is {getattr(tensor, what)}, but {other}'s is {getattr(tensors[other], what)}. "
-                "Convert one with .to()."
-            )
-    if (dtype := tensors[leader].dtype) not in FLOATS and _name(dtype) not in QUANTISED:
-        raise InvalidInput(f"{leader}: expected float16, bfloat16, float32 or float64, or 8-bit codes; got {dtype}.")
-    matches = [("v", 0, "k", "batch size"), ("v", 1, "k", "number of heads"), ("v", 2, "k", "length")]
-    matches += [("k", 0, "q", "batch size")] * (arrangement.keys == "dense")
-    matches += [("k", 3, "q", "head size")] * (q.is_floating_point() and k.is_floating_point())
-    for name, dim, other, what in matches:
-        own, expected = tensors[name].shape[dim], tensors[other].shape[dim]
-        if own != expected:
-            raise InvalidInput(
-                f"{name}: its {what} is {own}, but {other}'s is {expected}. Tensors are [batch, heads, seq, dim]."
-            )
-    if q.shape[1] % k.shape[1] if k.shape[1] else q.shape[1]:
-        raise InvalidInput(
-            f"k: its {k.shape[1]} heads do not divide q's {q.shape[1]}. Tensors are [batch, heads, seq, dim]."
-        )
-    if max(q.shape[2], k.shape[2], q.shape[0] * q.shape[1] * q.shape[2] // 2) > LONGEST_SEQUENCE:
-        raise Unavailable(
-            f"q, k: a call takes sequences of up to {LONGEST_SEQUENCE} tokens, and twice that many rows of queries; "
-            f"got the shapes {list(q.shape)} and {list(k.shape)}. Split it."
-        )
-
-
-def result_dtype(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None = None) -> torch.dtype:
-    """The dtype of the first tensor that is not quantised; bfloat16 if all are."""
-    return next((x.dtype for x in (q, k, v, out) if x is not None and x.dtype in FLOATS), torch.bfloat16)
-
-
-def autocast(tensor: torch.Tensor) -> torch.Tensor:
-    """As for PyTorch's own attention: every floating type but float64 is lowered."""
-    kind = tensor.device.type
-    lowered = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and tensor.dtype in FLOATS[:3]
-    return tensor.to(torch.get_autocast_dtype(kind)) if lowered else tensor
-
-
-def with_contiguous_rows(q: Any, k: Any, v: Any, arrangement: Arrangement = DENSE) -> tuple[Any, Any, Any]:
-    """The same tensors; only one whose last dimension is strided is copied."""
-    try:
-        if q.stride(3) == k.stride(3) == v.stride(3) == 1:
-            return q, k, v
-    except (AttributeError, IndexError, RuntimeError, TypeError):
-        pass
-    check_tensors(q, k, v, arrangement)
-    q, k, v = (x if x.stride(3) == 1 or x.shape[3] == 1 else x.contiguous() for x in (q, k, v))
-    return q, k, v
 
 
 def scale_kind(scale: Any) -> object:
@@ -123,30 +50,12 @@ def describe_call(
     target: Target | None = None,
     processors: int = 1,
     unknown: Collection[str] = (),
+    only_ranks: bool = False,
 ) -> Call:
-    """Check a call whose tensors have contiguous rows, and fit it to a target. Every way into attention starts here."""
-    call = describe_unchecked(blueprint, q, k, v, inputs, scale, options, arrangement)
-    check_input_shapes(blueprint, call, unknown=unknown)
-    if target is None or arrangement.ranking:
-        return call
-    call = sorting_by_blocks(call)
-    if options.gradients and target.vendor != "cpu":
-        return filling_backward(processors, call, even=blueprint.mask is None)
-    call = unmixed(blueprint, target, processors, call)
-    return fitted_to(target, processors, filling(processors, call), even=blueprint.mask is None)
+    """Check a call whose tensors have contiguous rows, and fit it to a target. Every way into attention starts here.
 
-
-def describe_unchecked(
-    blueprint: Blueprint,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    inputs: Mapping[str, Any],
-    scale: Any,
-    options: CallOptions,
-    arrangement: Arrangement,
-) -> Call:
-    """The same for tensors whose lengths mean nothing, so that the inputs' shapes cannot be held against them."""
+    `unknown` and `only_ranks` are as for `check_input_shapes`.
+    """
     check_tensors(q, k, v, arrangement)
     floats = result_dtype(q, k, v, arrangement.out)
     dtype, (query, head_dim) = DType.of(floats), _storage("q", q, floats, blueprint.query_reader)
@@ -214,7 +123,17 @@ def describe_unchecked(
     if arrangement.keys in ("paged", "cached"):
         signature = signature.for_any_strides
     ahead = roles_read_ahead(blueprint, signature, sizes, int(scalars["group"]), options.gradients)
-    return Call(attrs.evolve(signature, read_ahead=ahead) if ahead else signature, views, scalars, options)
+    call = Call(attrs.evolve(signature, read_ahead=ahead) if ahead else signature, views, scalars, options)
+    check_input_shapes(blueprint, call, only_ranks=only_ranks, unknown=unknown)
+    return call if target is None or arrangement.ranking else _fitted(blueprint, call, target, processors)
+
+
+def _fitted(blueprint: Blueprint, call: Call, target: Target, processors: int) -> Call:
+    call = sorting_by_blocks(call)
+    if call.options.gradients and target.vendor != "cpu":
+        return filling_backward(processors, call, even=blueprint.mask is None)
+    call = unmixed(blueprint, target, processors, call)
+    return fitted_to(target, processors, filling(processors, call), even=blueprint.mask is None)
 
 
 def lists_view(q: torch.Tensor, k: torch.Tensor, places: int, groups: int) -> View:
@@ -272,14 +191,15 @@ def _storage(name: str, tensor: torch.Tensor, floats: torch.dtype, reader: Any) 
         raise InvalidInput(
             f"{name}: its dtype is {tensor.dtype}, which holds codes. Give it a reader, such as Dequantise."
         )
-    return Stored(_name(tensor.dtype), tensor.shape[3]), tensor.shape[3] * HookMembers.of(reader).columns_per_element
+    elements = tensor.shape[3]
+    return Stored(dtype_name(tensor.dtype), elements), elements * HookMembers.of(reader).columns_per_element
 
 
 def _output(
     floats: torch.dtype, device: torch.device, usual: View, arrangement: Arrangement
 ) -> tuple[View, Stored | None]:
     out = arrangement.out
-    quantised = out is not None and _name(out.dtype) in _FLOAT8
+    quantised = out is not None and dtype_name(out.dtype) in FLOAT8
     if arrangement.out_scale is not None and not quantised:
         raise InvalidInput("out_scale: it scales an 8-bit float output. Pass such a tensor as `out`.")
     if out is None:
@@ -290,7 +210,7 @@ def _output(
             f"out: expected the output's shape and device, its dtype or an 8-bit float, and contiguous rows that do "
             f"not repeat; got {out.dtype} on {out.device}, with the shape {list(out.shape)} as kernels see it."
         )
-    return View.of(out), Stored(_name(out.dtype), usual.shape[3]) if quantised else None
+    return View.of(out), Stored(dtype_name(out.dtype), usual.shape[3]) if quantised else None
 
 
 def _sizes(q: torch.Tensor, k: torch.Tensor, arrangement: Arrangement) -> dict[str, int]:

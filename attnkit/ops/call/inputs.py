@@ -77,6 +77,18 @@ def number_kind(value: Any) -> object:
     return type(value), abs(int(value)) <= LONGEST_SEQUENCE, -(2**63) <= int(value) < 2**63
 
 
+def input_kinds(inputs: Mapping[str, Any]) -> list[tuple[Any, ...]]:
+    """Equal for inputs with which hooks trace alike."""
+    return [(k, x.dtype, x.ndim) if isinstance(x, torch.Tensor) else (k, number_kind(x)) for k, x in inputs.items()]
+
+
+def as_inputs(inputs: Any) -> Mapping[str, Any]:
+    """A call's argument of that name, which may be None."""
+    if inputs is not None and type(inputs) is not dict and not isinstance(inputs, Mapping):
+        raise InvalidInput(f"inputs: expected a mapping from names to tensors or numbers; got {type(inputs).__name__}.")
+    return inputs or {}
+
+
 def _number_type(wanted: Input, value: Any, dtype: DType) -> DType:
     if wanted.dims is not None or not isinstance(value, numbers.Real):
         expected = "a tensor or a number" if wanted.dims is None else "a tensor"

@@ -30,9 +30,9 @@ from torch._dynamo.variables.higher_order_ops import discard_graph_changes, spec
 from torch._higher_order_ops.flex_attention import flex_attention
 from torch.overrides import TorchFunctionMode
 
-from attnkit._errors import InvalidInput
 from attnkit.ops.by_pairs import Wishes, operands_of
 from attnkit.ops.call.arrangement import arrange, repacked
+from attnkit.ops.call.inputs import as_inputs
 from attnkit.ops.captures.fingerprint import Walk
 from attnkit.ops.captures.usage import Usage, usage_of
 from attnkit.ops.compiled.by_value import call_encoded
@@ -180,12 +180,10 @@ def compiled_call(
     attention: Any, tensors: tuple[Any, Any, Any], inputs: Any, scale: Any, lse: bool, options: tuple[Any, ...]
 ) -> Any:
     """Put one call of a module into the graph. `options` are the arguments of `arrange`."""
-    if inputs is not None and not isinstance(inputs, Mapping):
-        raise InvalidInput("inputs: expected a mapping from names to tensors or numbers.")
     observed: Any = None
     comptime(_observe)
     q, k, v, arrangement = arrange(tensors, *options)
-    given = [q, k, v], dict(inputs or {}), scale, bool(lse), attention.training, *arrangement
+    given = [q, k, v], dict(as_inputs(inputs)), scale, bool(lse), attention.training, *arrangement
     results = attend(observed[0], observed[1:], *given)
     if arrangement.queries == "packed":
         results = [repacked(each) for each in results]

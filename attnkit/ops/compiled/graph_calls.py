@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import attrs
 import torch
 
-from attnkit._errors import TraceError
 from attnkit.components.kernels.common.passes import kernels_of
 from attnkit.ops.call.arrangement import Arrangement, check_values
 from attnkit.ops.call.call import CallOptions
@@ -31,13 +30,7 @@ class ResultSpec(Traced):
     """Kernels that are traced only to learn what all those of a call have in common, whatever its lengths."""
 
     def __init__(self, state: HookState, hooks: Hooks, setting: Setting, reachable: int) -> None:
-        seen = state.narrow_to(hooks, setting)
-        if len(seen.tensors) > reachable:
-            raise TraceError(
-                "a hook gets a tensor from a cache or a library's own state, where a compiled graph cannot look for "
-                "it. Capture the tensor directly, or pass it in `inputs` to a keyword-only parameter."
-            )
-        super().__init__(hooks.blueprint, seen.tensors, setting)
+        super().__init__(hooks.blueprint, state.narrow_to(hooks, setting, reachable).tensors, setting)
         self.wide = getattr(torch, self.request.dtype("scores").name)
 
     def receiving(self, hooks: Hooks, captured: Sequence[torch.Tensor], wanted: frozenset[str]) -> set[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from attnkit._errors import AttnkitError, Unavailable
+from attnkit._errors import AttnkitError, TraceError, Unavailable
 from attnkit.blueprint.selection import selection_key
 from attnkit.ops.captures.hooks import Hooks, Snapshot
 from attnkit.ops.modes import override
@@ -54,10 +54,18 @@ class HookState:
             "call began. Change captured values between steps, or pass them in `inputs`."
         )
 
-    def narrow_to(self, hooks: Hooks, setting: Setting) -> Snapshot:
-        """From now on, hooks are in this state only if they trace as these do in this setting."""
+    def narrow_to(self, hooks: Hooks, setting: Setting, reachable: int) -> Snapshot:
+        """From now on, hooks are in this state only if they trace as these do in this setting.
+
+        The graph has so many `reachable` tensors to give them.
+        """
         seen = identify(hooks.blueprint, hooks.snapshot(), setting)
         self._traces[setting] = seen.key
+        if len(seen.tensors) > reachable:
+            raise TraceError(
+                "a hook gets a tensor from a cache or a library's own state, where a compiled graph cannot look for "
+                "it. Capture the tensor directly, or pass it in `inputs` to a keyword-only parameter."
+            )
         return seen
 
 

@@ -13,8 +13,9 @@ from torch.types import Number
 
 from attnkit._errors import Unavailable
 from attnkit.ops.call.arrangement import Arrangement
-from attnkit.ops.call.describe import lists_view, result_dtype
+from attnkit.ops.call.describe import lists_view
 from attnkit.ops.call.flops import count_flops
+from attnkit.ops.call.tensors import result_dtype
 from attnkit.ops.call.views import View, like_queries
 from attnkit.ops.compiled.graph_calls import CALLS, GraphCall
 from attnkit.ops.plan.autograd import final

@@ -15,7 +15,7 @@ from attnkit.blueprint.blueprint import BLUEPRINT, inputs_of
 from attnkit.ops.by_pairs import Graphs, Wishes, call_by_pairs, in_order
 from attnkit.ops.call.arrangement import DENSE, Arrangement, refuse_destinations
 from attnkit.ops.call.call import CallOptions
-from attnkit.ops.call.describe import autocast, check_tensors
+from attnkit.ops.call.tensors import autocast, check_tensors
 from attnkit.ops.captures.hooks import Hooks
 from attnkit.ops.compiled.graph_calls import GraphCall, ResultSpec
 from attnkit.ops.compiled.hook_states import STATES, observe
@@ -172,9 +172,8 @@ def record(
         refuse_destinations(arrangement)
     if required and (spec, required) not in state.recorded:
         with without_dispatch_modes(), running_on(state.executor):
-            state.recorded[spec, required] = required & spec.receiving(
-                hooks, state.narrow_to(hooks, setting).tensors, required
-            )
+            real = state.narrow_to(hooks, setting, len(captured)).tensors
+            state.recorded[spec, required] = required & spec.receiving(hooks, real, required)
     wanted = state.recorded[spec, required] if required else required
     # torch compiles a new graph for each value of a float, unless all that it does with it is arithmetic on tensors.
     floats = [key for key, each in numbers.items() if isinstance(each, torch.SymFloat)]

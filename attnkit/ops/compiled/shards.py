@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from attnkit.blueprint.blueprint import READERS, inputs_of
 from attnkit.components import Softmax
 from attnkit.components.state.wrapped import Wrapped
 from attnkit.traits import CallSizes, HookMembers, Input, Rows, Shapes, StateMembers
-from attnkit.traits.hooks import All, AnyOf, Not, keywords, signature_taking, stacked
+from attnkit.traits.hooks import All, AnyOf, Not, keywords, stacked
 
 _FIRSTS = {name: Input(f"first_of_{name}") for name in ("batch", "heads", "kv_heads")}
 _DECLARED = {each.name: each for each in _FIRSTS.values()}
@@ -120,10 +119,6 @@ class _Hook:
         return attrs.evolve(
             own, inputs=keywords(self.hook) | _DECLARED, input_shapes=self.whole.shapes(own.input_shapes)
         )
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return signature_taking(self.members.inputs)
 
     def __call__(self, *arguments: Any, **given: Any) -> Any:
         *before, b, h, row, column = arguments

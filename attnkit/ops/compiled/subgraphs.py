@@ -6,7 +6,6 @@ What it computes from captured tensors alone becomes part of the compiled graph,
 from __future__ import annotations
 
 import hashlib
-import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ import torch
 from torch import fx
 
 from attnkit.runtime.torch_private import without_autocast
-from attnkit.traits.hooks import signature_taking
+from attnkit.traits import Input
 
 
 class _Split(NamedTuple):
@@ -84,8 +83,8 @@ class SubgraphHook:
     role: str
 
     @property
-    def __signature__(self) -> inspect.Signature:
-        return signature_taking(named_inputs(self.role, _SPLITS[self.name].shapes))
+    def inputs(self) -> dict[str, Input]:
+        return {name: Input(name) for name in named_inputs(self.role, _SPLITS[self.name].shapes)}
 
     def __call__(self, *arguments: Any, **inputs: Any) -> Any:
         _, inside, shapes = _SPLITS[self.name]

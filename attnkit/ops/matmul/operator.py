@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from attnkit._errors import InvalidInput, Unavailable
-from attnkit.ops.call.describe import autocast
 from attnkit.ops.call.storage import materialised
+from attnkit.ops.call.tensors import autocast
 from attnkit.ops.matmul.plan import plan_gemm, readable
 from attnkit.ops.modes import choose_executor, override, running_on
 from attnkit.ops.plan.small_kernels import check_dense, planned

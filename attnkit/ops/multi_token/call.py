@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attnkit._errors import InvalidInput
-from attnkit.ops.call.describe import FLOATS
+from attnkit.ops.call.tensors import FLOATS
 from attnkit.ops.plan import small_kernels
 from attnkit.traits.widening import LONGEST_SEQUENCE
 

@@ -24,11 +24,10 @@ from attnkit.components.kernels.sweep.trace import Asked, TracedPairs
 from attnkit.dsl.ir import walk
 from attnkit.dsl.tile import node_of
 from attnkit.layout import Axis, lane, register
-from attnkit.ops.call.arrangement import DENSE, Arrangement
+from attnkit.ops.call.arrangement import Arrangement
 from attnkit.ops.call.call import CallOptions
-from attnkit.ops.call.describe import describe_call, describe_unchecked
-from attnkit.ops.call.input_shapes import check_input_shapes
-from attnkit.ops.call.inputs import number_kind
+from attnkit.ops.call.describe import describe_call
+from attnkit.ops.call.inputs import input_kinds
 from attnkit.ops.captures.hooks import Hooks, Snapshot
 from attnkit.ops.captures.mode_queries import refusing_mode_queries
 from attnkit.ops.captures.tensors import Captures, Facts, hold
@@ -97,11 +96,9 @@ def identify_in_call(
         call = describe_call(blueprint, q, k, v, inputs, None, arrangement=arrangement)
         return Setting(call.signature, choose_executor(q.device).target, q.device)
 
-    given = [
-        (name, x.dtype, x.ndim) if isinstance(x, torch.Tensor) else (name, number_kind(x)) for name, x in inputs.items()
-    ]
     rows = q.dtype, k.dtype, v.dtype, q.shape[3], k.shape[3], v.shape[3]
-    return _identify(blueprint, seen, (*rows, q.device, override.get(), *arrangement[:2], *given), setting)
+    kind = *rows, q.device, override.get(), *arrangement[:2], *input_kinds(inputs)
+    return _identify(blueprint, seen, kind, setting)
 
 
 def _trace(blueprint: Blueprint, tensors: list[torch.Tensor], setting: Setting) -> tuple[bytes, Facts]:
@@ -110,10 +107,8 @@ def _trace(blueprint: Blueprint, tensors: list[torch.Tensor], setting: Setting) 
     with captures.tracing(tensors), dsl.kernel("hooks", setting.target, 1) as kernel:
         if setting.asked is None:
             with dsl.valid_where(lambda: False):
-                body, results = (
-                    kernel.body,
-                    [node_of(x) for x in _results(Variant(blueprint, request)) if x is not None],
-                )
+                results = [node_of(x) for x in _results(Variant(blueprint, request)) if x is not None]
+            body = kernel.body
         else:
             body, results = TracedPairs(blueprint, request, setting.asked).code()
         code = digest(body, results), [node.origin for node in walk(body)]
@@ -179,8 +174,7 @@ def setting_of(
         q, k, v = (torch.empty(1, 1, 1, size, dtype=dtype, device="meta") for size, dtype in rows)
         stand_ins = {key: _stand_in(value) for key, value in inputs.items()}
         options = CallOptions(dropout=training and blueprint.dropout > 0)
-        call = describe_unchecked(blueprint, q, k, v, stand_ins, _stand_in(scale), options, DENSE)
-        check_input_shapes(blueprint, call, only_ranks=True)
+        call = describe_call(blueprint, q, k, v, stand_ins, _stand_in(scale), options, only_ranks=True)
     target = get_target("cpu") if device.type == "meta" else choose_executor(device).target
     return Setting(attrs.evolve(call.signature, few_queries=False, splits=False), target, device)
 

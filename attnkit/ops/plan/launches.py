@@ -48,6 +48,10 @@ class Workspace(NamedTuple):
         """Its size, rounded up so that the next one is aligned."""
         return -(-math.prod(self.view.shape) * self.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
 
+    def allocate(self, device: torch.device) -> torch.Tensor:
+        tensor = advised(torch.empty(self.view.shape, dtype=self.dtype, device=device))
+        return tensor.zero_() if self.zeroed else tensor
+
 
 class Sizing:
     """The part of some kernels' launches that the host computes."""
@@ -162,9 +166,6 @@ class Plan:
         self.workspace_bytes = sum(each.bytes for each in self._workspaces)
         self._offsets = [0, *itertools.accumulate(each.bytes for each in self._workspaces)][:-1]
         self._zeroes = any(each.zeroed for each in self._workspaces)
-        self._allocations = [
-            functools.partial(_allocate, each.zeroed, each.view.shape, each.dtype, device) for each in self._workspaces
-        ]
         places = {name: place - len(numbers) for place, name in enumerate(numbers)}
         self._scalars, self._numbers = scalars, numbers
         self._sized_by = [(place, scalars[name]) for name, place in places.items() if name in runnable.sizing.scalars]
@@ -179,10 +180,8 @@ class Plan:
         self._launches = []
         self._keys: dict[str, TableKey] = {}
         for kernel, loaded, cubes in zip(runnable.kernels, runnable.load(), counts, strict=True):
-            binding, table = (
-                Binding(tensors, scalars, runnable.executor.processors(), cubes, places),
-                table_built_by(kernel),
-            )
+            binding = Binding(tensors, scalars, runnable.executor.processors(), cubes, places)
+            table = table_built_by(kernel)
             if cubes > 0:
                 self._launches.append((loaded.bind(binding), table))
                 if table in kernel.workspaces:
@@ -224,7 +223,7 @@ class Plan:
             if None not in keys.values():
                 return self._launch_with_tables(addresses, numbers, tables, keys)
         if self._zeroes:
-            scratch = [allocate() for allocate in self._allocations]
+            scratch = [each.allocate(self._device) for each in self._workspaces]
             addresses += map(torch.Tensor.data_ptr, scratch)
         elif self._offsets:
             if workspace is None and self.workspace_bytes:
@@ -238,10 +237,7 @@ class Plan:
         self, addresses: list[int], numbers: Sequence[Any], tables: KeptTables, keys: Mapping[str, Hashable]
     ) -> None:
         found = {name: kept for name, key in keys.items() if (kept := tables.get(key)) is not None}
-        scratch = {
-            each.name: found[each.name] if each.name in found else allocate()
-            for each, allocate in zip(self._workspaces, self._allocations, strict=True)
-        }
+        scratch = {x.name: found[x.name] if x.name in found else x.allocate(self._device) for x in self._workspaces}
         addresses += [*map(torch.Tensor.data_ptr, scratch.values()), *numbers]
         for launch, table in self._launches:
             if table not in found:
@@ -256,8 +252,3 @@ class Plan:
                 f"workspace: this call needs a contiguous, 16-byte aligned tensor of {self.workspace_bytes} bytes on "
                 f"{self._device}. Pass one that large, or none."
             )
-
-
-def _allocate(zeroed: bool, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    tensor = advised(torch.empty(shape, dtype=dtype, device=device))
-    return tensor.zero_() if zeroed else tensor

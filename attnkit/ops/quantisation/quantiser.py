@@ -12,7 +12,7 @@ from torch import Tensor
 from attnkit._errors import InvalidInput
 from attnkit.blueprint.expansion import LARGEST_HEAD
 from attnkit.components.kernels.prepare.quantise import SHARES, Quantising, quantise_kernels
-from attnkit.ops.call.describe import FLOATS
+from attnkit.ops.call.tensors import FLOATS
 from attnkit.ops.call.views import View, like_queries
 from attnkit.ops.plan import small_kernels
 from attnkit.ops.quantisation import codebooks

@@ -12,7 +12,7 @@ from torch import Tensor
 from attnkit._errors import InvalidInput
 from attnkit.components import Causal, Codebook, Dequantise, Quantise
 from attnkit.ops.attention import Attention
-from attnkit.ops.call.describe import FLOATS, autocast
+from attnkit.ops.call.tensors import FLOATS, autocast
 from attnkit.ops.call.views import View, like_queries
 from attnkit.ops.modes import choose_executor
 from attnkit.ops.plan import small_kernels

@@ -18,7 +18,9 @@ from attnkit.blueprint.blueprint import inputs_of
 from attnkit.ops.attention import Attention
 from attnkit.ops.call.arrangement import DENSE
 from attnkit.ops.call.call import CallOptions
-from attnkit.ops.call.describe import autocast, check_tensors, describe_call, result_dtype
+from attnkit.ops.call.describe import describe_call
+from attnkit.ops.call.inputs import as_inputs
+from attnkit.ops.call.tensors import autocast, check_tensors, result_dtype
 from attnkit.ops.captures.hooks import Hooks
 from attnkit.ops.plan.autograd import refuse_transforms, wanted_operands
 from attnkit.ops.plan.forward import Arguments, ForwardPlan
@@ -117,8 +119,8 @@ class _Prepared:
     def __init__(
         self, route: Route, attention: Attention, tensors: tuple[Tensor, ...], inputs: Any, scale: Any, lse: bool
     ) -> None:
-        q, k, v = _checked(route, attention, tensors, inputs)
-        inputs, spans = _whole_inputs(route, attention.blueprint, (q, k, v), inputs or {}, scale)
+        q, k, v = _checked(route, attention, tensors)
+        inputs, spans = _whole_inputs(route, attention.blueprint, (q, k, v), as_inputs(inputs), scale)
         blueprint = placed(attention.blueprint, spans, float16=torch.float16 in (q.dtype, k.dtype, v.dtype))
         writer = placed_writer(attention.blueprint, spans)
         self._writing = None
@@ -182,7 +184,7 @@ def _digests(specialised: Specialised) -> list[bytes]:
     return [digest(each.kernel.body) for each in specialised.passes]
 
 
-def _checked(route: Route, attention: Attention, tensors: tuple[Tensor, ...], inputs: Any) -> tuple[Tensor, ...]:
+def _checked(route: Route, attention: Attention, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """q, k and v, as autocast would have them."""
     if not isinstance(attention, Attention):
         raise InvalidInput(f"attention: expected an ak.Attention; got {type(attention).__name__}.")
@@ -193,8 +195,6 @@ def _checked(route: Route, attention: Attention, tensors: tuple[Tensor, ...], in
     for name, tensor in {"q": q, "k": k}.items():
         if tensor.shape[2] % route.parts:
             raise InvalidInput(f"{name}: a balanced ring needs an even number of tokens; got {tensor.shape[2]}.")
-    if inputs is not None and not isinstance(inputs, Mapping):
-        raise InvalidInput(f"inputs: expected a mapping from names to tensors or numbers; got {inputs!r}.")
     return q, k, v
 
 

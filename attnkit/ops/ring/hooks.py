@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
@@ -29,7 +28,7 @@ from attnkit.traits import (
     Summary,
     inputs_taken_by,
 )
-from attnkit.traits.hooks import leaves, signature_taking, stacked
+from attnkit.traits.hooks import leaves, stacked
 
 PLACE = ("ring_q_start", "ring_kv_start", "ring_q_len", "ring_kv_len")
 """The inputs that say where the two chunks lie, and how long the whole sequences are."""
@@ -127,10 +126,6 @@ class _Placed:
             # A chunk may start within a run of tokens that share a factor.
             gain_block=own.gain_block and (own.gain_block[0] and 1, own.gain_block[1]),
         )
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return signature_taking(self.members.inputs)
 
 
 @attrs.frozen

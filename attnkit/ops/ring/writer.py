@@ -44,10 +44,8 @@ class Writing:
     def prepare(self, rows: Tensor, place: Mapping[str, int]) -> tuple[ForwardPlan, Arguments, Snapshot]:
         """Compile both passes. The result is the plan for these rows, its arguments, and what the writer sees."""
         blueprint, inputs, unread = self.hooks.blueprint, {**self.inputs, **place}, rows.detach()[..., :16]
-        seen, options = (
-            identify_in_call(blueprint, self.hooks.snapshot(), unread, unread, rows, inputs, DENSE),
-            CallOptions(gradients=True),
-        )
+        seen = identify_in_call(blueprint, self.hooks.snapshot(), unread, unread, rows, inputs, DENSE)
+        options = CallOptions(gradients=True)
         refuse_transforms((unread, unread, rows), inputs, seen.tensors)
         plan, given = find_plan(blueprint, seen, unread, unread, rows, inputs, None, options, kind=_WriterAlone)
         if wanted := wanted_operands(plan, given.operands):

@@ -15,19 +15,17 @@ from attnkit.components.kernels.prepare.append import Appended, append_kernel, a
 from attnkit.components.readers.float8 import FORMATS
 from attnkit.components.readers.rotary import Rotary
 from attnkit.ops.call.arrangement import indices_of
-from attnkit.ops.call.describe import FLOATS
-from attnkit.ops.call.views import View, layout
+from attnkit.ops.call.tensors import FLOATS
+from attnkit.ops.call.views import View
 from attnkit.ops.compiled.by_value import call_operator, decoded
 from attnkit.ops.modes import choose_executor
 from attnkit.ops.plan import small_kernels
 from attnkit.ops.plan.launches import Plan
-from attnkit.ops.recent import Recent
 from attnkit.ops.sequences import Paged, Slots, check_offsets, check_pages, check_slots, wide_indices
 from attnkit.ops.watchers import is_traced
 from attnkit.runtime.executor import Executor
 from attnkit.targets import DType
 
-_PLANS: Recent[Plan] = Recent(1024)
 _FLOAT8 = {getattr(torch, name): name for name in FORMATS}
 
 
@@ -92,13 +90,11 @@ def _named(
 def _append(
     tensors: Mapping[str, Tensor], scalars: Mapping[str, float], sequences: Paged | Slots, interleaved: bool
 ) -> None:
-    executor = choose_executor(tensors["k"].device)
-    layouts = ((name, layout(tensor)) for name, tensor in tensors.items())
-    key = (executor, torch.get_num_threads(), sequences.layout, interleaved, *scalars.items(), *layouts)
-    plan = _PLANS.get(key) or _PLANS.keep(key, _plan(executor, tensors, scalars, sequences, interleaved))
+    kind, given = ("append_kv", sequences.layout, interleaved, *scalars.items(), *tensors), [*tensors.values()]
+    plan = small_kernels.planned(kind, given, lambda chip: _plan(chip, tensors, scalars, sequences, interleaved))
     if sequences.check or tensors["k"].is_cpu:
         _check_places(tensors, sequences)
-    plan.run([*tensors.values()])
+    plan.run(given)
     torch.autograd.graph.increment_version([tensors[name] for name in ("k_cache", "v_cache") if name in tensors])
 
 

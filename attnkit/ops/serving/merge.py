@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from attnkit._errors import InvalidInput
 from attnkit.components.kernels.forward.merge_results import merge_results_kernel
-from attnkit.ops.call.describe import FLOATS
+from attnkit.ops.call.tensors import FLOATS
 from attnkit.ops.call.views import View
 from attnkit.ops.plan import small_kernels
 from attnkit.ops.plan.autograd import is_wrapped
@@ -61,10 +61,8 @@ def _shares(parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 def _gradients(ctx: Any, d_output: Tensor, d_lse: Tensor) -> list[Tensor]:
     parts = ctx.saved_tensors
     (shares, offsets), counts = _shares(parts), [len(each) for each in parts[::2]]
-    of_outputs, of_lses = (
-        (shares[..., None] * d_output).to(d_output.dtype),
-        shares * ((offsets * d_output).sum(-1) + d_lse),
-    )
+    of_outputs = (shares[..., None] * d_output).to(d_output.dtype)
+    of_lses = shares * ((offsets * d_output).sum(-1) + d_lse)
     return [each for pair in zip(of_outputs.split(counts), of_lses.split(counts), strict=True) for each in pair]
 
 

@@ -18,7 +18,8 @@ from attnkit.blueprint.blueprint import inputs_of
 from attnkit.ops.attention import Attention
 from attnkit.ops.call.arrangement import Arrangement, arrange
 from attnkit.ops.call.call import Call, CallOptions
-from attnkit.ops.call.describe import LONGEST_SEQUENCE, describe_call, with_contiguous_rows
+from attnkit.ops.call.describe import LONGEST_SEQUENCE, describe_call
+from attnkit.ops.call.tensors import with_contiguous_rows
 from attnkit.ops.modes import choose_executor
 from attnkit.ops.plan.hook_trace import identify_in_call
 from attnkit.ops.plan.specialised import specialise

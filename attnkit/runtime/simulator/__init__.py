@@ -35,5 +35,5 @@ class Simulator:
 def executor(target: Target, seed: int = 0) -> Simulator:
     """The simulator of an AMD target. Those of equal targets and seeds are equal."""
     if target.vendor != "amd":
-        raise Unavailable(f"{target} cannot be simulated. The simulator runs AMD's chips, such as gfx942.")
+        raise Unavailable(f'simulate: only AMD targets are simulated; got {target}. Use interpret("{target}").')
     return Simulator(target, seed)

@@ -6,7 +6,7 @@ With few queries, a cube of one plane holds one, and its heads are the rows.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import attrs
 
@@ -21,7 +21,7 @@ from attnkit.components.kernels.ranking.shortlist import Shortlist
 from attnkit.dsl import Pending, Tile, Variable
 from attnkit.layout import Axis, MemoryDigit, MemoryLayout, lane, register
 from attnkit.targets import DType
-from attnkit.traits import Job, Phase, Read, Site, StageConfig, Step, Work
+from attnkit.traits import Phase, Read, Site, StageConfig, Step, Work
 
 _SPOILT = -2
 """What a GPU lists for rows whose input is bad. No index may be that, so attention over the list gives NaN."""
@@ -29,19 +29,14 @@ _SPOILT = -2
 
 def ranking_passes(config: Config) -> list[KernelPass]:
     """The kernels of `top_k`, in launch order. The config's values play no part."""
-    request, stage, launch = config.request, config.stage_config, config.schedule_config
+    request, stage = config.request, config.stage_config
     blocks = Blocks(1 if request.signature.few_queries else stage.queries.size, stage.keys.size)
     streams = [attrs.evolve(each, held=False) for each in (stage.query_memory, stage.key_memory) if each]
-    with dsl.kernel("top_k", request.target, launch.planes, resident_cubes=launch.resident_cubes) as kernel:
+    with config.kernel("top_k") as kernel:
         variant = Variant(config.blueprint, request)
         extent = attrs.evolve(blocks.extent(variant), heads=_lists().size(1))
-        dsl.launch(cubes := config.batch.cubes(extent, launch.resident_cubes))
-
-        def jobs() -> Iterator[Job]:
-            for work in config.batch.work(extent):
-                yield _RankingJob(stage, variant, blocks, work, cubes)
-
-        config.schedule.run(request, config.memory, streams, stage.planes, jobs)
+        cubes = config.launch(extent)
+        config.run(extent, streams, stage.planes, lambda work: [_RankingJob(stage, variant, blocks, work, cubes)])
     names, products = tuple(each.name for each in streams), (Product("scores", "query", "key"),)
     tables = [KernelPass(Role.PLAN, each) for each in table_kernels(config.blueprint, request, blocks)]
     return [*tables, KernelPass(Role.ATTEND, kernel, "query", names, products)]

@@ -23,7 +23,7 @@ from attnkit.components.kernels.sweep.trace import TracedPairs
 from attnkit.dsl.pairs import Node, Program, Sweep, schedule
 from attnkit.layout import spread
 from attnkit.targets import DType
-from attnkit.traits import InvalidConfig, Job, Unavailable
+from attnkit.traits import InvalidConfig, Unavailable
 
 
 class Passes(NamedTuple):
@@ -89,12 +89,9 @@ class _Tracer:
         yield KernelPass(Role.ATTEND, kernel, sweep.held, names, tuple(products), ("sums",) * len(sweep.combined))
 
     def _kernel(self, sweep: Sweep, layout: SweepLayout, blocks: Blocks) -> dsl.Kernel:
-        request, launch = self._request, layout.launch
-        with dsl.kernel(
+        request = self._request
+        with layout.kernel(
             f"sweep_{sweep.held}",
-            request.target,
-            launch.planes,
-            resident_cubes=launch.resident_cubes,
             # Weights must agree with an LSE that was found with the same approximations.
             half_precision=bool(self._graph.guesses) and request.dtype("weights").bytes == 2,
             flushes=True,
@@ -102,13 +99,8 @@ class _Tracer:
             variant = Variant(self._blueprint, request, blocks.side)
             places = Places(self._graph, variant, sweep, self._kept, self._summed)
             trace, extent = SweepTrace(self._graph, sweep, layout, variant, blocks, places), blocks.extent(variant)
-            dsl.launch(layout.batch.cubes(extent, launch.resident_cubes))
-
-            def jobs() -> Iterator[Job]:
-                for piece in layout.batch.work(extent):
-                    yield SweepJob(trace, piece)
-
-            layout.schedule.run(request, layout.memory, layout.distinct, layout.planes, jobs)
+            layout.launch(extent)
+            layout.run(extent, layout.distinct, layout.planes, lambda work: [SweepJob(trace, work)])
         return kernel
 
     def _pairless(self, sweep: Sweep, fields: Sequence[Node] = ()) -> dsl.Kernel:

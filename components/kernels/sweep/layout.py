@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from attnkit.blueprint import Blueprint, Implementation, Proposal
-from attnkit.blueprint.backward import backward_proposer
+from attnkit.blueprint.backward import backward_proposer, head_multiple
 from attnkit.blueprint.blueprint import overlay
+from attnkit.blueprint.config import LoopConfig
 from attnkit.blueprint.expansion import check_shared, first_valid, settle_tiling
 from attnkit.components.stage.gradient import streamed_gradient
 from attnkit.components.stage.layouts import elements, extent, held_axis
 from attnkit.dsl.pairs import Graph, Operand, Sweep
 from attnkit.layout import Axis, MemoryLayout
 from attnkit.traits import (
-    Batch,
     Pass,
     Request,
-    Schedule,
-    ScheduleConfig,
-    Sizes,
-    StageMemory,
     Stream,
     StreamedGradient,
     TileConfig,
@@ -36,11 +31,10 @@ _LEAST_COLUMNS = 32
 """Narrower steps cost more than dividing the sweep does."""
 
 
-@attrs.frozen(kw_only=True, eq=False)
-class SweepLayout:
+@attrs.frozen(kw_only=True)
+class SweepLayout(LoopConfig):
     """An operand that is projected and has no stream stays in registers."""
 
-    request: Request
     tile: TileConfig
     planes: int
     held: Axis
@@ -53,10 +47,6 @@ class SweepLayout:
     """That of the streamed queries' `Sweep.fields`."""
     crossings: Sequence[StreamedGradient]
     """For each product that sums over the held side."""
-    memory: StageMemory
-    schedule: Schedule
-    launch: ScheduleConfig
-    batch: Batch
 
     @property
     def distinct(self) -> list[Stream]:
@@ -103,10 +93,8 @@ def lay_out(graph: Graph, sweep: Sweep, blueprint: Blueprint, request: Request, 
 def _lay_out(
     graph: Graph, sweep: Sweep, request: Request, widest: int, chosen: Implementation, proposal: Proposal
 ) -> SweepLayout:
-    assert chosen.tile and chosen.partitioner and chosen.memory and chosen.schedule and chosen.batch and sweep.held
-    wish, dtype = chosen.tiling.tile if chosen.tiling else Sizes(), request.dtype("key")
-    size = chosen.tile.expand_config(request, wish, chosen.partitioner.lanes(request.target)).size
-    multiple = math.lcm(size.head_dim or 1, size.val_dim or 1)
+    assert chosen.memory and chosen.schedule and chosen.batch and sweep.held
+    dtype, multiple = request.dtype("key"), head_multiple(request, chosen)
     padded = _columns(widest, multiple)[1]
     tile, partitions, tiling = settle_tiling(request, chosen, proposal, (padded, padded))
     held = held_axis(sweep.held, tile, partitions, tiling)
@@ -161,7 +149,7 @@ def _lay_out(
         crossings=crossings,
         memory=chosen.memory,
         schedule=chosen.schedule,
-        launch=chosen.schedule.expand_config(request, chosen.memory, partitions.planes),
+        schedule_config=chosen.schedule.expand_config(request, chosen.memory, partitions.planes),
         batch=chosen.batch,
     )
 
@@ -191,4 +179,4 @@ def _registers(graph: Graph, sweep: Sweep, layout: SweepLayout) -> int:
 def _register_budget(layout: SweepLayout) -> int:
     target = layout.request.target
     share = target.processor_registers // (layout.planes * target.plane_size)
-    return min(target.unit_registers, share - 24 * (layout.launch.planes > layout.planes)) - _SPARE_REGISTERS
+    return min(target.unit_registers, share - 24 * (layout.schedule_config.planes > layout.planes)) - _SPARE_REGISTERS

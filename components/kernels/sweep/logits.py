@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from typing import Any
 
@@ -11,7 +10,8 @@ import attrs
 from attnkit import dsl
 from attnkit.dsl.pairs import exponent_of
 from attnkit.traits import HookMembers
-from attnkit.traits.row import coordinates_taken_by, signature_of
+from attnkit.traits.hooks import wrapper_members
+from attnkit.traits.row import coordinates_taken_by
 
 
 class _Listener:
@@ -38,12 +38,8 @@ class Logits:
     program: Any
 
     @property
-    def __signature__(self) -> inspect.Signature:
-        return signature_of(self.program)
-
-    @property
     def members(self) -> HookMembers:
-        return HookMembers.of(self.program)
+        return wrapper_members(self.program)
 
     def __call__(self, score: dsl.Tile, *coordinates: dsl.Tile, **keywords: Any) -> Any:
         row = _Listener(score)

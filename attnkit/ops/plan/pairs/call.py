@@ -11,12 +11,14 @@ from torch import Tensor
 
 from attnkit._errors import InvalidInput, Unavailable
 from attnkit.blueprint import Blueprint
+from attnkit.blueprint.backward import refuse_inference_tensors
 from attnkit.components.kernels.sweep.trace import Asked, Further, statistic_name
 from attnkit.ops.call.arrangement import Arrangement
 from attnkit.ops.call.call import Call, CallOptions
 from attnkit.ops.call.cpu_fit import fitted_to
-from attnkit.ops.call.describe import autocast, check_tensors, scale_kind, selection_of
-from attnkit.ops.call.inputs import number_kind
+from attnkit.ops.call.describe import scale_kind, selection_of
+from attnkit.ops.call.inputs import input_kinds
+from attnkit.ops.call.tensors import autocast, check_tensors
 from attnkit.ops.modes import override
 from attnkit.ops.plan.forward import draw_seed
 from attnkit.ops.plan.hook_trace import Setting, setting_of
@@ -66,14 +68,11 @@ class Operands(NamedTuple):
         """All that `setting` depends on, of tensors that are not symbolic."""
         q, k, arrangement = self.queries[0], self.keys[0], self.arrangement
         rows = [(x.dtype, x.shape[3], x.shape[1] == q.shape[1]) for x in (*self.queries, *self.keys, self.value)]
-        given = [
-            (name, x.dtype, x.ndim) if isinstance(x, Tensor) else (name, number_kind(x))
-            for name, x in self.inputs.items()
-        ]
         indices = [(name, each.dtype) for name, each in arrangement.indices.items()]
         page, scale = arrangement.keys == "paged" and k.shape[2], self.scale is None or scale_kind(self.scale)
         selection = selection_of(q, self.keys, arrangement)
-        return q.device, override.get(), *rows, *given, *indices, *arrangement[:2], page, scale, selection
+        inputs = input_kinds(self.inputs)
+        return q.device, override.get(), *rows, *inputs, *indices, *arrangement[:2], page, scale, selection
 
     def setting(self, blueprint: Blueprint, training: bool, asked: Asked) -> Setting:
         """That of any call like this one, whatever its lengths. Tensors that are not aligned are copied to be."""
@@ -145,12 +144,8 @@ def pair_call(
 def results_of(call: PairCall, tensors: dict[str, Tensor], shortcut: Shortcut | None = None) -> dict[str, Any]:
     """What was asked for, by the names "output", "lse", "statistics" and "weights". Packed tokens are not yet first."""
     traced, signature = call.programs.traced, call.programs.traced.request.signature
-    for_inference = signature.keys in ("paged", "cached") or any(map(signature.stored, ("query", "key", "value")))
-    if for_inference and torch.is_grad_enabled() and any(each.requires_grad for each in tensors.values()):
-        raise Unavailable(
-            "a gradient is required, but caches and quantised tensors are for inference. "
-            "Train on dense or packed tensors, or call under torch.no_grad()."
-        )
+    if torch.is_grad_enabled() and any(each.requires_grad for each in tensors.values()):
+        refuse_inference_tensors(signature)
     if signature.dropout and "seed" not in tensors:
         tensors = {**tensors, "seed": draw_seed(tensors["query"].device)}
     found: dict[str, Any] = evaluate(call, traced.program, tensors, shortcut)

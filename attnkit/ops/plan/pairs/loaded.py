@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import torch
@@ -25,11 +25,7 @@ from attnkit.runtime.executor import Executor
 from attnkit.targets import DType
 
 _OF_ONE_PASS = ("stage", "tiling", "memory", "schedule", "batch")
-
-
-class Loaded(NamedTuple):
-    passes: Passes
-    runnable: Runnable
+_Loaded = tuple[Passes, Runnable]
 
 
 class Programs:
@@ -45,7 +41,7 @@ class Programs:
                 raise InvalidConfig(f"{name}: a row program's passes all take this from `backward`. Set it there.")
         self._how = Blueprint(**{name: getattr(forced, name) for name in attrs.fields_dict(Implementation)})
         self._kept: Recent[dict[str, DType]] = Recent(64)
-        self._loaded: Recent[Loaded] = Recent(64)
+        self._loaded: Recent[_Loaded] = Recent(64)
         self.plans: Recent[Any] = Recent(256)
 
     def kept(self, program: Program, given: Sequence[str]) -> dict[str, DType]:
@@ -58,14 +54,14 @@ class Programs:
     def passes(self, program: Program, given: Collection[str], reproducible: bool) -> Passes:
         return sweep_passes(self.traced, program, self._how, given, reproducible)
 
-    def loaded(self, program: Program, given: Sequence[str], reproducible: bool, executor: Executor) -> Loaded:
+    def loaded(self, program: Program, given: Sequence[str], reproducible: bool, executor: Executor) -> _Loaded:
         key = program, frozenset(given), reproducible, executor
         if (known := self._loaded.get(key)) is not None:
             return known
         passes = self.passes(program, given, reproducible)
         runnable = Runnable(kernels_of(passes.passes), executor, device=self.captures.device)
         runnable.load()
-        return self._loaded.keep(key, Loaded(passes, runnable))
+        return self._loaded.keep(key, (passes, runnable))
 
 
 _KNOWN: Recent[Programs] = Recent(256)
