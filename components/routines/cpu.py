@@ -84,7 +84,11 @@ def _by_fma(request: Request, forced: Implementation) -> Proposal:
         rows = max(filled or 64, _LEAST_ROWS_IN_LANES) // request.target.plane_size
     else:
         rows = filled if along_head and filled else 4
-    return _USUAL.replace(tile=RegisterTile(), partitioner=partitioner, stage=stage, rows=rows)
+    # Narrow vectors pass over a step's keys and values many times, so those must stay in the first cache.
+    row_bytes = (request.signature.head_dim + request.signature.value_dim) * request.signature.dtype.bytes
+    crowded = along_head and request.target.plane_size < 16 and row_bytes >= 2048
+    columns = 16 if crowded and not request.signature.shared_values else _USUAL.columns
+    return _USUAL.replace(tile=RegisterTile(), partitioner=partitioner, stage=stage, rows=rows, columns=columns)
 
 
 register_routine(_Cpu())
