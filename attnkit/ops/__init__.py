@@ -22,4 +22,14 @@ __all__ = [
 ]
 
 # Each is imported when it is first used.
-__getattr__, __dir__ = lazy_names()
+_HOMES = {
+    "MultiTokenAttention": "multi_token",
+    "Quantised": "quantisation",
+    "blocks_from_indices": "serving.block_lists",
+    "gemm": "matmul.operator",
+    "multi_token_attention": "multi_token",
+    "quantise": "quantisation",
+    "sage_attention": "quantisation.sage",
+}
+
+__getattr__, __dir__ = lazy_names(globals(), _HOMES)
