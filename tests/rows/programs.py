@@ -129,6 +129,8 @@ def program_cases(draw, backend):
     names += ["entropy"] * (variant["state"] in (written_out, standardised, ak.components.Softmax()))
     statistics = draw(sometimes(st.lists(st.sampled_from(names), min_size=1, max_size=3, unique=True))) or ()
     variant["statistics"] = {name: STATISTICS[name] for name in statistics}
+    if trains and ({"top", "tops"} & {*statistics} or variant["state"] is spread_out) and case.dtype.itemsize == 2:
+        case = attrs.evolve(case, dtype=torch.float32)  # in 16 bits, another key may have the maximum and its slope
     way = draw(st.sampled_from([*WAYS] if trains else ["output", "output", "vmap"]))
     return ProgramCase(
         case=attrs.evolve(case, variant=variant, num_splits=None, dropout=draw(st.sampled_from([0, 0, 0.25]))),
