@@ -114,6 +114,6 @@ def test_every_public_name_has_a_docstring_for_the_reference(package):
 def test_the_chart_shows_the_figures_of_the_benchmarks_page():
     pytest.importorskip("matplotlib")
     panels = runpy.run_path(str(ROOT / "scripts" / "chart.py"))["panels"]().values()
-    figures = [f"{value:g}" for _, series in panels for values in series.values() for value in values]
-    labels = re.findall(r"font-size: 7px[^>]*>(\d+)<|font: 7px[^>]*>(\d+)<", (ROOT / "docs" / "speed.svg").read_text())
-    assert ["".join(each) for each in labels] == figures
+    figures = [f"{ratio:.2f}" for ratios in panels for ratio in ratios.values()]
+    labels = re.findall(r"font(?:-size)?: 7px[^>]*>([\d.]+)<", (ROOT / "docs" / "speed.svg").read_text())
+    assert labels == figures
