@@ -52,7 +52,7 @@ class Graphs(NamedTuple):
 
 def operands_of(q: Any, k: Any, v: Any, inputs: Any, scale: Any, options: Sequence[Any]) -> Operands:
     """`options` are the further arguments of `arrange`. Without `v`, the first keys stand for it."""
-    queries, keys = ([*x] if isinstance(x, tuple | list) else [x] for x in (q, k))
+    queries, keys = ([*x] if isinstance(x, (tuple, list)) else [x] for x in (q, k))  # Dynamo 2.9 has no |
     if not len(queries) == len(keys) > 0:
         raise InvalidInput(f"q, k: expected as many of each, one for each product; got {len(queries)} and {len(keys)}.")
     arranged = [arrange((a, b, keys[0] if v is None else v), *options) for a, b in zip(queries, keys, strict=True)]
