@@ -130,6 +130,7 @@ def test_a_first_call_may_be_interrupted_anywhere():
 @pytest.mark.slow
 def test_new_lengths_and_equal_functions_compile_nothing_and_hold_no_more(monkeypatch):
     monkeypatch.setattr(forward, "_PLANS", Recent(8))
+    monkeypatch.setattr("attnkit.ops.warm._CHECKED", Recent(8))
 
     def train(lengths):
         for length in lengths:
