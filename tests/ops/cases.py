@@ -4,6 +4,7 @@ import os
 
 import attrs
 import torch
+from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
 from attnkit import components as c
@@ -185,3 +186,15 @@ def cases(draw, backend, *, trains=None, forces=True, longest=300):
         forward=forward,
         backward=backward,
     )
+
+
+def for_each_draw(strategy, backend, shard, examples, check):
+    """Each example compiles kernels, which makes shrinking too slow. Shards let workers compile side by side."""
+
+    @seed(f"{backend.name} {shard}")
+    @settings(max_examples=examples, phases=[Phase.generate])
+    @given(strategy)
+    def agrees(case):
+        check(case, backend)
+
+    agrees()

@@ -3,7 +3,7 @@
 import attrs
 import pytest
 import torch
-from hypothesis import Phase, given, seed, settings
+from hypothesis import given, settings
 
 import attnkit as ak
 from attnkit.blueprint import Implementation
@@ -11,7 +11,7 @@ from attnkit.components import Causal
 from attnkit.testing import assert_accurate
 
 from .calls import check
-from .cases import SHARDS, cases
+from .cases import SHARDS, cases, for_each_draw
 from .strategies import shapes
 
 FORCED = attrs.fields_dict(Implementation)
@@ -44,20 +44,15 @@ def test_one_backward_pass_serves_any_shape_and_strides(backend):
 def test_any_combination_matches_float64_or_is_refused(backend, shard, record_property):
     accepted = []
 
-    # Each example compiles kernels, which makes shrinking too slow. Shards let workers compile side by side.
-    @seed(f"{backend.name} {shard}")
-    @settings(
-        max_examples=12 if backend.device.type == "cuda" else 8 if backend.interpreted else 5, phases=[Phase.generate]
-    )
-    @given(cases(backend))
-    def agrees(case):
+    def agrees(case, backend):
         refusal = refusal_of(case, backend)
         accepted.append(refusal is None)
         if refusal is not None:  # only what was forced may be at fault
             assert refusal.removeprefix("backward.").partition(":")[0].partition(".")[0] in FORCED, refusal
             assert refusal_of(attrs.evolve(case, forward=None, backward=None), backend) is None
 
-    agrees()
+    examples = 12 if backend.device.type == "cuda" else 8 if backend.interpreted else 5
+    for_each_draw(cases(backend), backend, shard, examples, agrees)
     record_property("draws", len(accepted))
     record_property("refused", accepted.count(False))
     assert any(accepted)

@@ -6,13 +6,12 @@ import math
 import attrs
 import pytest
 import torch
-from hypothesis import Phase, given, seed, settings
 
 from attnkit.blueprint.blueprint import has_lse
 from attnkit.testing.dense import Dense, widened
 from attnkit.traits.hooks import keywords
 from tests.ops.calls import Drawn, circumstances
-from tests.ops.cases import SHARDS
+from tests.ops.cases import SHARDS, for_each_draw
 from tests.serving.batches import unpack
 
 from .derivatives import WAYS
@@ -25,13 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated
 @pytest.mark.slow(most=0)
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_any_combination_of_programs_and_derivatives_matches_float64(family, shard):
-    @seed(f"{family.name} {shard}")
-    @settings(max_examples=5, phases=[Phase.generate])
-    @given(program_cases(family))
-    def agrees(program):
-        check(program, family)
-
-    agrees()
+    for_each_draw(program_cases(family), family, shard, 5, check)
 
 
 def check(program, backend):

@@ -5,14 +5,13 @@ import math
 import attrs
 import pytest
 import torch
-from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import attnkit as ak
 from attnkit import components as c
 from attnkit.testing.dense import Dense, widened
 from tests.ops.calls import Drawn, circumstances
-from tests.ops.cases import SHARDS, cases
+from tests.ops.cases import SHARDS, cases, for_each_draw
 
 
 @st.composite
@@ -33,13 +32,7 @@ def rankings(draw, backend):
 @pytest.mark.slow(most=0)
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_any_combination_lists_the_best_keys(family, shard):
-    @seed(f"{family.name} {shard}")
-    @settings(max_examples=5, phases=[Phase.generate])
-    @given(rankings(family))
-    def agrees(case):
-        check(case, family)
-
-    agrees()
+    for_each_draw(rankings(family), family, shard, 5, check)
 
 
 def check(case, backend):
