@@ -117,8 +117,10 @@ class _Scheduler:
         fences: list[Node] = []
         for place, node in enumerate(nodes):
             operands, reads, writes = self._touched(node)
-            operands.update(nodes[:place] if node.op == "padding" else fences)
-            fences += [node] * (node.op == "padding")
+            operands.update(fences)
+            if node.op == "padding":  # it shortens the loops that follow, so nothing may cross it
+                operands.update(nodes[:place])
+                fences.append(node)
             needs = self._needs[node] = {each: self._fuses(each, node) for each in operands if each in self._position}
             for memory in reads | writes:
                 earlier = [

@@ -120,7 +120,6 @@ def measure(case: str, workload: Workload, dtype: torch.dtype, settings: Setting
             row.case, row.figures["peer"] = f"{case}, beside {best}", rates[best]
         else:
             row.figures["bound"] = _bound(instance)
-    row.ratios = {}
     return row.compared()
 
 
