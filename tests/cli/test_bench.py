@@ -239,8 +239,8 @@ def test_learned_variants_are_checked_with_their_parameters_gradients(run, monke
     with ak.interpret():
         result, rows = run("learned")
         assert result.exit_code == 0 and [set(row["ratios"]) for row in rows] == [{"plain"}] * 2
-        gradients = learned._gradients
-        monkeypatch.setattr(learned, "_gradients", lambda *given: [*(found := gradients(*given))[:-1], -found[-1]])
+        gradients = Contender._gradients
+        monkeypatch.setattr(Contender, "_gradients", lambda *given: [*(found := gradients(*given))[:-1], -found[-1]])
         assert "WRONG: the parameters' gradient" in run("learned")[0].output
 
 

@@ -4,6 +4,7 @@ import heapq
 import itertools
 import math
 
+import attrs
 import pytest
 import torch
 
@@ -14,6 +15,7 @@ from attnkit.blueprint.expansion import expand, expand_beside
 from attnkit.cli.bench import steps
 from attnkit.cli.bench.report import WrongResult
 from attnkit.cli.bench.settings import Settings
+from attnkit.cli.bench.workloads import Instance
 from attnkit.components.kernels.forward import work_list
 from attnkit.components.kernels.forward.jobs import plan_kernels
 from attnkit.components.kernels.forward.shapes import tile_shapes
@@ -92,14 +94,14 @@ def test_with_no_list_every_whole_and_partial_tile_is_found(family, heads):
     ],
 )
 def test_a_copy_engine_lets_the_wide_tile_take_a_few_decodes(target, changes, shapes):
-    call, blueprint = described(steps.Step("", [300, 1], [4000] * 2)._replace(**changes), get_target(target), 132)
+    call, blueprint = described(attrs.evolve(steps.paged([300, 1], [4000] * 2), **changes), get_target(target), 132)
     config = expand(blueprint, get_target(target), call.signature)
     assert len(tile_shapes(config, expand_beside(config))) == shapes
 
 
 @pytest.mark.parametrize(("window", "lists"), [(512, 0), (4096, 1)])
 def test_decoding_under_a_short_window_makes_no_list(window, lists):
-    call, blueprint = described(steps.Step("", [1] * 64, [8192] * 64, window=window), get_target("sm_90"), 132)
+    call, blueprint = described(attrs.evolve(steps.paged([1] * 64, [8192] * 64), size=window), get_target("sm_90"), 132)
     assert len(plan_kernels(tile_shapes(expand(blueprint, get_target("sm_90"), call.signature), None))) == lists
 
 
@@ -185,7 +187,7 @@ def described(step, target, processors):
     table = kv_lens.new_empty(len(step.keys), -(-max(step.keys) // size))
     sequences = ak.Paged(table, kv_lens, starts) if step.page_size else ak.Packed(starts, key_starts)
     *tensors, arrangement = arrange((q, k, torch.empty_like(k)), sequences, None, None, False, None, None, None)
-    blueprint = ak.Blueprint(mask=c.SlidingWindow(step.window) if step.window else c.Causal())
+    blueprint = ak.Blueprint(mask=c.SlidingWindow(step.size) if step.size else c.Causal())
     call = describe_call(blueprint, *tensors, {}, None, arrangement=arrangement, target=target, processors=processors)
     return call, blueprint
 
@@ -219,14 +221,14 @@ def steps_of_jobs(step, blocks, plan):
     for b in order:
         queries, lead = step.queries[b], step.keys[b] - step.queries[b]
         for split, top in itertools.product(range(splits[b]), range(0, queries * group, blocks.rows)[::-1]):
-            start = max(lead + top // group + 1 - step.window, 0) if step.window else 0
+            start = max(lead + top // group + 1 - step.size, 0) if step.size else 0
             walk = math.ceil((lead + min(math.ceil((top + blocks.rows) / group), queries) - start) / blocks.columns)
             yield from [len(range(split, walk, splits[b]))] * step.kv_heads
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["gfx942", "gfx950"])
-@pytest.mark.parametrize("step", steps.serving_steps(), ids=lambda step: step.name)
+@pytest.mark.parametrize("step", steps.serving_steps().values(), ids=steps.serving_steps())
 def test_the_busiest_of_304_cubes_has_little_more_than_the_mean_work(step, target):
     scores = 0
     for shape, plan in planned(step, get_target(target), 304):
@@ -236,17 +238,17 @@ def test_the_busiest_of_304_cubes_has_little_more_than_the_mean_work(step, targe
         assert max(loads) <= 1.2 * sum(loads) / len(loads) or max(loads) == max(jobs) <= 8
         scores += sum(jobs) * shape.blocks.rows * shape.blocks.columns
     assert scores >= step.heads * sum(
-        q * min(k - q // 2, step.window or k) for q, k in zip(step.queries, step.keys, strict=True)
+        q * min(k - q // 2, step.size or k) for q, k in zip(step.queries, step.keys, strict=True)
     )
 
 
 @pytest.mark.slow
 def test_the_benchmark_checks_each_contender_before_it_times_it(monkeypatch):
-    step = steps.Step("mixed", [320, 1], [640, 1280], heads=2, kv_heads=1, head_dim=16)
-    monkeypatch.setattr(steps, "random_step", lambda seed: step)
+    step = steps.paged([320, 1], [640, 1280], heads=2, kv_heads=1, head_dim=16)
+    monkeypatch.setattr(steps, "random_step", lambda seed: ("mixed", step))
     with ak.interpret():
         rows = list(steps.random_steps(Settings(torch.device("cpu"), tiny=True)))
     assert [list(row.figures) for row in rows] == [["attnkit"], ["attnkit", "user functions"]]
-    arguments, sequence = steps.draw_step(step, Settings(torch.device("cpu")))
+    instance = Instance.of(step, Settings(torch.device("cpu")))
     with pytest.raises(WrongResult):
-        steps.check_step(step, arguments["q"], sequence)
+        instance.check(instance.tensors, [instance.tensors.q])

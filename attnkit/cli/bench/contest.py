@@ -1,6 +1,7 @@
 """One case: every contender is run and checked, and those that pass are timed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import attrs
 import torch
@@ -10,10 +11,12 @@ from attnkit.cli.bench.reference import Formula, check
 from attnkit.cli.bench.report import Row
 from attnkit.cli.bench.settings import Settings, Tensors
 from attnkit.cli.bench.timing import Call, median_seconds
+from attnkit.runtime.torch_private import keeping_saved_tensors
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 BACKWARD_COST = 2.5
+DIRECTIONS = ("forward", False), ("backward", True)
 
 
 @attrs.frozen
@@ -61,11 +64,17 @@ def warm_calls(row: Row, contenders: Sequence[Contender], tensors: Tensors, back
     return calls
 
 
+def race(row: Row, calls: Mapping[str, Call], settings: Settings, figure: Callable[[float], float]) -> Row:
+    """The row, with a figure made from the seconds of each warm call."""
+    row.figures = {name: figure(each) for name, each in median_seconds(calls, settings).items()}
+    return row.compared()
+
+
 def contest(
     row: Row, contenders: Sequence[Contender], tensors: Tensors, forward_flops: int, backward: bool, settings: Settings
 ) -> Row:
     """The row, with each contender's rate."""
-    flops = forward_flops * (BACKWARD_COST if backward else 1)
-    seconds = median_seconds(warm_calls(row, contenders, tensors, backward), settings)
-    row.figures = {name: settings.rate(flops, each) for name, each in seconds.items()}
-    return row.compared()
+    rate = partial(settings.rate, forward_flops * (BACKWARD_COST if backward else 1))
+    # Timing a backward pass alone repeats it on one graph, which a compiled peer's donated buffers forbid.
+    with keeping_saved_tensors():
+        return race(row, warm_calls(row, contenders, tensors, backward), settings, rate)

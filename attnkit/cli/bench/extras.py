@@ -8,11 +8,11 @@ import attrs
 import torch
 from torch import Tensor
 
-from attnkit.cli.bench.contest import Contender, contest
+from attnkit.cli.bench.contest import DIRECTIONS, Contender, contest
 from attnkit.cli.bench.peers import masking_peers
 from attnkit.cli.bench.reference import Formula
 from attnkit.cli.bench.report import OURS, Row
-from attnkit.cli.bench.settings import Settings, Shape, Tensors
+from attnkit.cli.bench.settings import Settings, Shape
 from attnkit.compat import scaled_dot_product_attention
 
 _GPU = Shape(256, 4, 4, 256, 32), Shape(8, 16, 16, 2048, 64)
@@ -34,7 +34,8 @@ def extras(settings: Settings) -> Iterator[Row]:
     yield from _both_passes("a boolean mask", long, settings, attn_mask=visible)
     yield from _both_passes("dropout", long, settings, dropout_p=0.1)
     if settings.gpu:
-        yield from _both_passes("float32", long._replace(batch=long.batch // 2), settings, torch.float32)
+        single = attrs.evolve(settings, dtype=torch.float32)
+        yield from _both_passes("float32", long._replace(batch=long.batch // 2), single)
 
 
 def _formula(shape: Shape, attn_mask: Tensor | None = None, dropout_p: float = 0) -> Formula | None:
@@ -47,13 +48,11 @@ def _formula(shape: Shape, attn_mask: Tensor | None = None, dropout_p: float = 0
     return Formula(score=lambda score, b, h, q_idx, kv_idx: score + whole[b, h, q_idx, kv_idx])
 
 
-def _both_passes(
-    name: str, shape: Shape, settings: Settings, dtype: torch.dtype | None = None, **options: Any
-) -> Iterator[Row]:
+def _both_passes(name: str, shape: Shape, settings: Settings, **options: Any) -> Iterator[Row]:
     ours = Contender(OURS, partial(scaled_dot_product_attention, **options), _formula(shape, **options), ours=True)
     learned = [each for each in options.values() if isinstance(each, Tensor) and each.requires_grad]
     contenders = [attrs.evolve(each, learned=learned) for each in (ours, *masking_peers(settings, **options))]
-    for direction, backward in (("forward", False), ("backward", True)):
+    for direction, backward in DIRECTIONS:
         row = Row(f"{shape} {name} {direction}", direction)
-        tensors = Tensors(*(x.to(dtype or x.dtype) for x in settings.tensors(shape, row.case, backward)))
+        tensors = settings.tensors(shape, row.case, backward)
         yield contest(row, contenders, tensors, Formula().flops(shape, settings.device), backward, settings)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from attnkit import ops
+from attnkit.cli.bench.contest import race
 from attnkit.cli.bench.report import OURS, Row, WrongResult
 from attnkit.cli.bench.settings import Settings
-from attnkit.cli.bench.timing import Call, median_seconds
+from attnkit.cli.bench.timing import Call
 
 _FEW_ROWS = ((64, 4096, 4096), (16, 4096, 4096), (1, 4096, 4096))
 _GPU = ((8192, 8192, 8192), (4096, 4096, 4096), (16384, 4096, 1024), (1024, 1024, 1024), (4095, 4095, 4095), *_FEW_ROWS)
@@ -35,9 +36,7 @@ def gemm(settings: Settings) -> Iterator[Row]:
                 call = functools.partial(torch.matmul, a.to(dtype), b.to(dtype).T)
                 call()
                 calls[name] = call
-        seconds = median_seconds(calls, settings)
-        row.figures = {name: settings.rate(2 * m * n * k, each) for name, each in seconds.items()}
-        yield row.compared()
+        yield race(row, calls, settings, functools.partial(settings.rate, 2 * m * n * k))
 
 
 def _draw(rows: int, columns: int, transposed: bool, generator: torch.Generator) -> Tensor:

@@ -11,8 +11,8 @@ from torch import Tensor
 import attnkit as ak
 from attnkit import components
 from attnkit.cli.bench import throughput
-from attnkit.cli.bench.contest import Contender, contest
-from attnkit.cli.bench.reference import Formula, causal
+from attnkit.cli.bench.contest import DIRECTIONS, Contender, contest
+from attnkit.cli.bench.reference import Formula, beside_a_sink, causal
 from attnkit.cli.bench.report import OURS, Row
 from attnkit.cli.bench.settings import Settings, Shape
 
@@ -22,7 +22,7 @@ def hooks(settings: Settings) -> Iterator[Row]:
     shape, plain = settings.shapes.dense[0], throughput.ours(causal=True, name="plain")
     flops = Formula(mask=causal).flops(shape, settings.device)
     for name, ours in _cases(shape, settings).items():
-        for direction, backward in (("forward", False), ("backward", True)):
+        for direction, backward in DIRECTIONS:
             row = Row(f"{shape} {name} {direction}", direction)
             yield contest(row, [ours, plain], settings.tensors(shape, row.case, backward), flops, backward, settings)
 
@@ -54,7 +54,7 @@ def _cases(shape: Shape, settings: Settings) -> dict[str, Contender]:
             Formula(writer=lambda x, b, h, token: x * gate.detach()[b, h, token].double().sigmoid()),
             writer=lambda x, b, h, token, column: x * torch.sigmoid(gate[b, h, token, column]),
         ),
-        "sinks": case(Formula(weights=_beside_a_sink), {"sinks": sinks}, state=components.Softmax(sinks=True)),
+        "sinks": case(Formula(weights=beside_a_sink), {"sinks": sinks}, state=components.Softmax(sinks=True)),
         "softpick": case(Formula(weights=throughput.softpick), state=components.Softpick()),
         "stick-breaking": case(
             Formula(mask=_before, weights=_broken_sticks), state=components.StickBreaking(), mask=_before
@@ -64,10 +64,6 @@ def _cases(shape: Shape, settings: Settings) -> dict[str, Contender]:
 
 def _before(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
     return q_idx > kv_idx
-
-
-def _beside_a_sink(scores: Tensor) -> Tensor:
-    return torch.nn.functional.pad(scores, (0, 1)).softmax(-1)[..., :-1]
 
 
 def _broken_sticks(scores: Tensor) -> Tensor:

@@ -5,15 +5,16 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import attrs
 import torch
 from torch import Tensor
 
 import attnkit as ak
 from attnkit.cli.bench import reference, variants
-from attnkit.cli.bench.contest import Attend
+from attnkit.cli.bench.contest import DIRECTIONS, Contender, race, warm_calls
+from attnkit.cli.bench.reference import Formula, causal
 from attnkit.cli.bench.report import OURS, Row, WrongResult
 from attnkit.cli.bench.settings import Settings, Shape, Tensors
-from attnkit.cli.bench.timing import Call, median_seconds
 from attnkit.components import Causal
 from attnkit.runtime.torch_private import keeping_saved_tensors
 
@@ -61,52 +62,30 @@ def _variants(shape: Shape, settings: Settings) -> dict[str, _Variant]:
 
 def learned(settings: Settings) -> Iterator[Row]:
     """Both passes of each variant. FlexAttention takes part only on a GPU, since on the CPU it cannot train."""
-    plain = ak.Attention(mask=Causal())
+    plain = Contender("plain", ak.Attention(mask=Causal()), ours=True)
     for shape in settings.shapes.dense[: 1 if settings.gpu else None]:
-        for name, variant in _variants(shape, settings).items():
-            formula = reference.Formula(variant.score, reference.causal)
-            contenders: dict[str, Attend] = {OURS: ak.Attention(score=variant.score, mask=Causal()), "plain": plain}
+        for name, (score, parameters) in _variants(shape, settings).items():
+            formula, tensors = Formula(score, causal), settings.tensors(shape, f"{shape} {name}", training=True)
+            ours = Contender(OURS, ak.Attention(score=score, mask=Causal()), formula, learned=parameters)
+            contenders = [attrs.evolve(ours, check=functools.partial(_verify, ours, formula)), plain]
             if settings.gpu:
-                contenders["Flex"] = variants.flex(formula, shape.length, settings).attend
-            yield from _both_passes(f"{shape} {name}", contenders, variant, shape, settings)
+                contenders.append(attrs.evolve(variants.flex(formula, shape.length, settings), learned=parameters))
+            for direction, backward in DIRECTIONS:
+                row = Row(f"{shape} {name} {direction}")
+                with keeping_saved_tensors():
+                    race(row, warm_calls(row, contenders, tensors, backward), settings, lambda seconds: seconds * 1e6)
+                yield row
 
 
-def _both_passes(
-    case: str, contenders: dict[str, Attend], variant: _Variant, shape: Shape, settings: Settings
-) -> Iterator[Row]:
-    tensors = settings.tensors(shape, case, training=True)
-    for direction in ("forward", "backward"):
-        row, calls = Row(f"{case} {direction}"), dict[str, Call]()
-        with keeping_saved_tensors():
-            for name, attend in contenders.items():
-                with row.attempt(name, ours=name != "Flex"):
-                    if name == OURS:
-                        _verify(attend, variant, tensors)
-                    call: Call = functools.partial(attend, *tensors[:3])
-                    if direction == "backward":
-                        leaves = [*tensors[:3], *(variant.parameters if name != "plain" else ())]
-                        call = functools.partial(_gradients, attend(*tensors[:3]), leaves, tensors.upstream)
-                    call()
-                    calls[name] = call
-            seconds = median_seconds(calls, settings)
-        row.figures = {name: each * 1e6 for name, each in seconds.items()}
-        yield row.compared()
-
-
-def _gradients(output: Tensor, leaves: Sequence[Tensor], upstream: Tensor) -> Sequence[Tensor]:
-    return torch.autograd.grad(output, leaves, upstream, retain_graph=True)
-
-
-def _verify(attend: Attend, variant: _Variant, tensors: Tensors) -> None:
+def _verify(ours: Contender, formula: Formula, tensors: Tensors, _: Sequence[Tensor]) -> None:
     """Only the slice that is checked gets an upstream gradient, so that it accounts for all of the parameters'."""
     group, upstream = tensors.q.shape[1] // tensors.k.shape[1], torch.zeros_like(tensors.upstream)
     upstream[-1, -group:] = tensors.upstream[-1, -group:]
-    output = attend(*tensors[:3])
-    found = _gradients(output, [*tensors[:3], *variant.parameters], upstream)
-    for parameter in variant.parameters:
+    output, *found = ours.results(tensors._replace(upstream=upstream), backward=True)
+    for parameter in ours.learned:
         parameter.grad = None
-    reference.check(reference.Formula(variant.score, reference.causal), tensors, [output, *found[:3]])
-    wanted = torch.cat([each.grad.flatten() for each in variant.parameters if each.grad is not None])
+    reference.check(formula, tensors, [output, *found[:3]])
+    wanted = torch.cat([each.grad.flatten() for each in ours.learned if each.grad is not None])
     error = float((torch.cat([each.flatten() for each in found[3:]]) - wanted).norm() / wanted.norm())
     if not error <= (allowed := _TOLERANCE[output.dtype]):
         raise WrongResult(f"the parameters' gradient is {error:.1e} from float64; the limit is {allowed:.0e}")

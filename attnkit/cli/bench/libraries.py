@@ -5,14 +5,14 @@ Their results are checked as ours are: a release that reads its arguments differ
 
 import importlib
 import importlib.util
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import attnkit as ak
-from attnkit.cli.bench.contest import Attend, Contender
+from attnkit.cli.bench.contest import Contender
 from attnkit.cli.bench.reference import Formula, causal
 from attnkit.cli.bench.settings import Settings
 
@@ -24,29 +24,24 @@ _PARTITION = 256
 def dense_peers(settings: Settings, is_causal: bool) -> list[Contender]:
     """`flash_attn_func`, with its gradients."""
 
-    def attend_with(name: str) -> Attend:
-        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            # aiter's backward pass needs the LSE, and is by default deterministic, which rules out its assembly.
-            options = {"return_lse": True} if name == "aiter" and q.requires_grad else {}
-            given = (x.transpose(1, 2) for x in (q, k, v))
-            result = _library(name).flash_attn_func(*given, causal=is_causal, deterministic=False, **options)
-            return (result[0] if options else result).transpose(1, 2)
-
-        return attend
+    def attend(name: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        # aiter's backward pass needs the LSE, and is by default deterministic, which rules out its assembly.
+        options = {"return_lse": True} if name == "aiter" and q.requires_grad else {}
+        given = (x.transpose(1, 2) for x in (q, k, v))
+        result = _library(name).flash_attn_func(*given, causal=is_causal, deterministic=False, **options)
+        return (result[0] if options else result).transpose(1, 2)
 
     formula = Formula(mask=causal if is_causal else None)
-    return [Contender(name, attend_with(name), formula, ours=False) for name in _installed(settings)]
+    return [Contender(name, partial(attend, name), formula, ours=False) for name in _installed(settings)]
 
 
-def packed_peers(
-    settings: Settings, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int
-) -> dict[str, Callable[[], Tensor]]:
+def packed_peers(settings: Settings, offsets: Tensor, longest: int) -> list[Contender]:
     """Causal `flash_attn_varlen_func`."""
 
-    def call_of(name: str) -> Callable[[], Tensor]:
-        return lambda: _library(name).flash_attn_varlen_func(q, k, v, offsets, offsets, longest, longest, causal=True)
+    def attend(name: str, *given: Tensor) -> Tensor:
+        return _library(name).flash_attn_varlen_func(*given, offsets, offsets, longest, longest, causal=True)
 
-    return {name: call_of(name) for name in _installed(settings)}
+    return [Contender(name, partial(attend, name)) for name in _installed(settings)]
 
 
 def decoding_peers(settings: Settings, k_pages: Tensor, v_pages: Tensor, paged: ak.Paged) -> list[Contender]:

@@ -2,19 +2,18 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from attnkit.cli.bench.contest import DIRECTIONS, Contender, race, warm_calls
 from attnkit.cli.bench.report import OURS, Row, WrongResult
-from attnkit.cli.bench.settings import Settings
-from attnkit.cli.bench.timing import median_seconds
+from attnkit.cli.bench.settings import Settings, Tensors
 from attnkit.ops.multi_token.module import multi_token_attention
-
-_Pass = Callable[[], Sequence[Tensor]]
 
 _CHANNELS = 16
 _TINY_LENGTH = 64
@@ -40,20 +39,15 @@ _CASES = (Case(2048, 3), Case(1024, 3, sparse=True), Case(1024, 7), Case(1024, 3
 def multi_token(settings: Settings) -> Iterator[Row]:
     """Both passes of each case, in millions of visible scores a second."""
     for case in [_CASES[0]._replace(length=_TINY_LENGTH)] if settings.tiny else _CASES:
-        tensors, upstream = _tensors(case, settings)
         options: dict[str, Any] = {"padding": case.size // 2, "groups": case.groups, "sparse": case.sparse}
-        visible = _CHANNELS * case.length * (case.length + 1) // 2
-        for direction in ("forward", "backward"):
-            row, calls = Row(f"{case} {direction}", direction), {}
-            for name, function in ((OURS, multi_token_attention), ("eager", eager)):
-                with row.attempt(name, name == OURS):
-                    call = _pass(functools.partial(function, **options), tensors, upstream, direction)
-                    results = call()
-                    if name == OURS:
-                        _verify(case, tensors, upstream, direction, results)
-                    calls[name] = call
-            row.figures = {name: visible / each / 1e6 for name, each in median_seconds(calls, settings).items()}
-            yield row.compared()
+        ours, check = functools.partial(multi_token_attention, **options), functools.partial(_verify, case)
+        peer = Contender("eager", functools.partial(eager, **options))
+        contenders = [Contender(OURS, ours, ours=True, check=check), peer]
+        millions = _CHANNELS * case.length * (case.length + 1) / 2e6
+        for direction, backward in DIRECTIONS:
+            row = Row(f"{case} {direction}", direction)
+            calls = warm_calls(row, contenders, _tensors(case, backward, settings), backward)
+            yield race(row, calls, settings, functools.partial(operator.truediv, millions))
 
 
 def eager(scores: Tensor, weight: Tensor, bias: Tensor, padding: int, groups: int, sparse: bool) -> Tensor:
@@ -76,33 +70,26 @@ def _sparsemax(scores: Tensor) -> Tensor:
     return (wide - threshold).where(support, 0).to(scores.dtype)
 
 
-def _tensors(case: Case, settings: Settings) -> tuple[list[Tensor], Tensor]:
+def _tensors(case: Case, training: bool, settings: Settings) -> Tensors:
+    """The scores, the weight and the bias stand where attention has q, k and v."""
     generator = settings.generator(str(case))
     draw = functools.partial(torch.randn, generator=generator, device=settings.device, dtype=settings.dtype)
     square = 1, _CHANNELS, case.length, case.length
     weight = draw(_CHANNELS, _CHANNELS // case.groups, case.size, case.size)
     # A large bias would hide errors in a long row's small weights.
-    return [draw(square), weight, draw(_CHANNELS) / case.length], draw(square)
+    scores, weight, bias = (x.requires_grad_(training) for x in (draw(square), weight, draw(_CHANNELS) / case.length))
+    return Tensors(scores, weight, bias, draw(square))
 
 
-def _pass(function: Callable[..., Tensor], tensors: Sequence[Tensor], upstream: Tensor, direction: str) -> _Pass:
-    """One pass alone, which gives a list of results."""
-    if direction == "forward":
-        return lambda: [function(*tensors)]
-    leaves = [each.detach().requires_grad_() for each in tensors]
-    output = function(*leaves)
-    return lambda: torch.autograd.grad(output, leaves, upstream, retain_graph=True)
-
-
-def _verify(case: Case, tensors: Sequence[Tensor], upstream: Tensor, direction: str, results: Sequence[Tensor]) -> None:
+def _verify(case: Case, tensors: Tensors, results: Sequence[Tensor]) -> None:
     """Check the last group against float64, row by row."""
-    first = _CHANNELS - _CHANNELS // case.groups
+    first, upstream, backward = _CHANNELS - _CHANNELS // case.groups, tensors.upstream, len(results) > 1
 
     def last_group(tensor: Tensor) -> Tensor:
         return (tensor[:, first:] if tensor.shape == upstream.shape else tensor[first:]).double()
 
     formula = functools.partial(eager, padding=case.size // 2, groups=1, sparse=case.sparse)
-    expected = _pass(formula, list(map(last_group, tensors)), last_group(upstream), direction)()
+    expected = Contender("exact", formula).results(Tensors(*map(last_group, tensors)), backward)
     tolerance = max(4 * torch.finfo(upstream.dtype).eps, 1e-4)
     for actual, exact in zip(map(last_group, results), expected, strict=True):
         rows = exact.abs().amax(-1, keepdim=True)

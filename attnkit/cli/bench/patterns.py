@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import attnkit as ak
-from attnkit.cli.bench.reference import Formula, Mask, Score, causal
+from attnkit.cli.bench.reference import Formula, Mask, Score, causal, softmax
 
 Random = Callable[..., Tensor]
 """From sizes to a float32 tensor on the device, uniform in [0, 1)."""
@@ -25,6 +25,7 @@ class Pattern:
     band: dict[str, Any] | None = None
     """FlashAttention's keywords, if they say it all."""
     learned: Sequence[Tensor] = ()
+    weights: Callable[[Tensor], Tensor] = softmax
 
     def attention(self, **fields: Any) -> ak.Attention:
         if score := self.score:
@@ -39,6 +40,7 @@ class Pattern:
         return Formula(
             score and (lambda x, b, h, q_idx, kv_idx: score(x, b, h, q_idx + lead, kv_idx)),
             mask and (lambda b, h, q_idx, kv_idx: mask(b, h, q_idx + lead, kv_idx)),
+            self.weights,
         )
 
 

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Iterator
 
 from attnkit.cli.bench import reference
-from attnkit.cli.bench.contest import warm_calls
+from attnkit.cli.bench.contest import race, warm_calls
 from attnkit.cli.bench.peers import all_peers
 from attnkit.cli.bench.report import OURS, Row
 from attnkit.cli.bench.settings import Settings, Tensors
 from attnkit.cli.bench.throughput import ours
-from attnkit.cli.bench.timing import median_seconds
+from attnkit.cli.bench.timing import Call
 from attnkit.ops.quantisation.quantiser import values_of
 from attnkit.ops.quantisation.sage import prepare, sage_attention
 
@@ -26,7 +26,7 @@ def quantised(settings: Settings) -> Iterator[Row]:
             row = Row(f"{shape} {mode} {'causal' if causal else 'full'}", mode)
             tensors = settings.tensors(shape, row.case, training=False)
             formula = reference.Formula(mask=reference.causal if causal else None)
-            calls = {}
+            calls: dict[str, Call] = {}
             with row.attempt(OURS):
                 given = prepare(*tensors[:3], mode, _BLOCK)
                 q, k, v = map(values_of, given)
@@ -37,7 +37,5 @@ def quantised(settings: Settings) -> Iterator[Row]:
                     reference.check(formula, exact, [call()], limit=limit)
                     calls[name] = call
             unquantised = [ours(causal, name="unquantised"), *all_peers(settings, causal)]
-            seconds = median_seconds(calls | warm_calls(row, unquantised, tensors, backward=False), settings)
-            flops = formula.flops(shape, settings.device)
-            row.figures = {name: settings.rate(flops, each) for name, each in seconds.items()}
-            yield row.compared()
+            calls |= warm_calls(row, unquantised, tensors, backward=False)
+            yield race(row, calls, settings, functools.partial(settings.rate, formula.flops(shape, settings.device)))

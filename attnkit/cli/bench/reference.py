@@ -22,8 +22,24 @@ def causal(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
     return q_idx >= kv_idx
 
 
+def window(size: int) -> Mask:
+    """A query's own key, and those just before it."""
+    return lambda b, h, q_idx, kv_idx: (q_idx >= kv_idx) & (q_idx - kv_idx < size)
+
+
+def documents(size: int, length: int, device: torch.device) -> Mask:
+    """Causal within documents of one size, which it reads from a tensor."""
+    document = torch.arange(length, device=device) // size
+    return lambda b, h, q_idx, kv_idx: (q_idx >= kv_idx) & (document[q_idx] == document[kv_idx])
+
+
 def softmax(scores: Tensor) -> Tensor:
     return scores.softmax(-1)
+
+
+def beside_a_sink(scores: Tensor) -> Tensor:
+    """Softmax with a sink of zero."""
+    return torch.nn.functional.pad(scores, (0, 1)).softmax(-1)[..., :-1]
 
 
 @attrs.frozen

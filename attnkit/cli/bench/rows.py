@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 import attnkit as ak
+from attnkit.cli.bench.contest import Attend, race
 from attnkit.cli.bench.report import OURS, Row, WrongResult
 from attnkit.cli.bench.settings import Settings
-from attnkit.cli.bench.timing import median_seconds
 from attnkit.components import Causal
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 _CHECKED_TOKENS, _TOLERANCE = 384, 0.03
 _causal = functools.partial(ak.Attention, mask=Causal())
 
@@ -111,10 +110,8 @@ def _cases() -> dict[str, _Case]:
 
 def rows(settings: Settings) -> Iterator[Row]:
     """Each row has the whole call's time, with the plain forward kernel's beside it."""
-    q, k, v, _ = settings.tensors(
-        settings.shapes.dense[0]._replace(kv_heads=settings.shapes.dense[0].heads), "rows", False
-    )
-    cases, plain = _cases(), _causal()
+    shape, cases, plain = settings.shapes.dense[0], _cases(), _causal()
+    q, k, v, _ = settings.tensors(shape._replace(kv_heads=shape.heads), "rows", training=False)
     for name in ["mean distance"] if settings.tiny else cases:
         row, (ours, formula, peer) = Row(name), cases[name]
         with row.attempt(OURS):
@@ -123,8 +120,7 @@ def rows(settings: Settings) -> Iterator[Row]:
             if not (error := ((found - exact).norm() / exact.norm()).item()) <= _TOLERANCE:
                 raise WrongResult(f"its relative error is {error:.3g}")
             ours(q, k, v), plain(q, k, v)
-            calls: dict[str, Attend] = {OURS: ours, "plain": plain}
-            calls |= {"peer": peer} if peer else {}
-            seconds = median_seconds({name: functools.partial(x, q, k, v) for name, x in calls.items()}, settings)
-            row.figures = {name: each * 1e3 for name, each in seconds.items()}
-        yield row.compared()
+            timed: dict[str, Attend | None] = {OURS: ours, "plain": plain, "peer": peer}
+            calls = {name: functools.partial(each, q, k, v) for name, each in timed.items() if each}
+            race(row, calls, settings, lambda seconds: seconds * 1e3)
+        yield row

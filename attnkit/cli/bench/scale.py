@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import attrs
 import torch
-from torch import Tensor
 
 import attnkit as ak
+from attnkit.cli.bench import reference
 from attnkit.cli.bench.contest import Contender
 from attnkit.cli.bench.memory import extra_bytes
 from attnkit.cli.bench.reference import Formula, causal
@@ -42,19 +42,15 @@ DECODING = Case("decoding", lambda length: length, decoding=True)
 
 def window(size: int) -> Case:
     """A band, which kernels solve in closed form."""
-
-    def mask(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
-        return (q_idx >= kv_idx) & (q_idx - kv_idx < size)
-
-    return Case(f"window {size}", lambda length: _triangle(size) + (length - size) * size, lambda _: Formula(mask=mask))
+    formula = Formula(mask=reference.window(size))
+    return Case(f"window {size}", lambda length: _triangle(size) + (length - size) * size, lambda _: formula)
 
 
 def documents(size: int, device: torch.device) -> Case:
     """A mask that reads a tensor, so that every call builds a block table."""
 
     def formula(length: int) -> Formula:
-        document = torch.arange(length, device=device) // size
-        return Formula(mask=lambda b, h, q_idx, kv_idx: (q_idx >= kv_idx) & (document[q_idx] == document[kv_idx]))
+        return Formula(mask=reference.documents(size, length, device))
 
     return Case(f"documents of {size}", lambda n: n // size * _triangle(size) + _triangle(n % size), formula)
 

@@ -1,9 +1,9 @@
 """The suites on caches and packed tokens: decode and prefill."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -15,7 +15,8 @@ from attnkit.cli.bench.reference import Formula
 from attnkit.cli.bench.report import OURS, Row
 from attnkit.cli.bench.settings import Settings, Shape, Tensors, float8_of
 from attnkit.cli.bench.throughput import ours
-from attnkit.cli.bench.timing import Call, median_seconds
+from attnkit.cli.bench.timing import median_seconds
+from attnkit.cli.bench.workloads import Instance, Workload
 from attnkit.components import Causal, Dequantise
 from attnkit.runtime.torch_private import flash_attention
 
@@ -82,36 +83,23 @@ def prefill(settings: Settings) -> Iterator[Row]:
 def _packed_row(shape: Shape, lengths: Sequence[int], settings: Settings) -> Row:
     heads = str(shape).split()[1]
     row = Row(f"b{len(lengths)} {heads} s{min(lengths)} to {max(lengths)} d{shape.head_dim} packed", "packed")
-    tensors = settings.tensors(shape._replace(batch=1, length=sum(lengths)), row.case, training=False)
-    q, k, v = (x[0].transpose(0, 1) for x in tensors[:3])
-    offsets = _indices([0, *itertools.accumulate(lengths)], settings)
-    attend = functools.partial(ak.Attention(mask=Causal()), q, k, v, sequences=ak.Packed(offsets, offsets))
-    calls: dict[str, Call] = {}
-    verified: dict[str, Callable[[], Tensor]] = {OURS: attend}
-    for name, checked in (verified | libraries.packed_peers(settings, q, k, v, offsets, max(lengths))).items():
-        with row.attempt(name, ours=name == OURS):
-            output = checked().transpose(0, 1)[None]
-            for result, *given in zip(*(x.split(list(lengths), 2) for x in (output, *tensors)), strict=True):
-                reference.check(_CAUSAL, Tensors(*given), [result], last_rows=256)
-            calls[name] = checked
-    for name, call in _packed_peers(q, k, v, offsets, lengths, settings).items():
-        with row.attempt(name, ours=False):
-            call()
-            calls[name] = call
-    flops = 2 * shape.heads * shape.head_dim * sum(length * (length + 1) for length in lengths)
-    row.figures = {name: settings.rate(flops, each) for name, each in median_seconds(calls, settings).items()}
-    return row.compared()
+    sizes = lengths, lengths, shape.heads, shape.kv_heads, shape.head_dim
+    instance = Instance.of(Workload(*sizes, variant="causal", addressing="packed"), settings)
+    offsets, check = instance.sequences.cu_seqlens_q, functools.partial(instance.check, whole=True)
+    attend = functools.partial(ak.Attention(mask=Causal()), sequences=ak.Packed(offsets, offsets))
+    checked = Contender(OURS, attend, ours=True), *libraries.packed_peers(settings, offsets, max(lengths))
+    contenders = [*(attrs.evolve(each, check=check) for each in checked), _packed_peer(instance, offsets)]
+    return contest(row, contenders, instance.tensors, instance.work()[0], False, settings)
 
 
-def _packed_peers(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, lengths: Sequence[int], settings: Settings
-) -> Mapping[str, Call]:
+def _packed_peer(instance: Instance, offsets: Tensor) -> Contender:
+    """PyTorch's own, which is timed and not checked."""
+    settings, lengths = instance.settings, instance.workload.keys
     if settings.gpu:
-        arguments = q, k, v, offsets, offsets, max(lengths), max(lengths), 0.0, True, False
-        return {FLASH_ATTENTION_2 if settings.nvidia else "SDPA flash": lambda: flash_attention(*arguments)}
-    peer = sdpa_peers(settings, causal=True)[0]
-    sequences = list(zip(*(x.transpose(0, 1)[None].split(list(lengths), 2) for x in (q, k, v)), strict=True))
-    return {"SDPA, one by one": lambda: [peer.attend(*each) for each in sequences]}
+        rest = offsets, offsets, max(lengths), max(lengths), 0.0, True, False
+        return Contender(FLASH_ATTENTION_2 if settings.nvidia else "SDPA flash", lambda *x: flash_attention(*x, *rest))
+    peer, sequences = sdpa_peers(settings, causal=True)[0], [instance.gathered(b)[:3] for b in range(len(lengths))]
+    return Contender("SDPA, one by one", lambda *_: [peer.attend(*each) for each in sequences][-1])
 
 
 def _shuffled_pages(k: Tensor, v: Tensor, settings: Settings) -> tuple[Tensor, Tensor, ak.Paged]:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -61,9 +60,8 @@ def few_queries(settings: Settings) -> Iterator[Row]:
         shape = Shape(1, 32, kv_heads, length, 128)
         row = Row(f"{shape}, {count} queries", "grouped" if kv_heads < shape.heads else "ungrouped")
         tensors = settings.tensors(shape, row.case, training=False, queries=count)
-        yield contest(
-            row, contenders, tensors, Formula().flops(shape, settings.device) * count // length, False, settings
-        )
+        flops = Formula().flops(shape, settings.device) * count // length
+        yield contest(row, contenders, tensors, flops, False, settings)
 
 
 def ours(
@@ -87,25 +85,10 @@ def _dense(
     backward: bool = False,
     shapes: Sequence[Shape] | None = None,
 ) -> Iterator[Row]:
-    shapes = shapes or settings.shapes.dense
     contenders = {causal: contenders_for(causal) for causal in (False, True)}
-    if settings.gpu and not backward:
-        _compile_together([*contenders[False], *contenders[True]], shapes, settings)
-    for shape, causal in itertools.product(shapes, contenders):
+    for shape, causal in itertools.product(shapes or settings.shapes.dense, contenders):
         masking = "causal" if causal else "full"
         row = Row(f"{shape} {masking}", f"head size {shape.head_dim}" if settings.gpu else masking)
         tensors = settings.tensors(shape, f"{suite} {row.case}", training=backward)
         flops = Formula(mask=reference.causal if causal else None).flops(shape, settings.device)
         yield contest(row, contenders[causal], tensors, flops, backward, settings)
-
-
-def _compile_together(contenders: Sequence[Contender], shapes: Sequence[Shape], settings: Settings) -> None:
-    """GPU compilers release the interpreter's lock. An error here recurs at the call, whose row reports it."""
-    modules = [each.attend for each in contenders if isinstance(each.attend, ak.Attention)]
-    distinct = {(shape.head_dim, shape.heads // shape.kv_heads): shape for shape in shapes}.values()
-    with ThreadPoolExecutor() as pool:
-        for module, (batch, heads, kv_heads, length, head_dim) in itertools.product(modules, distinct):
-            problem = ak.Problem(
-                batch=batch, heads=heads, kv_heads=kv_heads, q_len=length, head_dim=head_dim, dtype=settings.dtype
-            )
-            pool.submit(module.prepare, problem, device=settings.device)

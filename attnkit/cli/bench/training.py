@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from attnkit.cli.bench.contest import DIRECTIONS
 from attnkit.cli.bench.report import Row
 from attnkit.cli.bench.settings import Settings
 from attnkit.cli.bench.workload_peers import peers_of
@@ -55,7 +56,7 @@ def _both_passes(workloads: dict[str, Workload], settings: Settings) -> Iterator
         fitted = whole
         if settings.tiny or not settings.gpu:
             fitted = _shrunk(whole, _TINY_FLOPS if settings.tiny else _CPU_FLOPS)
-        for direction, backward in (("forward", False), ("backward", True)):
+        for direction, backward in DIRECTIONS:
             instance = Instance.of(attrs.evolve(fitted, backward=backward), settings)
             yield instance.timed(Row(f"{name}: {instance.workload}", direction), peers_of(instance))
 

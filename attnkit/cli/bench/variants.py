@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 import attnkit as ak
-from attnkit.cli.bench.contest import Contender, contest
-from attnkit.cli.bench.reference import Formula, Mask, causal
+from attnkit.cli.bench.contest import DIRECTIONS, Contender, contest
+from attnkit.cli.bench.reference import Formula, Mask, causal, documents, window
 from attnkit.cli.bench.report import OURS, Row
 from attnkit.cli.bench.settings import Settings
 from attnkit.components import BlockSparse
-from attnkit.runtime.torch_private import keeping_saved_tensors
 
 _BLOCK, _DENSITIES = 128, (0.1, 0.25, 0.5)
 
@@ -23,7 +22,6 @@ def formulas(settings: Settings) -> dict[str, Formula]:
     shape, tokens = settings.shapes.variant, settings.shapes.document
     size = shape.length // 8
     slopes = torch.exp2(-8 * torch.arange(1, shape.heads + 1, device=settings.device) / shape.heads)
-    document = torch.arange(shape.length, device=settings.device) // tokens
 
     def alibi(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
         return score + slopes[h] * (kv_idx - q_idx)
@@ -31,18 +29,12 @@ def formulas(settings: Settings) -> dict[str, Formula]:
     def softcap(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
         return 30 * torch.tanh(score / 30)
 
-    def window(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
-        return (q_idx >= kv_idx) & (q_idx - kv_idx < size)
-
-    def documents(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
-        return (q_idx >= kv_idx) & (document[q_idx] == document[kv_idx])
-
     return {
         "causal": Formula(mask=causal),
         "alibi": Formula(alibi, causal),
         "softcap": Formula(softcap, causal),
-        f"window {size}": Formula(mask=window),
-        f"documents of {tokens}": Formula(mask=documents),
+        f"window {size}": Formula(mask=window(size)),
+        f"documents of {tokens}": Formula(mask=documents(tokens, shape.length, settings.device)),
     }
 
 
@@ -75,15 +67,12 @@ def _both_passes(name: str, ours: Contender, formula: Formula, settings: Setting
     """FlexAttention has no backward pass on the CPU, so there ours stands alone."""
     shape = settings.shapes.variant
     peer, flops = flex(formula, shape.length, settings), formula.flops(shape, settings.device)
-    for direction, backward in (("forward", False), ("backward", True)):
+    for direction, backward in DIRECTIONS:
         row = Row(f"{shape} {name} {direction}", direction)
         # On a GPU both sides time training's forward pass, which spares Flex a second graph for inference.
         tensors = settings.tensors(shape, row.case, training=settings.gpu or backward)
         contenders = [ours] if backward and not settings.gpu else [ours, peer]
-        # Timing a backward pass alone repeats it on one graph, which donated buffers forbid.
-        with keeping_saved_tensors():
-            row = contest(row, contenders, tensors, flops, backward, settings)
-        yield row
+        yield contest(row, contenders, tensors, flops, backward, settings)
 
 
 def flex(

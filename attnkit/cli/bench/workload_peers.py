@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnkit.cli.bench import peers, variants
 from attnkit.cli.bench.contest import Contender
-from attnkit.cli.bench.workloads import Instance
+from attnkit.cli.bench.workloads import Instance, apart
 from attnkit.runtime.torch_private import flash_attention
 
 _MOST_PAIRS = 1 << 30
@@ -56,17 +56,13 @@ def _sdpa(instance: Instance, sequence: int, batch: int) -> list[Contender]:
 
 def _one_by_one(instance: Instance) -> list[Contender]:
     """SDPA on each sequence. Keys are gathered from their pages beforehand."""
-    w, gathered = instance.workload, instance.gathered
-    assert gathered is not None
+    w = instance.workload
     each = [peer.attend for b in range(len(w.keys)) for peer in _sdpa(instance, b, 1)]
-    copies = [gathered(b)[1:3] for b in range(len(each))] if w.addressing == "paged" else None
-
-    def split(x: Tensor, lengths: Any) -> list[Tensor]:
-        return [part.transpose(0, 1)[None] for part in x.split(list(lengths))]
+    copies = [instance.gathered(b)[1:3] for b in range(len(each))] if w.addressing == "paged" else None
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        keys = copies or zip(split(k, w.keys), split(v, w.keys), strict=True)
-        parts = zip(each, split(q, w.queries), keys, strict=True)
+        keys = copies or zip(apart(k, w.keys), apart(v, w.keys), strict=True)
+        parts = zip(each, apart(q, w.queries), keys, strict=True)
         return torch.cat([call(own, *rest)[0].transpose(0, 1) for call, own, rest in parts])
 
     return [Contender("SDPA, one by one", attend)] if each else []

@@ -1,20 +1,21 @@
 """Any call that a user might make: its tensors, its check against float64, and its rate beside its peers'."""
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, Literal
 
 import attrs
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+import attnkit as ak
 from attnkit.cli.bench import reference
 from attnkit.cli.bench.contest import Contender, contest
 from attnkit.cli.bench.patterns import Pattern, pattern
-from attnkit.cli.bench.report import OURS, Row
+from attnkit.cli.bench.report import OURS, Row, WrongResult
 from attnkit.cli.bench.settings import Settings, Tensors
-from attnkit.cli.bench.steps import Step, draw_step
-from attnkit.runtime.torch_private import keeping_saved_tensors
 
 Addressing = Literal["BSHD", "BHSD", "packed", "paged"]
 """The first two are dense, and give the order of the dimensions in memory."""
@@ -53,6 +54,11 @@ class Workload:
         return " ".join(str(word) for word in words if word)
 
 
+def apart(packed: Tensor, lengths: Sequence[int]) -> list[Tensor]:
+    """Each sequence of [tokens, heads, dim], as [1, heads, seq, dim]."""
+    return [part.transpose(0, 1)[None] for part in packed.split(list(lengths))]
+
+
 @attrs.frozen
 class Instance:
     """A workload with random tensors."""
@@ -63,12 +69,11 @@ class Instance:
     tensors: Tensors
     sequences: Any = None
     """The `Packed` or `Paged` of tensors that are not dense."""
-    gathered: Callable[[int], Tensors] | None = None
-    """A dense copy of one of those sequences."""
 
     @classmethod
     def of(cls, workload: Workload, settings: Settings) -> "Instance":
-        w, draw = workload, {"generator": settings.generator(str(workload)), "device": settings.device}
+        w = workload
+        draw: dict[str, Any] = {"generator": settings.generator(str(w)), "device": settings.device}
         variant = pattern(w.variant, w.size, len(w.keys), w.heads, max(w.keys), partial(torch.rand, **draw))
         random = partial(torch.randn, dtype=settings.dtype, **draw)
 
@@ -80,15 +85,28 @@ class Instance:
         if w.dense:
             q, k = dense(w.heads, w.queries[0], w.head_dim), dense(w.kv_heads, w.keys[0], w.head_dim)
             v, upstream = dense(w.kv_heads, w.keys[0], w.value_dim), dense(w.heads, w.queries[0], w.value_dim)
-            instance = cls(w, settings, variant, Tensors(q, k, v, upstream))
+            sequences = None
         else:
-            step = Step("", w.queries, w.keys, w.heads, w.kv_heads, w.head_dim, w.page_size)
-            given, gathered = draw_step(step, settings)
-            tensors = Tensors(given["q"], given["k"], given["v"], random(given["q"].shape))
-            instance = cls(w, settings, variant, tensors, given["sequences"], gathered)
-        for leaf in (*instance.tensors[:3], *variant.learned):
+            pages = [-(-length // (w.page_size or 1)) for length in w.keys]
+            q, upstream = (random(sum(w.queries), w.heads, w.head_dim) for _ in range(2))
+            k, v = (random(sum(pages), *filter(None, [w.page_size]), w.kv_heads, w.head_dim) for _ in range(2))
+            indices = partial(torch.tensor, dtype=torch.int32, device=settings.device)
+            starts, key_starts = (indices([0, *itertools.accumulate(each)]) for each in (w.queries, w.keys))
+            table = pad_sequence(list(torch.randperm(len(k), **draw).int().split(pages)), batch_first=True)
+            sequences = ak.Paged(table, indices(w.keys), starts) if w.page_size else ak.Packed(starts, key_starts)
+        for leaf in (q, k, v, *variant.learned):
             leaf.requires_grad_(w.backward)
-        return instance
+        return cls(w, settings, variant, Tensors(q, k, v, upstream), sequences)
+
+    def gathered(self, b: int) -> Tensors:
+        """One of the packed or paged sequences, as dense tensors."""
+        w, (q, k, v, upstream) = self.workload, self.tensors
+        if w.page_size:
+            pages = self.sequences.block_table[b, : -(-w.keys[b] // w.page_size)]
+            k, v = (x[pages].flatten(0, 1)[: w.keys[b]].transpose(0, 1)[None] for x in (k, v))
+        else:
+            k, v = (apart(x, w.keys)[b] for x in (k, v))
+        return Tensors(apart(q, w.queries)[b], k, v, apart(upstream, w.queries)[b])
 
     def formula(self, sequence: int = 0) -> reference.Formula:
         return self.pattern.formula(self.workload.keys[sequence] - self.workload.queries[sequence])
@@ -110,18 +128,20 @@ class Instance:
             visible = mask(index[b], index[0], rows, index[:kv_len]) if mask else rows >= 0
             yield visible.expand(len(rows), kv_len)
 
-    def check(self, tensors: Tensors, results: Sequence[Tensor]) -> None:
-        """The last sequence; and unless all are alike, also those with the most queries and keys."""
+    def check(self, tensors: Tensors, results: Sequence[Tensor], *, whole: bool = False) -> None:
+        """The last sequence. Unless all are alike, also the first and the longest; or with `whole`, every one."""
         w = self.workload
         last_rows = None if w.backward and max(w.queries) <= 4096 else 256
-        if self.gathered is None:
+        if w.dense:
             return reference.check(self.formula(), tensors, results, last_rows)
-        every = range(len(w.keys))
-        for b in {every[-1], *(max(every, key=each.__getitem__) for each in (w.queries, w.keys))}:
-            lengths = w.queries, w.queries, w.queries, w.keys, w.keys
-            parts = zip((tensors.upstream, *results), lengths, strict=False)
-            upstream, *own = (x.split(list(each))[b].transpose(0, 1)[None] for x, each in parts)
-            reference.check(self.formula(b), self.gathered(b)._replace(upstream=upstream), own, last_rows)
+        if not all(each.isfinite().all() for each in results):
+            raise WrongResult("a result is not finite")
+        every, lengths = range(len(w.keys)), (w.queries, w.queries, w.keys, w.keys)
+        for b in (
+            every if whole else {0, every[-1], *(max(every, key=each.__getitem__) for each in (w.queries, w.keys))}
+        ):
+            own = [apart(x, each)[b] for x, each in zip(results, lengths, strict=False)]
+            reference.check(self.formula(b), self.gathered(b), own, last_rows)
 
     def timed(self, row: Row, peers: Sequence[Contender]) -> Row:
         """The row, with our rate and each peer's."""
@@ -131,5 +151,4 @@ class Instance:
             attrs.evolve(each, check=self.check, learned=self.pattern.learned)
             for each in (Contender(OURS, attend, ours=True), *peers)
         ]
-        with keeping_saved_tensors():
-            return contest(row, contenders, self.tensors, self.work()[0], w.backward, self.settings)
+        return contest(row, contenders, self.tensors, self.work()[0], w.backward, self.settings)
