@@ -54,6 +54,8 @@ class ModelMask(LazyTensor):
         self.attentions: dict[str, Any] = {}
         """Those that were built around `function`."""
         self.tables: KeptTables | None = None
+        self.latest: tuple[Any, Any, Any] = None, None, None
+        """The settings of the last layer that attended with nothing but this mask, its repeater and its keywords."""
 
     @property
     def hides_nothing(self) -> bool:
@@ -96,7 +98,7 @@ class ModelMask(LazyTensor):
 
     def _derived(self, shape: tuple[int, ...], build: Callable[[], Tensor]) -> ModelMask:
         other = copy.copy(self)
-        other.shape, other.build = shape, build
+        other.shape, other.build, other.latest = shape, build, (None, None, None)
         return other
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from transformers import AttentionInterface, masking_utils
 from transformers.utils import output_capturing
 
@@ -21,7 +22,7 @@ from attnkit.compat._model_layers import is_for_attention, is_model_layer, knows
 from attnkit.compat._model_masks import ModelMask, at_offsets, same_document, unpadded
 from attnkit.compat._model_positions import DROPPED, after_dropped_keys, dropped_by_pages
 from attnkit.components import Bias, Causal, SlidingWindow, Softcap, Softmax, TensorMask, Window
-from attnkit.ops.attention import Attention
+from attnkit.ops.attention import Attention, repeater_of
 from attnkit.ops.sequences import Packed, Selected
 from attnkit.traits import StateMembers
 from attnkit.traits.hooks import keywords
@@ -46,6 +47,7 @@ _MASKS = {"model_padding": unpadded, "model_documents": same_document, "model_ma
 
 _built = types.SimpleNamespace()
 """Every `Attention` so far. They are attributes because Dynamo can read one that appears while it traces."""
+_collector = output_capturing._active_collector
 _blueprints: list[Blueprint] = []
 _names: dict[tuple[Any, ...], str] = {}
 
@@ -88,6 +90,29 @@ class _Implementation:
         attention_mask: ModelMask | Tensor | None = None,
         dropout: float = 0.0,
         scaling: float | None = None,
+        **keywords: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Most layers repeat the call of the one before, with the same mask, and go straight to its kernels."""
+        mask, layer = attention_mask, None
+        if not is_dynamo_compiling() and type(mask) is ModelMask and mask.tensor is None and not _collector.get():
+            settings = self, type(module), dropout, scaling, *keywords, *map(id, keywords.values())
+            earlier, again, _ = mask.latest
+            if earlier == settings and (output := again(query, key, value)) is not None:
+                return output, None
+            layer, mask.latest = (settings, keywords), (None, None, None)
+        return self._attend(module, query, key, value, mask, dropout, scaling, layer, **keywords)
+
+    def _attend(
+        self,
+        module: torch.nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: ModelMask | Tensor | None,
+        dropout: float,
+        scaling: float | None,
+        layer: tuple[Any, Any] | None,
+        /,
         *,
         is_causal: bool | None = None,
         sliding_window: int | None = None,
@@ -104,6 +129,7 @@ class _Implementation:
         inputs = self._own_inputs(module, others) if self._inputs else {}
         (batch, _, queries, _), (key_batch, _, keys, _) = query.shape, key.shape
         if batch != key_batch:  # as with learned queries
+            layer = None
             batch = key_batch if batch == 1 else batch
             query, key, value = (each.expand(batch, -1, -1, -1) for each in (query, key, value))
         mask, shape, indices = attention_mask, (batch, 1, queries, keys), asked.get("indices")
@@ -139,7 +165,11 @@ class _Implementation:
             inputs.update(mask.offsets)
         if packed:
             return attend_packed(attend, query, key, value, call, asked.get("sinks"), weighs)
-        return attend_under(mask, attend, query, key, value, call, asked.get("sinks"), weighs)
+        results = attend_under(mask, attend, query, key, value, call, asked.get("sinks"), weighs)
+        alone = not (inputs or asked or weighs or self._inputs or self._dropout) and mask.written is None
+        if layer is not None and alone and mask is attention_mask:
+            _remember(mask, *layer, attend, query, key, value, call["scale"])
+        return results
 
     def _asked(self, module: torch.nn.Module, others: dict[str, Any], mask: Any) -> dict[str, Any]:
         """The further keywords that are meant for a layer's attention. One that cannot be honoured is refused."""
@@ -231,6 +261,13 @@ def _compose(
     return attrs.evolve(blueprint, score=scores, mask=masks, state=state, dropout=dropout, deterministic=deterministic)
 
 
+@torch.compiler.disable
+def _remember(mask: ModelMask, settings: Any, keywords: Any, attend: Attention, *call: Any) -> None:
+    """The settings have the ids of the keywords' values, so those are kept too."""
+    if (again := repeater_of(attend, *call)) is not None:
+        mask.latest = settings, again, keywords
+
+
 def _dense(mask: Any, keys: int) -> dict[str, Tensor]:
     """A mask that a caller or a model has computed, as an input."""
     if isinstance(mask, ModelMask):
@@ -261,7 +298,7 @@ def _assume(mask: ModelMask, module: torch.nn.Module, causal: bool | None, windo
 
 def _collects_attentions() -> bool:
     """Some models record their layers' weights by hooks, and do not hand `output_attentions` down."""
-    collected = None if torch.compiler.is_dynamo_compiling() else output_capturing._active_collector.get()
+    collected = None if is_dynamo_compiling() else _collector.get()
     return any(name.endswith("attentions") for name in collected) if collected else False
 
 

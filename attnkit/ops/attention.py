@@ -26,6 +26,7 @@ from attnkit.ops.plan.program import Program, TracedProblem
 from attnkit.ops.plan.specialised import specialise
 from attnkit.ops.problem import Problem, call_of, wanted_gradients
 from attnkit.ops.sequences import Packed, Paged, Selected
+from attnkit.ops.warm import Repeater, repeater
 from attnkit.runtime.torch_private import break_graph, children_of, in_export, outside_graphs
 from attnkit.targets import Target, get_target
 
@@ -257,6 +258,14 @@ class Attention(torch.nn.Module):
 
 for _name in _FIELDS:
     setattr(Attention, _name, property(operator.attrgetter(f"blueprint.{_name}")))
+
+
+def repeater_of(attention: Attention, q: Any, k: Any, v: Any, scale: Any) -> Repeater | None:
+    """The quickest way to repeat a call that has just been made, for the owner of an attention that never changes."""
+    hooks = attention._current_hooks()
+    if hooks.row_program is not None:
+        return None
+    return repeater(hooks.blueprint, hooks.snapshot(), attention.training, q, k, v, scale)
 
 
 def _text_of(attention: Attention) -> str | None:

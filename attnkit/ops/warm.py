@@ -19,11 +19,12 @@ from attnkit.ops.call.describe import scale_kind
 from attnkit.ops.call.inputs import number_kind
 from attnkit.ops.captures.hooks import Snapshot
 from attnkit.ops.modes import override
-from attnkit.ops.plan.autograd import differentiable_call
+from attnkit.ops.plan.alike import alike
+from attnkit.ops.plan.autograd import backward_pass, differentiable_call, record
 from attnkit.ops.plan.forward import Arguments, ForwardPlan, layout_of
 from attnkit.ops.recent import Recent
 from attnkit.ops.sequences import Selected
-from attnkit.runtime.torch_private import guard_of, is_plain_mode
+from attnkit.runtime.torch_private import guard_of, is_plain_mode, is_unobserved, saved_tensor_hooks
 
 
 class Arrival(NamedTuple):
@@ -44,6 +45,9 @@ class _Checked(NamedTuple):
     guards: list[Callable[[Any], bool]]
     addresses: tuple[bool, ...]
 
+
+Repeater = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor | None]
+"""Gives the output for other q, k and v, contiguous as [batch, seq, heads, dim]; or None if they or any mode differ."""
 
 _CHECKED: Recent[_Checked] = Recent(1024)
 _new_tuple = tuple.__new__  # a NamedTuple's own constructor is written in Python
@@ -115,6 +119,35 @@ def repeat(
     if plan.call.signature.queries == "packed":
         return repacked(output) if out is None else out, None if lse is None else repacked(lse)
     return output, lse
+
+
+def repeater(
+    blueprint: Blueprint, seen: Snapshot, training: bool, q: Any, k: Any, v: Any, scale: Any
+) -> Repeater | None:
+    """For a caller that has just made this call, with nothing else given, and that knows when it makes the same again.
+
+    None if there is no quicker way than `repeat`.
+    """
+    # A checkpoint must find the same shapes saved when it runs a layer again, whichever way that goes.
+    if seen.fixed is not None or not is_unobserved() or saved_tensor_hooks() is not None:
+        return None
+    call = arrival(seen, training, q, k, v, None, scale, False, None)
+    checked = None if call is None else _CHECKED.get(call.key)
+    if call is None or checked is None or not all(map(operator.call, checked.guards, call.guarded)):
+        return None
+    plan = checked.plan
+    if checked.addresses != (True, False, True) or len(plan.operands) > 3 or not (run := plan.by_token(call.numbers)):
+        return None
+    addresses_of = alike(call.given, saved_tensor_hooks, torch.get_num_threads, override.get, selection_key)
+    backward = backward_pass(plan, blueprint, (), call.given, by_token=True) if plan.call.options.gradients else None
+    recorded = backward and (plan, backward, call.numbers, blueprint)
+
+    def again(*operands: torch.Tensor) -> torch.Tensor | None:
+        if addresses := addresses_of(operands):
+            return record((recorded, run(addresses)), *operands) if recorded else run(addresses)[0]
+        return None
+
+    return again
 
 
 def remember(call: Arrival, plan: ForwardPlan, operands: Sequence[torch.Tensor]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -44,6 +45,16 @@ _NOTHING = contextlib.nullcontext()
 _in_jit_trace = torch._C._is_tracing
 _guards: Any = torch._C._dynamo.guards  # its stub is incomplete
 
+MODE_PROBES: tuple[Callable[[], object], ...] = (
+    torch.is_grad_enabled,
+    torch._C._get_deterministic_algorithms,
+    _in_function_mode,
+    functools.partial(vars(profiler).get, "_is_profiler_enabled"),
+    functools.partial(vars(forward_ad).get, "_current_level"),
+)
+"""They read, with no frame of Python, the modes that `guard_of` does not see."""
+saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
+
 
 def is_watched() -> bool:
     """Whether a tracer or a mode expects all work to pass through the dispatcher."""
@@ -65,8 +76,16 @@ def is_plain_mode() -> bool:
     )
 
 
+def is_unobserved() -> bool:
+    """Whether there is no tracer, profiler or mode of any kind, not even a default device."""
+    return not (_in_function_mode() or profiler._is_profiler_enabled or is_watched())
+
+
 def guard_of(tensor: torch.Tensor) -> Callable[[Any], bool]:
-    """A quick test for a tensor of the same class, kind, device, dtype, shape and strides, and `requires_grad`."""
+    """A quick test for a tensor of the same class, kind, device, dtype, shape and strides, and `requires_grad`.
+
+    It takes in the thread's dispatch keys, and so notices autocast, transforms, dispatch modes and `jit.trace`.
+    """
     return _guards.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
@@ -91,10 +110,6 @@ def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
 def with_forward_gradients() -> contextlib.AbstractContextManager[Any]:
     """Autograd switches them off within a custom function's `jvp`."""
     return forward_ad._set_fwd_grad_enabled(True)
-
-
-def is_profiling() -> bool:
-    return profiler._is_profiler_enabled
 
 
 def unwrapped(function: Any) -> Callable[..., Any]:
@@ -165,7 +180,7 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 
 @contextlib.contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
-    hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    hooked = saved_tensor_hooks() is not None
     plain = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach)
     with plain if hooked else _NOTHING:
         yield

@@ -1,10 +1,12 @@
 """Transformers' models give with attnkit what they give with eager attention."""
 
 import copy
+import functools
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import attnkit as ak
 from attnkit.components import Alibi, Sigmoid
@@ -96,6 +98,22 @@ def assert_generate_alike(ours, eager, batch, **options):
 def test_padded_batches_train_as_with_eager_attention(interpreted, kind, side):
     batch = padded(side=side)
     assert_train_alike(twins(kind), batch, batch["attention_mask"].bool())
+
+
+@pytest.mark.slow(most=1)
+@pytest.mark.parametrize(("change", "long_ways"), [(None, 1), ("scale", 3), ("checkpoints", 8)])
+def test_a_layer_repeats_the_call_before_it_only_if_that_is_the_same(interpreted, monkeypatch, change, long_ways):
+    calls, forward = [], ak.Attention.forward
+    monkeypatch.setattr(ak.Attention, "forward", lambda *args, **named: calls.append(1) or forward(*args, **named))
+    models = twins("llama", num_hidden_layers=4)
+    for model in models:
+        if change == "scale":
+            model.model.layers[1].self_attn.scaling = 0.1
+        elif change == "checkpoints":
+            for layer in model.model.layers:
+                layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+    assert_train_alike(models, {"input_ids": torch.randint(50, (2, 9)), "use_cache": False}, ...)
+    assert len(calls) == long_ways
 
 
 @pytest.mark.slow

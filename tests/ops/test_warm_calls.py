@@ -1,13 +1,19 @@
 """A repeated call skips its checks, and gives what a first call would."""
 
+import contextlib
 import importlib
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 import attnkit as ak
+from attnkit.blueprint.routine import routines
+from attnkit.blueprint.selection import use_routine
 from attnkit.components import Alibi, Causal
 from attnkit.ops import warm
+from attnkit.ops.attention import repeater_of
 
 eager = importlib.import_module("attnkit.ops.eager")
 
@@ -108,3 +114,80 @@ def test_paged_steps_are_repeated_where_the_host_does_not_read_their_indices(qui
     results = [first_call(calls[0]), calls[1]()]
     assert len(full_calls) == 1
     torch.testing.assert_close(results, [*map(first_call, calls)], rtol=0, atol=0)
+
+
+def by_token(backend, gradients=True):
+    """q, k and v, as a model's projections lay them out."""
+    return [backend.randn(2, 20, heads, 16).transpose(1, 2).requires_grad_(gradients) for heads in (2, 1, 1)]
+
+
+def repeater(given):
+    attend = ak.Attention(mask=Causal())
+    attend(*given, scale=0.3)
+    return attend, repeater_of(attend, *given, 0.3)
+
+
+def test_a_repeater_gives_the_transposed_output_and_its_gradients(quick):
+    attend, again = repeater(by_token(quick))
+    for upstream in (*quick.randn(3, 2, 20, 2, 16), quick.randn(2, 2, 20, 16).transpose(1, 2)):
+        given = by_token(quick)
+        outputs = again(*given), attend(*given, scale=0.3).transpose(1, 2)
+        assert outputs[0].is_contiguous() and torch.equal(*outputs)
+        torch.testing.assert_close(*(torch.autograd.grad(each, given, upstream) for each in outputs))
+
+
+@pytest.mark.slow
+def test_a_repeater_s_output_has_second_and_batched_derivatives(quick):
+    given, upstream = by_token(quick), quick.randn(2, 2, 20, 2, 16)
+    attend, again = repeater(given)
+
+    def derivatives(output):
+        batched = torch.autograd.grad(output, given, upstream, retain_graph=True, is_grads_batched=True)
+        (first,) = torch.autograd.grad(output.square().sum(), given[0], create_graph=True)
+        return batched, torch.autograd.grad(first.square().sum(), given)
+
+    torch.testing.assert_close(derivatives(again(*given)), derivatives(attend(*given, scale=0.3).transpose(1, 2)))
+
+
+@contextlib.contextmanager
+def deterministic(device):
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+MODES = {
+    "no_grad": lambda device: torch.no_grad(),
+    "inference": lambda device: torch.inference_mode(),
+    "autocast": lambda device: torch.autocast(device.type),
+    "dispatch mode": lambda device: FlopCounterMode(display=False),
+    "function mode": lambda device: device,
+    "forward AD": lambda device: forward_ad.dual_level(),
+    "profiler": lambda device: torch.autograd.profiler.profile(),
+    "saved-tensor hooks": lambda device: torch.autograd.graph.save_on_cpu(),
+    "deterministic": deterministic,
+    "executor": lambda device: ak.interpret("sm_80"),
+    "routine": lambda device: use_routine(routines("attention")[0].name),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_repeater_declines_in_another_mode(quick, mode):
+    _, again = repeater(given := by_token(quick))
+    with MODES[mode](quick.device):
+        assert again(*given) is None
+    assert again(*given) is not None
+
+
+def test_a_repeater_declines_other_tensors_and_transforms(quick):
+    _, again = repeater(given := by_token(quick, gradients=False))
+    q, k, v = given
+    freed = q.clone()
+    freed.untyped_storage().resize_(0)
+    shifted = quick.randn(q.numel() + 1).as_strided(q.shape, q.stride(), 1)
+    for other in (q.contiguous(), q.half(), q[:1], q._neg_view(), q.clone().requires_grad_(), freed, shifted, None):
+        assert again(other, k, v) is None
+    assert torch.func.vmap(lambda x: x * (again(*given) is None))(torch.ones(1))
+    assert repeater([x.contiguous() for x in given])[1] is None  # its output would have to be copied

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import math
+import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,13 +16,12 @@ from attnkit.components.kernels.masks.listers import BACKWARD_ROWS, LISTERS
 from attnkit.dsl import Kernel
 from attnkit.ops.call.flops import count_flops
 from attnkit.ops.call.views import View, like_queries, row_facts
+from attnkit.ops.plan.alike import address_of
 from attnkit.ops.plan.forward import Arguments, ForwardPlan, layout_of
 from attnkit.ops.plan.launches import Plan, Runnable
 from attnkit.ops.plan.selections import Inversion
-from attnkit.runtime.torch_private import allocator, guard_of
+from attnkit.runtime.torch_private import allocator
 from attnkit.targets import DType
-
-_address = torch.Tensor.data_ptr
 
 
 def gradients_of(kernels: Sequence[Kernel]) -> dict[str, Output]:
@@ -71,6 +70,11 @@ class BackwardPlan:
                 self._totals.append((names.index(subject), len(self._receivers)))
             shape, strides = written[name] if kind is Kind.GRADIENT else ((*shapes[subject], *_bins(dtype)), None)
             self._receivers.append((names.index(subject), getattr(torch, dtype.name), tuple(shape), strides))
+        self.takes_addresses = self._plan.takes_addresses and not self._totals
+        """Whether `run_at` can stand for `run`."""
+        self._allocations: list[Any] = [(shape, strides, dtype) for _, dtype, shape, strides in self._receivers]
+        places = {place: index for index, (place, *_) in enumerate(self._receivers)}
+        self._in_order = operator.itemgetter(-1, *(places.get(place, -1) for place in range(len(names))))
 
     def run(
         self, arguments: tuple[Any, Any], results: Sequence[torch.Tensor], *upstream: torch.Tensor | None
@@ -88,6 +92,12 @@ class BackwardPlan:
         for place, index in self._totals:
             gradients[place] = value_of_total(written[index]).to(operands[place].dtype)
         return gradients
+
+    def run_at(self, addresses: list[int], numbers: Sequence[Any]) -> tuple[torch.Tensor | None, ...]:
+        """None, and then the same, from the addresses of the operands, the results and the output's gradient."""
+        written = [*itertools.starmap(allocator(self._device), self._allocations)]
+        self._plan.launch_at([*addresses, 0, *map(address_of, written)], numbers)
+        return self._in_order([*written, None])
 
 
 def value_of_total(total: torch.Tensor) -> torch.Tensor:
@@ -108,21 +118,10 @@ def _is_readable(forward: ForwardPlan, d_output: torch.Tensor) -> bool:
     return known
 
 
-def repeat_backward(
-    forward: ForwardPlan, runnable: Runnable, saved: Sequence[torch.Tensor], numbers: Any, d_output: Any
-) -> list[torch.Tensor | None] | None:
-    """The gradients, with no further checks, if `remember_backward` has seen tensors that are just like these."""
-    (guards, plan), tensors = forward.backward_plans.get(runnable, ((), None)), (*saved, d_output)
-    if plan is None or not all(map(operator.call, guards, tensors)) or math.gcd(16, *map(_address, tensors)) != 16:
-        return None
-    return plan.run((saved[: plan.operands], numbers), saved[plan.operands :], d_output, None)
-
-
-def remember_backward(forward: ForwardPlan, runnable: Runnable, *tensors: torch.Tensor) -> None:
-    """Note the saved tensors and the output's gradient of a call that has run, if kernels took them as they are."""
-    plan = forward.backward_plans.get((runnable, tensors[-1].stride(), None, ()))
-    if plan is not None and not forward.call.signature.selected:
-        forward.backward_plans.keep(runnable, ([*map(guard_of, tensors)], plan))
+def plan_that_ran(forward: ForwardPlan, runnable: Runnable, d_output: torch.Tensor) -> BackwardPlan | None:
+    """That of a call with no other upstream gradient, if its kernels took every tensor as it is."""
+    key = runnable, d_output.stride(), None, ()
+    return None if forward.call.signature.selected else forward.backward_plans.get(key)
 
 
 def run_backward(

@@ -27,6 +27,7 @@ from attnkit.ops.captures.derived import DerivedTensor
 from attnkit.ops.captures.hooks import Snapshot
 from attnkit.ops.modes import choose_executor, override
 from attnkit.ops.plan.alignment import warn_of_unequal_lengths
+from attnkit.ops.plan.alike import address_of
 from attnkit.ops.plan.launches import Plan
 from attnkit.ops.plan.selections import Inversion, sorted_lists
 from attnkit.ops.plan.specialised import Specialised, Traced, specialise
@@ -144,6 +145,27 @@ class ForwardPlan:
             self._plan.run([*operands, output, *self._absent, *kept, lse, *listers], numbers, workspace)
         return output, lse, kept
 
+    def by_token(self, numbers: Sequence[Any]) -> Callable[[list[int]], list[torch.Tensor]] | None:
+        """A quicker `run` on the operands' addresses, if this plan has one. It gives the output, and what is kept.
+
+        The output is contiguous, as [batch, seq, heads, dim].
+        """
+        options, ((batch, heads, tokens, columns), strides, dtype) = self.call.options, self._output
+        output = View.contiguous(batch, tokens, heads, columns)
+        lies_so = _steps(output) == _steps(View(output.shape, (strides[0], strides[2], strides[1], strides[3])))
+        further = options.dropout or options.lse or self.call.signature.selected
+        if further or not (lies_so and self._plan.takes_addresses):
+            return None
+        allocations, absent = [(*output, dtype), *self._kept], [0] * (len(self._absent) + 1)
+        device, launch_at = self.device, self._plan.launch_at
+
+        def run(addresses: list[int]) -> list[torch.Tensor]:
+            made = [*itertools.starmap(allocator(device), allocations)]
+            launch_at([*addresses, *map(address_of, made), *absent], numbers)
+            return made
+
+        return run
+
     def named(self, operands: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
         """The operands, by their names in kernels."""
         return dict(zip(self.operands, operands, strict=True))
@@ -166,7 +188,7 @@ class ForwardPlan:
 
     def restored(self, saved: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """`restore` for all the tensors of `saved_order`, which usually are as they were."""
-        misplaced = math.gcd(16, *map(torch.Tensor.data_ptr, saved)) != 16
+        misplaced = math.gcd(16, *map(address_of, saved)) != 16
         if not misplaced and [*map(torch.Tensor.stride, saved)] == self._strides:
             return saved
         return [self.restore(name, tensor) for name, tensor in zip(self.saved_order, saved, strict=True)]

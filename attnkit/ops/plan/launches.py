@@ -186,6 +186,8 @@ class Plan:
                 self._launches.append((loaded.bind(binding), table))
                 if table in kernel.workspaces:
                     self._keys[table] = TableKey(table, kernel, runnable.digests[table], binding)
+        self.takes_addresses = not (self._sized_by or self._aliases or self._keys)
+        """Whether `launch_at` can stand for `run`."""
 
     def run(
         self,
@@ -211,7 +213,6 @@ class Plan:
     def _launch(
         self, tensors: Sequence[torch.Tensor | None], numbers: Sequence[Any], workspace: torch.Tensor | None = None
     ) -> None:
-        self._raise_failures()
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         if 0 in itertools.compress(addresses, self._filled):
             check_storage(zip(self._views, tensors, strict=True))
@@ -222,6 +223,11 @@ class Plan:
             keys = {name: key(tables, tensors, numbers) for name, key in self._keys.items()}
             if None not in keys.values():
                 return self._launch_with_tables(addresses, numbers, tables, keys)
+        self.launch_at(addresses, numbers, workspace)
+
+    def launch_at(self, addresses: list[int], numbers: Sequence[Any], workspace: torch.Tensor | None = None) -> None:
+        """Launch on tensors that have been checked, while nothing watches. It adds to the list."""
+        self._raise_failures()
         if self._zeroes:
             scratch = [each.allocate(self._device) for each in self._workspaces]
             addresses += map(torch.Tensor.data_ptr, scratch)
@@ -236,6 +242,7 @@ class Plan:
     def _launch_with_tables(
         self, addresses: list[int], numbers: Sequence[Any], tables: KeptTables, keys: Mapping[str, Hashable]
     ) -> None:
+        self._raise_failures()
         found = {name: kept for name, key in keys.items() if (kept := tables.get(key)) is not None}
         scratch = {x.name: found[x.name] if x.name in found else x.allocate(self._device) for x in self._workspaces}
         addresses += [*map(torch.Tensor.data_ptr, scratch.values()), *numbers]
