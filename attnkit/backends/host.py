@@ -28,10 +28,6 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "select": lambda condition, a, b: a if condition else b,
     "identity": lambda a: a,
 }
-_SYMBOLS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "or": "|", "xor": "^", "and": "&", "shl": "<<", "shr": ">>"}
-_SYMBOLS |= {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%"}
-_PRECEDENCE = {"add": 1, "sub": 1, "mul": 2, "div": 2, "floordiv": 2, "mod": 2}
-_ATOM = 3
 
 
 def host_function(node: Node) -> HostFunction:
@@ -84,35 +80,3 @@ def _function(node: Node) -> Callable[..., Any]:
         return evaluate.apply(node.op, node.dtype, arrays).item()
 
     return as_the_kernel_would
-
-
-def describe(node: Node) -> str:
-    """The expression as a formula in Python's notation, such as `(q.shape[2] + 127) // 128 * q.shape[1]`."""
-    return _formula(node)[0]
-
-
-def _formula(node: Node) -> tuple[str, int]:
-    """The text, and how tightly it binds."""
-    op, args = node.op, node.args
-    if op == "const":
-        return repr(node.attrs["value"]), _ATOM
-    if op == "size":
-        return f"{node.attrs['tensor'].name}.shape[{node.attrs['dim']}]", _ATOM
-    if not args:
-        return node.attrs.get("name", op), _ATOM
-    if op in ("identity", "detach") or (op == "cast" and node.dtype.is_integer and args[0].dtype.is_integer):
-        return _formula(args[0])
-    if op == "select":
-        return "{1} if {0} else {2}".format(*(_operand(arg, 1) for arg in args)), 0
-    if op in _SYMBOLS:
-        level = _PRECEDENCE.get(op, 0)
-        return f"{_operand(args[0], max(level, 1))} {_SYMBOLS[op]} {_operand(args[1], level + 1)}", level
-    if op == "neg":
-        return f"-{_operand(args[0], _ATOM)}", _ATOM
-    name = op if op != "cast" else "float" if node.dtype.is_float else "int" if node.dtype.is_integer else "bool"
-    return f"{name}({', '.join(map(describe, args))})", _ATOM
-
-
-def _operand(node: Node, level: int) -> str:
-    text, own = _formula(node)
-    return text if own >= level else f"({text})"

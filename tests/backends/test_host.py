@@ -1,7 +1,7 @@
 import pytest
 
 from attnkit import dsl
-from attnkit.backends.host import describe, host_function
+from attnkit.backends.host import host_function
 from attnkit.targets import DType, get_target
 
 
@@ -12,18 +12,17 @@ def cubes(formula):
 
 
 @pytest.mark.parametrize(
-    ("formula", "text", "value"),
+    ("formula", "value"),
     [
-        (lambda q, n: dsl.ceil_div(q.size(1), 64) * q.size(0), "(q.shape[1] + 63) // 64 * q.shape[0]", 12),
-        (lambda q, n: dsl.minimum(q.size(1) - (n - 1), dsl.processors()), "min(q.shape[1] - (n - 1), processors)", 80),
-        (lambda q, n: dsl.where(n < 9, -n % 4, 2), "-n % 4 if (n < 9) else 2", 1),
-        (lambda q, n: dsl.sqrt(q.size(1) / n), "int(sqrt(float(q.shape[1]) / float(n)))", 5),
-        (lambda q, n: 5, "5", 5),
+        (lambda q, n: dsl.ceil_div(q.size(1), 64) * q.size(0), 12),
+        (lambda q, n: dsl.minimum(q.size(1) - (n - 1), dsl.processors()), 80),
+        (lambda q, n: dsl.where(n < 9, -n % 4, 2), 1),
+        (lambda q, n: dsl.sqrt(q.size(1) / n), 5),
+        (lambda q, n: 5, 5),
     ],
 )
-def test_a_launch_size_is_computed_and_described(formula, text, value):
-    node = cubes(formula)
-    assert (describe(node), host_function(node)({"q": (3, 200)}, {"n": 7}, 80)) == (text, value)
+def test_a_launch_size_is_computed(formula, value):
+    assert host_function(cubes(formula))({"q": (3, 200)}, {"n": 7}, 80) == value
 
 
 def test_a_count_too_large_for_int32_does_not_wrap():

@@ -9,7 +9,6 @@ import attrs
 
 import attnkit
 from attnkit.backends import cpu, gpu
-from attnkit.backends.host import describe
 from attnkit.backends.signature import Argument
 from attnkit.backends.source import code_of
 from attnkit.cli.export.conventions import of_append, of_attention
@@ -67,7 +66,7 @@ def _entry(kernel: Kernel, stem: str, files: dict[str, bytes]) -> dict[str, Any]
     assert kernel.cubes is not None
     vendor = kernel.target.vendor
     source = (cpu if vendor == "cpu" else gpu).print_kernel(kernel)
-    contents, about = [source.text.encode()], dict[str, Any](grid=describe(kernel.cubes))
+    contents, about = [source.text.encode()], dict[str, Any]()
     if vendor != "cpu":
         compiled = compile_source(source)
         contents += [compiled.assembly.encode(), compiled.binary]

@@ -3,7 +3,6 @@
 from typing import Any
 
 from attnkit._errors import Unavailable
-from attnkit.backends.host import describe
 from attnkit.dsl.ir import Node
 from attnkit.targets import DType
 
@@ -49,6 +48,6 @@ def rule_of(node: Node) -> Rule:
             case op if op == "processors" or op in _OPERATIONS:
                 return [op, *operands]
     raise Unavailable(
-        f"a manifest's grids and workspaces take integer arithmetic only; got {describe(node)}, from "
+        f"a manifest's grids and workspaces take integer arithmetic only; got {node.op} in {node.dtype}, from "
         f"{node.origin.function}. Compute it from integers."
     )

@@ -9,7 +9,6 @@ import attrs
 import torch
 
 from attnkit.backends import cpu, gpu
-from attnkit.backends.host import describe
 from attnkit.backends.signature import Argument
 from attnkit.backends.source import KernelSource
 from attnkit.blueprint import Config
@@ -39,8 +38,6 @@ class EmittedKernel:
     signature: tuple[Argument, ...]
     grid: int
     """Cubes, for the problem that was given."""
-    grid_rule: str
-    """Cubes, as a formula."""
     block: int
     shared_bytes: int
     terms: Mapping[str, Work] = attrs.field(repr=False, hash=False)
@@ -90,9 +87,7 @@ def emit(
     emitted, print_kernel = [], functools.cache((cpu if config.request.target.vendor == "cpu" else gpu).print_kernel)
     for each, cubes in zip(passes, counts, strict=True):
         kernel = each.kernel
-        assert kernel.cubes is not None
         printed = print_kernel(kernel)
-        rule = describe(kernel.cubes)
         emitted.append(
             EmittedKernel(
                 printed.name,
@@ -100,7 +95,6 @@ def emit(
                 printed.text,
                 printed.arguments,
                 cubes,
-                rule,
                 printed.block,
                 printed.shared_bytes,
                 kernel.terms,
