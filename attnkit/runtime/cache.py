@@ -9,6 +9,7 @@ import os
 import stat
 import tempfile
 import time
+import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -28,7 +29,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 def directory() -> Path:
     """Where entries lie. It is a folder of our own, so that `ATTNKIT_CACHE_DIR` may name one that is shared."""
     root = os.environ.get("ATTNKIT_CACHE_DIR") or platformdirs.user_cache_dir("attnkit")
-    return Path(root).expanduser().absolute() / (f"kernels-{os.geteuid()}" if hasattr(os, "geteuid") else "kernels")
+    return Path(root).expanduser().absolute() / f"kernels-{os.geteuid()}"
 
 
 def source_digest(*paths: str | Path) -> str:
@@ -92,15 +93,11 @@ def is_abandoned(status: os.stat_result) -> bool:
 
 
 def _is_private(status: os.stat_result) -> bool:
-    if not hasattr(os, "geteuid"):
-        return True
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def _can_load_from(folder: Path) -> bool:
     """A library is opened by its path, so nobody else may be able to put another folder in this one's place."""
-    if not hasattr(os, "statvfs"):
-        return True
     parent = folder.parent.stat()
     others = stat.S_IWOTH | (stat.S_IWGRP if parent.st_gid != os.geteuid() else 0)  # many users have a group alone
     replaceable = parent.st_mode & others and not parent.st_mode & stat.S_ISVTX
@@ -148,14 +145,9 @@ def _read(entry: Path) -> bytes | None:
 
 
 def _temporary(folder: Path | None, content: bytes, suffix: str) -> Path:
-    descriptor, name = tempfile.mkstemp(suffix, TEMPORARY_PREFIX, folder)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-    except BaseException:
-        os.unlink(name)
-        raise
-    return Path(name)
+    path = Path(folder or tempfile.gettempdir(), f"{TEMPORARY_PREFIX}{uuid.uuid4().hex}{suffix}")
+    write_whole(path, content, cache_entry=True)
+    return path
 
 
 def _evict(folder: Path) -> None:

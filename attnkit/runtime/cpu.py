@@ -66,16 +66,13 @@ class CpuKernel:
 
 
 @attrs.frozen(cache_hash=True)
-class CpuExecutor:
+class CpuExecutor(Executor):
     """Runs kernels on as many threads as torch uses."""
 
     target: Target
 
     def processors(self) -> int:
         return torch.get_num_threads()
-
-    def raise_failures(self) -> None:
-        """A launch raises its own."""
 
     def load(self, kernel: Kernel) -> CpuKernel:
         return CpuKernel(print_kernel(kernel))

@@ -84,6 +84,5 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), "attnkit")
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_openmp.cache_clear)
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+os.register_at_fork(after_in_child=_openmp.cache_clear)
+os.register_at_fork(after_in_child=_pool.cache_clear)

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 
 import torch
 
@@ -18,10 +17,10 @@ def executor_for(device: torch.device) -> Executor:
 
 
 def memory_of(device: torch.device) -> int:
-    """All the bytes that a device has, free or not; or no bound, where the system does not say."""
+    """All the bytes that a device has, free or not."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 @functools.cache

@@ -56,6 +56,7 @@ class Executor(Protocol):
 
     def raise_failures(self) -> None:
         """Raise `InvalidInput`, once, if it has become known that an earlier launch failed a check. It never waits."""
+        return None  # Right for an executor whose launches end before they return, and raise for themselves.
 
     def load(self, kernel: Kernel) -> Loaded:
         """Compile a kernel, or fetch it from the cache."""

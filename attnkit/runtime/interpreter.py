@@ -33,15 +33,12 @@ class _Interpreted:
 
 
 @attrs.frozen(cache_hash=True)
-class _Interpreter:
+class _Interpreter(Executor):
     target: Target
 
     def processors(self) -> int:
         # Few, so that small problems make persistent cubes loop; odd, so that work divides unevenly.
         return 3
-
-    def raise_failures(self) -> None:
-        """A launch raises its own."""
 
     def load(self, kernel: Kernel) -> Loaded:
         return _Interpreted(Program(kernel))

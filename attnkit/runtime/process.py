@@ -14,8 +14,7 @@ T = TypeVar("T")
 def fork_waits_for() -> threading.RLock:
     """A lock that a fork first acquires, so that no child inherits it held, or what it guards half changed."""
     lock = threading.RLock()
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return lock
 
 

@@ -3,7 +3,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 
 import platformdirs
 import pytest
@@ -164,9 +163,9 @@ def test_a_disk_that_fills_during_a_write_keeps_no_part_of_it():
 
 
 def test_a_library_with_nowhere_to_lie_says_so(monkeypatch):
-    def refuse(*arguments):
+    def refuse(*arguments, **options):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(tempfile, "mkstemp", refuse)
+    monkeypatch.setattr(os, "open", refuse)
     with pytest.raises(Unavailable, match="TMPDIR"), cache.cached_file(["key"], lambda: b"library"):
         pass

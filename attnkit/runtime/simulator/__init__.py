@@ -4,6 +4,7 @@ import attrs
 
 from attnkit._errors import Unavailable
 from attnkit.dsl import Kernel
+from attnkit.runtime.executor import Executor
 from attnkit.runtime.simulator.launch import SimulatedFunction
 from attnkit.targets import Target
 
@@ -13,7 +14,7 @@ _PROCESSORS = 3  # Few, so that persistent kernels go round their loops on small
 
 
 @attrs.frozen(cache_hash=True)
-class Simulator:
+class Simulator(Executor):
     """An AMD chip whose memory is the host's. The seed decides the order of cubes, waves and lanes."""
 
     target: Target
@@ -21,9 +22,6 @@ class Simulator:
 
     def processors(self) -> int:
         return _PROCESSORS
-
-    def raise_failures(self) -> None:
-        """A launch raises its own."""
 
     def load(self, kernel: Kernel) -> SimulatedFunction:
         from attnkit.backends.gpu import print_kernel
