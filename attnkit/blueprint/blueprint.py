@@ -249,7 +249,6 @@ TOP_LEVEL[BLUEPRINT] = TOP_LEVEL[IMPLEMENTATION] = {
     "backward": Record(Implementation, ("backward",)),
     "mask": Items(Component("mask")),
     "target": Targets(IMPLEMENTATION),
-    "stage": Component("stage"),
     "state": Component("state"),
     **dict.fromkeys(READERS, Items(Component("reader"))),
 }

@@ -23,16 +23,18 @@ COMPUTED: Any = object()
 """The default of a field that a factory makes from the other fields."""
 
 _HOOKS = ("score", "mask", "reader", "writer")
-_TRAITS: dict[Any, str] = {
+PROTOCOLS: dict[Any, str] = {
     traits.Mask: "mask",
     traits.RunningState: "state",
-    traits.TileAttention: "tile",
-    traits.Partitioner: "partitioner",
     traits.StageAttention: "stage",
+    traits.GradientAttention: "stage",
+    traits.Partitioner: "partitioner",
     traits.StageMemory: "memory",
     traits.Schedule: "schedule",
     traits.Batch: "batch",
+    traits.TileAttention: "tile",
 }
+"""The trait of each. A tile attention's only method is one that most others have too, so it comes last."""
 
 
 @attrs.frozen
@@ -167,8 +169,8 @@ def _form(hint: Any, key: str, trait: str | None) -> Form:
     if hint in (bool, int, float, str, DType):
         return Scalar(hint)
     if isinstance(hint, type):
-        if hint in _TRAITS:
-            return Component(_TRAITS[hint])
+        if hint in PROTOCOLS:
+            return Component(PROTOCOLS[hint])
         if issubclass(hint, enum.Enum):
             return Choice(tuple((each.name.lower(), each) for each in hint))
         if attrs.has(hint) or dataclasses.is_dataclass(hint):

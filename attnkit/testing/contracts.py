@@ -11,36 +11,16 @@ import torch
 
 from attnkit._errors import InvalidConfig, InvalidInput, LaunchError, Unavailable
 from attnkit.blueprint import Blueprint, Implementation
+from attnkit.blueprint.forms import PROTOCOLS
+from attnkit.blueprint.registry import TRAITS
 from attnkit.ops.problem import Problem
 from attnkit.targets import Target, get_target
 from attnkit.testing.harness import Harness
-from attnkit.traits import (
-    Batch,
-    DifferentiableState,
-    GradientAttention,
-    Mask,
-    Partitioner,
-    RunningState,
-    Schedule,
-    StageAttention,
-    StageMemory,
-    TileAttention,
-)
+from attnkit.traits import DifferentiableState, GradientAttention, StageAttention
 from attnkit.traits.hooks import keywords
 
-# A tile attention's only method is one that most others have too, so it comes last.
-_PROTOCOLS: dict[str, Any] = {
-    "mask": Mask,
-    "state": RunningState,
-    "stage": StageAttention | GradientAttention,
-    "partitioner": Partitioner,
-    "memory": StageMemory,
-    "schedule": Schedule,
-    "batch": Batch,
-    "tile": TileAttention,
-}
 _FIRST_PARAMETERS = {"score": "score", "b": "mask", "load": "reader", "value": "writer"}
-_TRAITS = (*_PROTOCOLS, "score", "reader", "writer", "row_program")
+_TRAITS = (*TRAITS, "row_program")
 
 
 def check(
@@ -87,7 +67,7 @@ def check(
 def _trait_of(component: Any) -> str:
     if isinstance(component, type):
         raise InvalidConfig(f"component: got the class {component.__name__}. Write {component.__name__}().")
-    for trait, protocol in _PROTOCOLS.items():
+    for protocol, trait in PROTOCOLS.items():
         if isinstance(component, protocol) and (trait != "partitioner" or callable(component.lanes)):
             return trait
     parameters = inspect.signature(getattr(component, "forward", component)).parameters if callable(component) else {}
