@@ -6,7 +6,7 @@ from typing import Any
 
 from attnkit import traits
 from attnkit._errors import InvalidConfig, Unavailable
-from attnkit.blueprint import Blueprint, Config
+from attnkit.blueprint import Blueprint, Implementation
 from attnkit.blueprint.blueprint import BLUEPRINT, IMPLEMENTATION, forced_for
 from attnkit.blueprint.encoding import encode
 from attnkit.cli.options import Shape
@@ -58,14 +58,14 @@ def check(blueprint: Blueprint, shape: Shape, target_name: str | None, backward:
     return valid
 
 
-def choices(config: Config) -> dict[str, Any]:
-    """A config's implementation, as the table that would force it."""
-    return encode(config.implementation, IMPLEMENTATION, lenient=True)
+def choices(implementation: Implementation) -> dict[str, Any]:
+    """An implementation, as the table that would force it."""
+    return encode(implementation, IMPLEMENTATION, lenient=True)
 
 
 def _report(program: Program, target: Target, compiled: bool) -> dict[str, Any]:
-    config, chosen = program.config, choices(program.config)
-    forced = encode(forced_for(config.blueprint, target.name), IMPLEMENTATION, lenient=True)
+    config, chosen = program.config, choices(program.config.implementation)
+    forced = choices(forced_for(config.blueprint, target.name))
     report = {
         "routine": config.routine,
         "implementation": chosen,

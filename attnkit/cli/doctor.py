@@ -14,7 +14,7 @@ from attnkit import components
 from attnkit._errors import AttnkitError
 from attnkit.blueprint import Blueprint
 from attnkit.cli.bench.settings import Settings
-from attnkit.cli.measure import choose_device, inaccuracy, inference, training
+from attnkit.cli.measure import attending, choose_device, inaccuracy
 from attnkit.cli.options import Shape
 from attnkit.cli.printing import json_text, print_columns, printable
 from attnkit.cli.workload import Tensors, Workload
@@ -23,7 +23,7 @@ from attnkit.ops.attention import Attention
 from attnkit.ops.quantisation.quantiser import values_of
 from attnkit.ops.quantisation.sage import prepare, sage_attention
 from attnkit.ops.sequences import Paged
-from attnkit.runtime.compilers import toolchain
+from attnkit.runtime.compilers import nvidia, toolchain
 from attnkit.runtime.executor import Executor
 from attnkit.runtime.files import write_whole
 from attnkit.runtime.hip import HipExecutor
@@ -136,8 +136,8 @@ def _probe(probe: Probe, executor: Executor, device: torch.device) -> list[Findi
 def _attend(case: _Case, target: Target, device: torch.device) -> list[Finding]:
     tensors = Workload.of(case.blueprint, case.shape, target).tensors().to(device)
     tensors = tensors.tracked() if case.backward else tensors
-    output = (_on_pages if case.paged else training if case.backward else inference)(case.blueprint, tensors)()
-    return [Finding(case.name, inaccuracy(output, case.blueprint, tensors))]
+    call = _on_pages(case.blueprint, tensors) if case.paged else attending(case.blueprint, tensors, case.backward)
+    return [Finding(case.name, inaccuracy(call(), case.blueprint, tensors))]
 
 
 def _sage(mode: str, target: Target, device: torch.device) -> list[Finding]:
@@ -165,7 +165,7 @@ def _examine(device: torch.device, simulated: bool) -> tuple[Executor | None, di
     reachable = device.type == "cpu" or torch.cuda.is_available()
     facts = {"system": platform.platform(), **Settings(device if reachable else torch.device("cpu")).machine()}
     del facts["dtype"]
-    facts |= {"clang": _version(_clang), "nvrtc": _version(_nvrtc)}
+    facts |= {"clang": _version(_clang), "nvrtc": _version(lambda: ".".join(map(str, nvidia.load_nvrtc()[1])))}
     facts |= {name: value for name, value in sorted(os.environ.items()) if name.startswith(("ATTNKIT_", "HSA_"))}
     executor = None
     try:
@@ -188,12 +188,6 @@ def _version(find: Callable[[], str]) -> str:
 def _clang() -> str:
     with toolchain.build_folder() as folder:
         return toolchain.run([*toolchain.device_clang(), "--version"], folder, "a version query").partition("\n")[0]
-
-
-def _nvrtc() -> str:
-    from attnkit.runtime.compilers.nvidia import _nvrtc as find
-
-    return ".".join(map(str, find()[1]))
 
 
 def _private(text: str) -> str:

@@ -36,7 +36,8 @@ def emit(
     problem = workload.with_gradients() if backward else workload.problem
     problem = attrs.evolve(problem, shared_values=shared_values, **_serving(packed, page_size, kv_dtype, backward))
     passes = Passes.trace(blueprint, problem, target, exported=True)
-    files = exported_files(passes, {"problem": workload.record(), "implementation": choices(passes.config)})
+    about = {"problem": workload.record(), "implementation": choices(passes.config.implementation)}
+    files = exported_files(passes, about)
     folder.mkdir(parents=True, exist_ok=True)
     print(f"{title(blueprint)} for {target}: {workload}")
     for name, contents in files.items():

@@ -33,25 +33,16 @@ def choose_target(name: str | None) -> Target:
     return get_target(name) if name else executor_for(choose_device(None)).target
 
 
-def inference(blueprint: Blueprint, tensors: Tensors) -> Callable[[], torch.Tensor]:
-    """A forward call, with dropout off."""
-    attend = Attention(blueprint).eval()
-
-    def call() -> torch.Tensor:
-        with torch.no_grad():
-            return attend(tensors.q, tensors.k, tensors.v, inputs=tensors.inputs)
-
-    return call
-
-
-def training(blueprint: Blueprint, tensors: Tensors) -> Callable[[], torch.Tensor]:
-    """A forward and a backward call, on tracked tensors, with dropout off. It returns the output."""
+def attending(blueprint: Blueprint, tensors: Tensors, backward: bool = False) -> Callable[[], torch.Tensor]:
+    """A call with dropout off, which returns the output. With `backward`, it also finds tracked tensors' gradients."""
     attend, given = Attention(blueprint).eval(), (tensors.q, tensors.k, tensors.v, *tensors.inputs.values())
     sources = [each for each in given if getattr(each, "requires_grad", False)]
 
     def call() -> torch.Tensor:
-        output = attend(tensors.q, tensors.k, tensors.v, inputs=tensors.inputs)
-        torch.autograd.grad(output, sources, output.detach(), retain_graph=True, allow_unused=True)
+        with torch.set_grad_enabled(backward):
+            output = attend(tensors.q, tensors.k, tensors.v, inputs=tensors.inputs)
+        if backward:
+            torch.autograd.grad(output, sources, output.detach(), retain_graph=True, allow_unused=True)
         return output
 
     return call

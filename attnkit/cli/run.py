@@ -8,7 +8,7 @@ import torch
 
 from attnkit import testing
 from attnkit.blueprint import Blueprint
-from attnkit.cli.measure import choose_device, elapsed, inaccuracy, inference, training, warm_times
+from attnkit.cli.measure import attending, choose_device, elapsed, inaccuracy, warm_times
 from attnkit.cli.options import Shape
 from attnkit.cli.printing import duration, print_columns, print_json, printable, title
 from attnkit.cli.workload import Workload
@@ -32,7 +32,7 @@ def run(
         workload = Workload.of(blueprint, shape, target, **({"heads": 2, "length": 256} if simulate else {}))
         tensors = workload.tensors(seed).to(device)
         tensors = tensors.tracked() if backward else tensors
-        call = (training if backward else inference)(blueprint, tensors)
+        call = attending(blueprint, tensors, backward)
         first = elapsed(lambda: outputs.append(call()), device)
         warm = None if simulate else warm_times([call], device)[0]
     with torch.no_grad():

@@ -1,24 +1,18 @@
 """Reads named tensors from .safetensors, .npz and .pt files, running none of a file's code."""
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from safetensors.torch import load_file
 
 from attnkit._errors import InvalidInput
 
 
-def _safetensors(path: Path) -> Any:
-    from safetensors.torch import load_file
-
-    return load_file(path)
-
-
 def _npz(path: Path) -> Any:
-    import numpy as np
-
     with np.load(path, allow_pickle=False) as archive:
         arrays = dict(archive)
     return {name: torch.from_numpy(array.astype(array.dtype.newbyteorder("="))) for name, array in arrays.items()}
@@ -31,7 +25,7 @@ def _pt(path: Path) -> Any:
         raise ValueError("it holds something other than tensors and numbers, or is damaged") from None
 
 
-_READERS = {".safetensors": _safetensors, ".npz": _npz, ".pt": _pt, ".pth": _pt}
+_READERS: dict[str, Callable[[Path], Any]] = {".safetensors": load_file, ".npz": _npz, ".pt": _pt, ".pth": _pt}
 
 
 def read_tensors(path: Path) -> dict[str, Any]:

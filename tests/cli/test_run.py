@@ -43,7 +43,7 @@ def test_every_kind_of_tensor_file_gives_the_same_result(attnkit):
 
 
 def test_an_inaccurate_result_fails(attnkit, monkeypatch):
-    monkeypatch.setattr("attnkit.cli.run.inference", lambda blueprint, tensors: lambda: tensors.q)
+    monkeypatch.setattr("attnkit.cli.run.attending", lambda blueprint, tensors, backward: lambda: tensors.q)
     status, output, _ = attnkit(f"run bloom {SMALL}")
     assert (status, "NOT ACCURATE" in output) == (1, True)
 

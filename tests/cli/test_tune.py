@@ -112,8 +112,8 @@ def test_the_model_prefers_the_schedule_that_overlaps(clang):
     default, sequential = (
         ak.Attention(schedule=each).emit(target, workload.problem).config for each in (None, Sequential())
     )
-    assert judge.assess(default, judges.Champion(sequential, judge._cost(sequential)))[1]
-    assert not judge.assess(default, judges.Champion(default, judge._cost(default)))[1]
+    assert judge.assess(default, judges.Trial(None, sequential, judge._cost(sequential)))[1]
+    assert not judge.assess(default, judges.Trial(None, default, judge._cost(default)))[1]
 
 
 @pytest.mark.slow
@@ -125,7 +125,7 @@ def test_the_cpu_is_timed(attnkit):
 
 
 def test_a_wrong_result_is_never_timed_or_written(attnkit, monkeypatch):
-    monkeypatch.setattr(judges, "inference", lambda blueprint, tensors: lambda: tensors.q)
+    monkeypatch.setattr(judges, "attending", lambda blueprint, tensors: lambda: tensors.q)
     monkeypatch.setattr(judges, "warm_times", lambda *_: pytest.fail("it was timed"))
     Path("a.toml").write_text(FILE)
     status, output, _ = attnkit("tune a.toml --target cpu --head-dim 16 --q-len 24")

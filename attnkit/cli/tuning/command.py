@@ -3,23 +3,23 @@
 import itertools
 import os
 from pathlib import Path
-from typing import Any
 
 import attrs
 
 from attnkit._errors import InvalidInput, Unavailable
-from attnkit.blueprint import Blueprint, Config, Implementation, forms
-from attnkit.blueprint.blueprint import BLUEPRINT, IMPLEMENTATION, Tuned, forced_for
+from attnkit.blueprint import Blueprint, Config, forms
+from attnkit.blueprint.blueprint import BLUEPRINT, Tuned, forced_for
 from attnkit.blueprint.encoding import encode
 from attnkit.blueprint.expansion import expand
 from attnkit.blueprint.files import load_text, preset_path
 from attnkit.blueprint.text import read_text, toml_text
+from attnkit.cli.check import choices
 from attnkit.cli.measure import choose_target
 from attnkit.cli.options import Shape
 from attnkit.cli.printing import inline, printable, title
 from attnkit.cli.tuning.editing import with_tuned
-from attnkit.cli.tuning.judges import judge_for
-from attnkit.cli.tuning.search import Search, Trial
+from attnkit.cli.tuning.judges import Trial, judge_for
+from attnkit.cli.tuning.search import Search
 from attnkit.cli.tuning.space import Space
 from attnkit.cli.workload import Workload
 from attnkit.ops.problem import call_of
@@ -37,13 +37,12 @@ def tune(blueprint: Blueprint, source: str, shape: Shape, target_name: str | Non
     judge = judge_for(workload, target)
     search = Search(Space(attrs.evolve(blueprint, tuned=()), start.request, judge.unseen), judge)
     print(f"{title(blueprint)} on {target}: {workload}\nImplementations are {judge.method}.\n")
-    if forced := _tables(forced_for(blueprint, target.name)):
+    if forced := choices(forced_for(blueprint, target.name)):
         print(f"The file forces {', '.join(forced)}. Remove a key to have it tuned.\n")
     try:
         for number, trial in enumerate(itertools.islice(search.trials(start), trials), 1):
-            outcome = trial.cost.text if trial.cost else f"rejected: {trial.failure}".partition("\n")[0]
             mark = "*" if trial is search.best else " "
-            print(f"{number:3}/{trials} {mark} {_changes(trial.config, start)}: {outcome}", flush=True)
+            print(f"{number:3}/{trials} {mark} {_changes(trial.config, start)}: {trial.cost.text}", flush=True)
     finally:
         if search.best is not None:
             print(f"\nInvalid or over a budget, and so never compiled: {search.refused}.")
@@ -52,13 +51,9 @@ def tune(blueprint: Blueprint, source: str, shape: Shape, target_name: str | Non
         raise Unavailable(f"no implementation that was tried works on {target}, so {printable(source)} is unchanged.")
 
 
-def _tables(implementation: Implementation) -> dict[str, Any]:
-    return encode(implementation, IMPLEMENTATION, lenient=True)
-
-
 def _changes(config: Config, start: Config) -> str:
     """A step's size, and the components that are not those of the starting point."""
-    stage, own, first = config.stage_config, _tables(config.implementation), _tables(start.implementation)
+    stage, own, first = config.stage_config, choices(config.implementation), choices(start.implementation)
     own["partitioner"].pop("planes", None)
     first["partitioner"].pop("planes", None)
     changed = [

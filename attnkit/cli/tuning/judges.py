@@ -10,8 +10,8 @@ import attrs
 import torch
 
 from attnkit._errors import LaunchError, Unavailable
-from attnkit.blueprint import Config
-from attnkit.cli.measure import choose_device, inaccuracy, inference, warm_times
+from attnkit.blueprint import Config, Implementation
+from attnkit.cli.measure import attending, choose_device, inaccuracy, warm_times
 from attnkit.cli.passes import Passes
 from attnkit.cli.printing import duration
 from attnkit.cli.static_report import kernel_report
@@ -33,9 +33,10 @@ class Cost(NamedTuple):
     text: str
 
 
-class Champion(NamedTuple):
-    """The best so far."""
+class Trial(NamedTuple):
+    """An implementation that was compiled, under the table that forces it."""
 
+    table: Implementation
     config: Config
     cost: Cost
 
@@ -60,7 +61,7 @@ def _sample(workload: Workload) -> Tensors:
 
 def _verify(config: Config, sample: Tensors, mode: contextlib.AbstractContextManager[None]) -> None:
     with mode:
-        output = inference(config.blueprint, sample)()
+        output = attending(config.blueprint, sample)()
     failure = inaccuracy(output, config.blueprint, sample)
     if failure is not None:
         raise LaunchError(f"wrong result: {failure}")
@@ -77,11 +78,11 @@ class _Timing:
     def method(self) -> str:
         return f"timed on {torch.cuda.get_device_name(self.device) if self.device.type == 'cuda' else 'this CPU'}"
 
-    def assess(self, config: Config, best: Champion | None) -> tuple[Cost, bool]:
+    def assess(self, config: Config, best: Trial | None) -> tuple[Cost, bool]:
         _verify(config, self.sample, contextlib.nullcontext())
         # Clocks and load drift during a search, so the champion is timed again beside each challenger.
         rivals = [config] if best is None else [config, best.config]
-        seconds, *others = warm_times([inference(each.blueprint, self.tensors) for each in rivals], self.device)
+        seconds, *others = warm_times([attending(each.blueprint, self.tensors) for each in rivals], self.device)
         text = duration(seconds) + "".join(f", against {duration(each)}" for each in others)
         return Cost((seconds,), text), all(seconds < each * (1 - _NOISE) for each in others)
 
@@ -103,7 +104,7 @@ class _Estimating:
         basis = "the issue model" if self.target.costs else "static counts"
         return f"ranked by {basis}, not timed, as this machine has no {self.target}"
 
-    def assess(self, config: Config, best: Champion | None) -> tuple[Cost, bool]:
+    def assess(self, config: Config, best: Trial | None) -> tuple[Cost, bool]:
         cost = self._cost(config)
         # A model is no finer than a timing, so its cycles too must be clearly fewer.
         *faults, cycles, traffic = cost.rank

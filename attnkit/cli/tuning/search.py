@@ -2,22 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from attnkit._errors import AttnkitError, InvalidConfig, Unavailable
 from attnkit.blueprint import Config, Implementation, Proposal
-from attnkit.cli.tuning.judges import Champion, Cost, Judge
+from attnkit.cli.tuning.judges import Cost, Judge, Trial
 from attnkit.cli.tuning.space import Space
-
-
-class Trial(NamedTuple):
-    """An implementation that was compiled."""
-
-    table: Implementation
-    config: Config
-    cost: Cost | None
-    failure: str | None = None
 
 
 class Search:
@@ -56,10 +47,9 @@ class Search:
             return None
         self._seen.add(config.implementation)
         try:
-            champion = Champion(self.best.config, self.best.cost) if self.best and self.best.cost else None
-            cost, better = self._judge.assess(config, champion)
+            cost, better = self._judge.assess(config, self.best)
         except AttnkitError as error:
-            return Trial(table, config, None, str(error))
+            cost, better = Cost((math.inf,), f"rejected: {error}".partition("\n")[0]), False
         trial = Trial(table, config, cost)
         if better:
             self.best = trial

@@ -18,7 +18,7 @@ _SUFFIXES = {90: "a"}  # wgmma and setmaxnreg exist only with the suffix.
 
 def compile_cuda(source: KernelSource) -> Compiled:
     """Compile for the source's chip or, if NVRTC is too old to know it, for an older one whose code it can load."""
-    nvrtc, version = _nvrtc()
+    nvrtc, version = load_nvrtc()
     chip = int(source.target.name.removeprefix("sm_"))
     architecture = _architecture(chip, nvrtc.nvrtcGetSupportedArchs()[1])
     flags = [f"-arch=sm_{architecture}{_SUFFIXES.get(chip, '')}", *_FLAGS]
@@ -48,7 +48,8 @@ def _architecture(chip: int, known: Sequence[int]) -> int:
     return max((each for each in known if each == chip or (each < chip and each % 10 == 0)), default=chip)
 
 
-def _nvrtc() -> tuple[Any, tuple[int, ...]]:
+def load_nvrtc() -> tuple[Any, tuple[int, ...]]:
+    """Its bindings, and its version."""
     try:
         from cuda.bindings import nvrtc
     except ImportError as error:
