@@ -10,14 +10,16 @@ import torch
 
 import attnkit as ak
 from attnkit import components as c
+from attnkit import dsl
 from attnkit.backends.interpreter import Arguments, GlobalTensor, Program
 from attnkit.blueprint.expansion import expand, expand_beside
 from attnkit.cli.bench import steps
 from attnkit.cli.bench.report import WrongResult
 from attnkit.cli.bench.settings import Settings
 from attnkit.cli.bench.workloads import Instance
+from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.kernels.forward import work_list
-from attnkit.components.kernels.forward.jobs import plan_kernels
+from attnkit.components.kernels.forward.jobs import Jobs, plan_kernels
 from attnkit.components.kernels.forward.shapes import tile_shapes
 from attnkit.ops.call.arrangement import arrange
 from attnkit.ops.call.describe import describe_call
@@ -192,6 +194,15 @@ def described(step, target, processors):
     return call, blueprint
 
 
+def counting(shapes):
+    """A kernel that only sizes the jobs, for shapes that never have a list."""
+    with dsl.kernel("count", shapes[0].config.request.target, 1) as kernel:
+        for shape in shapes:
+            Jobs(shape, Variant(shape.config.blueprint, shape.config.request))
+        dsl.launch(0)
+    return kernel
+
+
 def planned(step, target, processors):
     """Each tile shape of a step, with its work list, or else the splits that all its sequences have."""
     lengths = {"kv_lens": indices(step.keys, "cpu")}
@@ -199,7 +210,7 @@ def planned(step, target, processors):
     call, blueprint = described(step, target, processors)
     config = expand(blueprint, target, call.signature)
     shapes = tile_shapes(config, expand_beside(config))
-    (kernel,) = plan_kernels(shapes)
+    (kernel,) = plan_kernels(shapes) or [counting(shapes)]
     workspaces, (cubes,) = Sizing([kernel])(call.views, call.scalars, processors)
     memory = lengths | {each.name: torch.zeros(each.view.shape, dtype=each.dtype) for each in workspaces}
     program, sizes = Program(kernel), {name: tuple(x.shape) for name, x in {**call.views, **memory}.items()}
