@@ -1,11 +1,9 @@
 """Finds the HIP runtime that PyTorch calls. Any other copy knows none of its streams or memory."""
 
-import contextlib
 import ctypes
-import os
-from pathlib import Path
 
 from attnkit._errors import Unavailable
+from attnkit.runtime.process import loaded_libraries
 
 _RTLD_DI_LINKMAP = 2
 
@@ -18,7 +16,7 @@ class _LinkMap(ctypes.Structure):
 
 def runtime_of(client: str) -> ctypes.CDLL:
     """The libamdhip64 to which the loader bound the library at the path `client`, which is already loaded."""
-    runtimes = [ctypes.CDLL(path) for path in _loaded_paths()]
+    runtimes = [ctypes.CDLL(str(path)) for path in loaded_libraries("libamdhip64")]
     if not runtimes:
         raise Unavailable("libamdhip64 is not loaded in this process. Install a ROCm build of PyTorch, on Linux.")
     if len(runtimes) == 1:
@@ -31,13 +29,6 @@ def runtime_of(client: str) -> ctypes.CDLL:
         paths = " and ".join(each._name for each in runtimes)
         raise Unavailable(f"{paths} are loaded, and PyTorch calls none of them. Install a ROCm build of PyTorch.")
     return found[0]
-
-
-def _loaded_paths() -> list[str]:
-    paths = set()
-    with contextlib.suppress(FileNotFoundError):
-        paths = {os.fsdecode(line.split(maxsplit=5)[-1]) for line in Path("/proc/self/maps").read_bytes().splitlines()}
-    return sorted(path for path in paths if os.path.basename(path).startswith("libamdhip64"))
 
 
 def _launcher(scope: ctypes.CDLL) -> int | None:

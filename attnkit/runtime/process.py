@@ -1,4 +1,4 @@
-"""What forks and Ctrl-C ask of code that holds a lock, or that must not be left half done."""
+"""This process: the libraries that it has loaded, and what forks and Ctrl-C ask of code that must not be cut short."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -29,3 +30,11 @@ def undisturbed(function: Callable[[], T]) -> T:
         pass
     pool.shutdown()
     return outcome.result()
+
+
+def loaded_libraries(prefix: str) -> list[Path]:
+    """Those whose file names start with this. Only Linux tells."""
+    maps = Path("/proc/self/maps")
+    lines = maps.read_bytes().splitlines() if os.access(maps, os.R_OK) else []
+    paths = {Path(os.fsdecode(line.split(maxsplit=5)[-1])) for line in lines}
+    return sorted(path for path in paths if path.name.startswith(prefix))

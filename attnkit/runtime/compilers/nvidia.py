@@ -1,8 +1,6 @@
 """CUDA source to a cubin, through NVRTC."""
 
-import contextlib
 import functools
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +9,7 @@ from typing import Any
 from attnkit._errors import CompileError, Unavailable
 from attnkit.backends.source import KernelSource
 from attnkit.runtime.compilers.compiled import Compiled, Products, Resources, cached_products
+from attnkit.runtime.process import loaded_libraries
 
 _FLAGS = ("-std=c++17", "--fmad=false", "--ptxas-options=-v")
 _SUFFIXES = {90: "a"}  # wgmma and setmaxnreg exist only with the suffix.
@@ -67,13 +66,8 @@ def load_nvrtc() -> tuple[Any, tuple[int, ...]]:
 @functools.cache
 def _library_files() -> list[str]:
     """What tells apart NVRTC's patch releases, which all report one version. It must be loaded already."""
-    found = set()
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/maps").read_bytes().splitlines():
-            path = Path(os.fsdecode(line.split(maxsplit=5)[-1]))
-            if path.name.startswith("libnvrtc.") and path.exists():
-                found.add(f"{path} {path.stat().st_size} {path.stat().st_mtime_ns}")
-    return sorted(found)
+    paths = filter(Path.exists, loaded_libraries("libnvrtc."))
+    return [f"{path} {path.stat().st_size} {path.stat().st_mtime_ns}" for path in paths]
 
 
 def _build(nvrtc: Any, source: KernelSource, flags: Sequence[str]) -> Products:
