@@ -79,7 +79,7 @@ def biased(score, b, h, q_idx, kv_idx, *, bias):
 def test_only_required_gradients_are_computed(interpreted, wanted):
     q, k, v, bias = tensors = [x.requires_grad_(n in wanted) for n, x in enumerate([*problem(), *leaves(30)])]
     out = ak.Attention(score=biased)(q, k, v, inputs={"bias": bias})
-    written = {name for kernel in out.grad_fn.kernels[1].kernels for name in kernel.tensors}
+    written = {name for kernel in out.grad_fn.call[0][1].runnable.kernels for name in kernel.tensors}
     names = ["query_gradient", "key_gradient", "value_gradient", "total_input_bias"]
     assert written & set(names) == {names[n] for n in wanted}
     assert_same(out, (scores_of(q, k) + bias).softmax(-1) @ v, [tensors[n] for n in wanted])
