@@ -20,6 +20,7 @@ from attnkit.dsl.control import (
     padded,
     plane_count,
     read_ahead,
+    resident_cubes,
     role,
     when,
 )
@@ -115,6 +116,7 @@ __all__ = [
     "reduce_max",
     "reduce_min",
     "reduce_sum",
+    "resident_cubes",
     "role",
     "rsqrt",
     "running_sum",

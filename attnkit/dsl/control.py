@@ -120,6 +120,11 @@ def plane_count() -> int:
     return current().planes
 
 
+def resident_cubes() -> int:
+    """How many of this kernel's cubes are to share a processor."""
+    return current().kernel.resident_cubes
+
+
 def since_last(op: str, **attrs: object) -> list[ir.Node] | None:
     """What this block has done since its last such operation, or None if it has had none."""
     block = current().blocks[-1]

@@ -46,7 +46,7 @@ def product(
     """`into (+)= Σ a · b` over an axis, with a matrix instruction whose A and B they are, or else by FMA.
 
     `over` may order its registers freely: both operands are read in that order, which permutes the sum. A shared
-    operand may be longer than the result along its other axis, and then only its start is read.
+    operand may be longer than either of its axes, and then only its start is read.
     """
     m, n = (_free_axis(operand, into, over) for operand in (a, b))
     if m == n or over.owned_by(Owner.PLANE):
@@ -87,8 +87,8 @@ def operand_axis(axis: Axis, in_result: tuple[Digit, ...], in_operand: tuple[Dig
 def _free_axis(operand: Tile | Shared, into: Variable, over: Axis) -> Axis:
     shape = operand.layout.shape if isinstance(operand, Shared) else {axis.name: axis.size for axis in operand.axes}
     for axis in into.axes:
-        size = max(axis.size, shape.get(axis.name, 0)) if isinstance(operand, Shared) else axis.size
-        if len(into.axes) == 2 and shape == {axis.name: size, over.name: over.size}:
+        spare = shape if isinstance(operand, Shared) else {}
+        if len(into.axes) == 2 and shape == {x.name: max(x.size, spare.get(x.name, 0)) for x in (axis, over)}:
             return axis
     raise fail(f"an operand of shape {shape} does not join {over.name!r} to one of the result's two axes.")
 

@@ -83,6 +83,10 @@ class Signature:
     """In training on the CPU, whether the batch's heads of keys divide well among the threads."""
     few_key_tiles: bool = False
     """In training on a GPU, whether tiles of keys are so few and so long that several cubes should share each."""
+    short_jobs: bool = False
+    """On Hopper, whether padding and each job's start and end would take much of a large tile's time."""
+    few_keys: bool = False
+    """In training on Hopper, whether a sequence has so few that finding dQ apart costs less than summing it does."""
     queries: Literal["dense", "packed"] = "dense"
     keys: Literal["dense", "packed", "paged", "cached"] = "dense"
     """A cache with no page table is "cached"."""

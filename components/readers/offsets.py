@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from attnkit import dsl
@@ -19,6 +19,24 @@ def clamp(value: dsl.Value, low: dsl.Value, high: dsl.Value) -> Tile:
 def spread_over_plane(name: str) -> Axis:
     """An axis for looking through a table, with a few loads in flight in each lane."""
     return Axis(name, [lane(dsl.target().plane_size), register(4)])
+
+
+def search(count: Tile, passed: Callable[[Tile, Tile], Tile], by_lanes: bool = True) -> Tile:
+    """How many of `count` places are passed, if those come first. Each lane probes one at a time, or else all the same.
+
+    `passed` is given the places, and which of them there are.
+    """
+    lanes = dsl.target().plane_size
+    probes = Axis("probe", [lane(lanes), register(-(-16 // lanes))])
+    bits, known = probes.size.bit_length() - 1 if by_lanes else 1, dsl.known(count)
+    found, at_once = dsl.Variable.of("found", 0), known is not None and known < 2**bits
+    levels = ((dsl.bitcast(dsl.maximum(count, 1).to(DType.float32), DType.int32) >> 23) - 127) // bits + 1
+    for level in [0] if at_once else dsl.loop(levels):
+        stride = 1 if at_once else 1 << (levels - 1 - level) * bits
+        at = dsl.nonnegative(found.get() + (dsl.iota(probes) * stride if by_lanes else 0) + (stride - 1))
+        counted = ((at < count) & passed(at, at < count)).to(DType.int32)
+        found.set(found.get() + (dsl.reduce_sum(counted, probes) if by_lanes else counted) * stride)
+    return dsl.nonnegative(found.get())
 
 
 class Indices:

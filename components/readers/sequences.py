@@ -11,7 +11,7 @@ from collections.abc import Collection
 from typing import Literal, NamedTuple, get_args
 
 from attnkit import dsl
-from attnkit.components.readers.offsets import Indices, Offsets, clamp
+from attnkit.components.readers.offsets import Indices, Offsets, clamp, search
 from attnkit.dsl import Tile
 from attnkit.targets import DType
 from attnkit.traits import Signature
@@ -238,13 +238,8 @@ class Sequences:
         """The sequence of one of those tiles, and its place in it, which may lie past the end."""
         if not self.packed(side):
             return outer, tile
-        found = dsl.Variable.of("sequence", 0)
-        bits = (dsl.bitcast(self.batches.to(DType.float32), DType.int32) >> 23) - 126
-        for step in dsl.loop(bits):
-            trial = dsl.nonnegative(found.get() + (1 << bits - 1 - step))
-            reached = (trial <= self.batches) & (tile >= self.first_tile(side, trial, rows, per_token, spare))
-            found.set(dsl.where(reached, trial, found.get()))
-        b = dsl.nonnegative(found.get())
+        by_lanes = dsl.target().vendor == "nvidia"  # AMD's chips have a scalar unit, and no vector registers to spare
+        b = search(self.batches, lambda b, _: tile >= self.first_tile(side, b + 1, rows, per_token, spare), by_lanes)
         return b, dsl.nonnegative(tile - self.first_tile(side, b, rows, per_token, spare))
 
     def place(self, side: Side, b: Tile, token: Tile) -> tuple[dsl.Value, Tile]:

@@ -8,6 +8,7 @@ from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, regist
 from attnkit.components.batch.grid import Grid
 from attnkit.components.batch.persistent import Persistent
 from attnkit.components.routines._common import USUAL, copies_verbatim, matrix_instruction, widest_head
+from attnkit.components.routines.small_cubes import small_backward, small_forward
 from attnkit.components.schedule.prefetch import Prefetch
 from attnkit.components.schedule.producer_consumer import ProducerConsumer
 from attnkit.components.stage.attention import PartitionedStage, Place
@@ -44,6 +45,10 @@ class _Hopper:
         return None
 
     def propose(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
+        yield from small_forward(request, forced, blueprint)
+        yield from self._usual(request, forced, blueprint)
+
+    def _usual(self, request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
         head, signature = widest_head(request), request.signature
         produced = copies_verbatim(request, blueprint) if forced.memory is None else not forced.memory.cooperative
         gathered = not engine_follows_pages(request)
@@ -85,11 +90,14 @@ class _Hopper:
     def propose_backward(
         self, request: Request, forced: Implementation, blueprint: Blueprint, work: Pass | None
     ) -> Iterator[Proposal]:
-        head, proposal = widest_head(request), next(self.propose(request, forced, blueprint))
+        yield from small_backward(request, forced, blueprint, work)
+        head, proposal = widest_head(request), next(self._usual(request, forced, blueprint))
         if request.signature.queries == "packed":  # the lengths are unknown
             proposal = proposal.replace(batch=Grid())
         memories: Sequence[StageMemory | None] = [proposal.components.memory]
         produced = ScheduleMembers.of(proposal.components.schedule).has_producer
+        together = produced and not (request.signature.fetches or request.signature.dropout)
+        together &= sum(-(-x // 32) * 32 for x in (request.signature.head_dim, request.signature.value_dim)) <= 320
         fused = (32 if produced else 64) < head <= 128
         if produced:
             # Jobs that hold keys are long and uneven, so the hardware deals them better than a fixed order does.
@@ -101,14 +109,18 @@ class _Hopper:
         roomy = work is not None and not (work.added or work.delta_pass) and head <= (64 if work.keys_held else 128)
         most = 128 if produced and roomy and request.signature.fetches < 2 else 64
         outputs: tuple[Place, ...] = ("shared", "registers")
+        if work is not None and len(work.kept) > 1 and head > 128:  # the sums of dK and dV leave no more registers
+            most = 48
         sizes = (8, most), (8, 64), (8, 48), (8, 32), (4, 64), (4, 32)
+        # Each chore on packed tokens would first search for its sequence.
+        chores, split = fused and request.signature.queries == "dense", head > 128 and not together
         steps: list[tuple[int, int, Place]] = [(*each, "registers") for each in sizes]
         if request.signature.pairs and produced and forced.memory is None:
             steps = [(8, most, "shared"), (8, 64, "shared"), *steps]
         for planes, columns, pairs in steps:
             for output, memory in itertools.product(outputs, memories):
                 stage = GradientStage(
-                    held="shared", output=output, pairs=pairs, fused=fused, chores=fused, split=head > 128
+                    held="shared", output=output, pairs=pairs, fused=fused, chores=chores, split=split
                 )
                 yield proposal.replace(stage=stage, memory=memory, columns=columns, planes=planes)
 

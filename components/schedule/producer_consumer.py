@@ -7,7 +7,7 @@ import attrs
 
 from attnkit import dsl
 from attnkit.blueprint import register
-from attnkit.components._validators import flag
+from attnkit.components._validators import flag, whole
 from attnkit.components.schedule.runner import Runner
 from attnkit.components.schedule.sequential import fill, wait_for
 from attnkit.dsl import Shared, Tile
@@ -40,6 +40,8 @@ class ProducerConsumer:
     """Defer a step's last product, so that it runs under the next step's vector work."""
     take_turns: bool = attrs.field(default=False, validator=flag)
     """Have groups of planes start their products in turn, so that one's vector work meets another's products."""
+    resident_cubes: int = attrs.field(default=1, validator=whole(1, 4))
+    """How many cubes share a processor, if its shared memory has room. One's start and end then hide under another."""
     has_producer: ClassVar[bool] = True
 
     def expand_config(self, request: Request, memory: StageMemory, planes: int) -> ScheduleConfig:
@@ -50,7 +52,8 @@ class ProducerConsumer:
         if planes % _GROUP or planes > 4 * _GROUP:
             raise InvalidConfig(f"schedule: consumers come in up to 4 groups of {_GROUP} planes; got {planes} planes.")
         helpers = MemoryMembers.of(memory)
-        return ScheduleConfig(planes + _GROUP, runs_side_tasks=helpers.producers + helpers.relays < _GROUP)
+        spare = helpers.producers + helpers.relays < _GROUP
+        return ScheduleConfig(planes + _GROUP, resident_cubes=self.resident_cubes, runs_side_tasks=spare)
 
     def run(
         self,
@@ -152,7 +155,7 @@ class ProducerConsumer:
 def _divide_registers(request: Request, planes: int, least: int) -> tuple[int | None, int | None]:
     """Registers for a consumer's unit and a producer's, out of those that the launch gave the cube."""
     groups, units = planes // _GROUP, _GROUP * request.target.plane_size
-    share = request.target.processor_registers // ((groups + 1) * units) // 8 * 8
+    share = request.target.processor_registers // ((groups + 1) * units * dsl.resident_cubes()) // 8 * 8
     if share >= request.target.unit_registers:
         return None, None
     consumer = (share * (groups + 1) - least) // groups // 8 * 8

@@ -10,7 +10,15 @@ import attrs
 from attnkit import dsl
 from attnkit.blueprint import register
 from attnkit.components._validators import flag, one_of
-from attnkit.components.stage.layouts import elements, exit_stream, extent, held_axis, pair_streams, store_coalesced
+from attnkit.components.stage.layouts import (
+    elements,
+    exit_stream,
+    extent,
+    held_axis,
+    multiplied,
+    pair_streams,
+    store_coalesced,
+)
 from attnkit.components.stage.ring import shared_bytes
 from attnkit.components.stage.weighing import Weighed, weigh_hopefully, weigh_tile
 from attnkit.components.state.sums import settle
@@ -64,7 +72,10 @@ class PartitionedStage:
                 f"stage: {self.value_planes} planes can divide only a multiple of that many value tiles, each "
                 "stored from registers. Leave value_planes out."
             )
-        head, share = tile.depth("head", sizes["head_dim"]), tile.width("value", sizes["val_dim"] // self.value_planes)
+        padded, signature = {"head": sizes["head_dim"], "value": sizes["val_dim"]}, request.signature
+        head = tile.depth("head", multiplied(request, tile, padded["head"], signature.head_dim))
+        width = multiplied(request, tile, padded["value"], signature.value_dim)
+        share = tile.width("value", padded["value"] // self.value_planes if self.value_planes > 1 else width)
         apart, planes = self.deal_columns(tile, partitions)
         value = Axis("value", [*share.digits, plane(self.value_planes, apart)])
 
@@ -74,8 +85,8 @@ class PartitionedStage:
                 name=role,
                 dtype=dtype,
                 tokens=extent(tokens),
-                columns=extent(columns),
-                layout=place(extent(tokens), extent(columns), dtype),
+                columns=(whole := (columns.name, padded[columns.name])),
+                layout=place(extent(tokens), whole, dtype),
                 held=role == "query",
                 verbatim=role in verbatim and (dtype is request.signature.dtype or request.coded(role)),
             )

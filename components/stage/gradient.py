@@ -11,7 +11,7 @@ from attnkit import layout
 from attnkit.blueprint import register
 from attnkit.components._validators import flag, one_of
 from attnkit.components.stage.attention import Place
-from attnkit.components.stage.layouts import elements, exit_stream, extent, held_axis, pair_streams
+from attnkit.components.stage.layouts import elements, exit_stream, extent, held_axis, multiplied, pair_streams
 from attnkit.components.tile import banked
 from attnkit.layout import Axis, MemoryLayout, Owner
 from attnkit.targets import DType, Feature
@@ -88,10 +88,18 @@ class GradientStage:
         columns = {"query": head, "key": head, "value": value, "gradient": value}
         held_pair, streamed_pair = (("query", "gradient"), ("key", "value"))[::order]
         streams: dict[str, Stream] = {}
+        transposed = _transposes(request, work, tile, held)
+        lay_out = _transposed_gradient if transposed else streamed_gradient
+        added = {name: lay_out(request, tile, held, streamed, columns[name], name) for name in work.added}
 
         def add(tensor: str, across: bool) -> None:
             tokens = extent(held if tensor in held_pair else streamed)
             placed = (tile.combine_memory if across else tile.project_memory)(tokens, columns[tensor], dtype)
+            if tensor == "key" and "query" in added and tile.planes > 1:
+                # A warpgroup's share of dQ's columns must not cross from the middle of one panel into the next.
+                share, panel = added["query"].width.without(Owner.PLANE).size, placed.digits[0].size
+                if share > panel:
+                    placed = MemoryLayout.panels(tokens, head, gcd(share, panel), 16 // dtype.bytes)
             if tensor not in streams or streams[tensor].layout != placed:
                 name = f"{tensor}_across" if across else tensor
                 streams[name] = Stream(
@@ -119,13 +127,16 @@ class GradientStage:
             )
         if self.pairs == "shared":
             streams |= {each.name: each for each in pair_streams(request, *(held, streamed)[::order])}
-        transposed = _transposes(request, work, tile, held)
         for name in sorted(work.kept if transposed and self.held == "registers" else work.kept | work.added):
             add(PARTNERS[name], across=True)
 
-        widths = {name: tile.width(*size) for name, size in columns.items()}
+        real = request.signature.head_dim, request.signature.value_dim
+        used = {
+            name: (axis, multiplied(request, tile, size, real[name in ("value", "gradient")]))
+            for name, (axis, size) in columns.items()
+        }
+        widths = {name: tile.width(*size) for name, size in used.items()}
         leaving = [name for name in sorted(work.kept) if name in verbatim and self.output == "shared"]
-        lay_out = _transposed_gradient if transposed else streamed_gradient
         return GradientConfig(
             request=request,
             work=work,
@@ -133,20 +144,20 @@ class GradientStage:
             planes=partitions.planes,
             held=held,
             streamed=streamed,
-            depths={name: tile.depth(*size) for name, size in columns.items()},
+            depths={name: tile.depth(*size) for name, size in used.items()},
             widths=widths,
             streams=tuple(streams.values()),
-            streamed_gradients={
-                name: lay_out(request, tile, held, streamed, columns[name], name) for name in work.added
-            },
+            streamed_gradients=added,
             exits={name: exit_stream("exit", request.signature.dtype, held, widths[name]) for name in leaving},
         )
 
 
-def _dealt(tile: TileConfig, held: Axis, height: tuple[str, int], width: tuple[str, int]) -> tuple[Axis, Axis]:
-    """Deal a result to those who own the partitions: by rows as far as they go, then by columns."""
-    rows = Axis("", tile.rows)
-    down, across = height[1] // rows.size, width[1] // (tile.size.val_dim or 1)
+def _dealt(
+    tile: TileConfig, held: Axis, height: tuple[str, int], width: tuple[str, int], halves: bool = False
+) -> tuple[Axis, Axis]:
+    """Deal a result to the partitions' owners: by rows as far as they go, then by tiles of columns, or `halves`."""
+    rows, grain = Axis("", tile.rows), (tile.size.val_dim or 1) // (1 + halves)
+    down, across = height[1] // rows.size, width[1] // grain
     owners: tuple[list[layout.Digit], list[layout.Digit]] = [], []
     for digit in Axis("", held.split(rows.size)[1]).owned_by(Owner.LANE, Owner.PLANE):
         by_rows = gcd(digit.size, down) if digit.owner is Owner.PLANE else 1
@@ -154,7 +165,7 @@ def _dealt(tile: TileConfig, held: Axis, height: tuple[str, int], width: tuple[s
         owners[0].append(attrs.evolve(digit, size=by_rows))
         owners[1].append(attrs.evolve(digit, size=by_columns, step=digit.step * by_rows))
         down, across = down // by_rows, across // by_columns
-    columns = [*tile.width(width[0], across * (tile.size.val_dim or 1)).digits, *owners[1]]
+    columns = [*tile.width(width[0], across * grain).digits, *owners[1]]
     return Axis(height[0], [*tile.rows, layout.register(down), *owners[0]]), Axis(width[0], columns)
 
 
@@ -168,7 +179,10 @@ def streamed_gradient(
     rows = Axis("", tile.rows)
     if streamed.size % rows.size:
         raise InvalidConfig(f"tiling: a step must stream whole tiles of {rows.size} tokens; got {streamed.size}.")
-    tokens, columns = _dealt(tile, held, extent(streamed), width)
+    # Where keys are packed, the copy engine cannot bring in half a tile that is all padding.
+    whole = request.signature.keys == "dense" or request.signature.head_dim > width[1] - 16
+    halves = tile.planes > 1 and name == "query" and request.dtype("key").bytes == 2 and whole
+    tokens, columns = _dealt(tile, held, extent(streamed), width, halves)
     dtype, sides = request.dtype("weights"), (extent(held), extent(streamed))
     if request.target.vendor == "cpu":  # a vector's lanes must be neighbours in memory
         sides = sides[1], sides[0]

@@ -15,6 +15,12 @@ def elements(tiling: Tiling, axis: str) -> int:
     return int(getattr(tiling.tile, axis) * getattr(tiling.partition, axis))
 
 
+def multiplied(request: Request, tile: TileConfig, padded: int, columns: int) -> int:
+    """How many of a head's `padded` columns its products cover. A warpgroup's can stop halfway through a panel."""
+    halves = tile.planes > 1 and all(request.dtype(role).bytes == 2 for role in ("key", "value"))
+    return padded - 16 if halves and columns <= padded - 16 and not request.signature.shared_values else padded
+
+
 def held_axis(name: str, tile: TileConfig, partitions: PartitionConfig, tiling: Tiling) -> Axis:
     """The rows of a stage: those of a tile, the tiles of a partition, then the partitions.
 

@@ -18,6 +18,7 @@ from attnkit.ops.call.cpu_fit import fitted_to
 from attnkit.ops.call.input_shapes import check_input_shapes
 from attnkit.ops.call.inputs import describe_inputs
 from attnkit.ops.call.overlap import repeats_elements
+from attnkit.ops.call.short_jobs import shortened
 from attnkit.ops.call.tensors import FLOAT8, check_tensors, dtype_name, result_dtype
 from attnkit.ops.call.tiles import choose_tiles, filling, filling_backward, roles_read_ahead, sorting_by_blocks, unmixed
 from attnkit.ops.call.views import View, like_queries, row_facts
@@ -130,10 +131,11 @@ def describe_call(
 
 def _fitted(blueprint: Blueprint, call: Call, target: Target, processors: int) -> Call:
     call = sorting_by_blocks(call)
+    even = blueprint.mask is None
     if call.options.gradients and target.vendor != "cpu":
-        return filling_backward(processors, call, even=blueprint.mask is None)
-    call = unmixed(blueprint, target, processors, call)
-    return fitted_to(target, processors, filling(processors, call), even=blueprint.mask is None)
+        return shortened(target, filling_backward(processors, call, even), even)
+    call = filling(processors, unmixed(blueprint, target, processors, call))
+    return fitted_to(target, processors, shortened(target, call, even), even=even)
 
 
 def lists_view(q: torch.Tensor, k: torch.Tensor, places: int, groups: int) -> View:

@@ -7,12 +7,13 @@ from typing import TypeVar
 import attrs
 
 from attnkit import dsl
+from attnkit.blueprint import Blueprint
 from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.readers.sequences import Side
 from attnkit.dsl import Tile
 from attnkit.layout import Axis
-from attnkit.targets import DType
-from attnkit.traits import Extent, Site, Work
+from attnkit.targets import DType, Feature
+from attnkit.traits import Extent, Request, Site, Work
 
 _T = TypeVar("_T")
 ROW_ALIGNMENT = 8
@@ -39,6 +40,22 @@ def window_of(variant: Variant) -> int | None:
         ranges = [keys_in_windows(variant, site.at(kv_len=dsl.as_tile(length))) for length in (2**28, 3**17)]
     widths = {dsl.known(stop - start) for start, stop in ranges}
     return int(width) if len(widths) == 1 and (width := widths.pop()) else None
+
+
+def has_narrow_band(blueprint: Blueprint, request: Request) -> bool:
+    """Whether the mask makes jobs short at any length. See `Signature.short_jobs`."""
+    signature, middle = request.signature, 2**27
+    usual = signature.keys in ("dense", "packed") and not (signature.splits or signature.selected)
+    if blueprint.mask is None or not usual or Feature.BULK_COPY not in request.target.features:
+        return False
+    with dsl.kernel("probe", request.target, 1), dsl.valid_where(lambda: False), dsl.postponed():
+        variant, q_idx, kv_idx = Variant(blueprint, request), dsl.symbol("query"), dsl.symbol("key")
+        length = dsl.as_tile(2 * middle)
+        site = variant.site(dsl.cube_index(), dsl.symbol("head")).at(q_len=length, kv_len=length)
+        visible = variant.mask(site.at(q_idx=q_idx, kv_idx=kv_idx))
+        start, stop = dsl.intervals(visible, kv_idx, length, q_idx, (middle, middle)).may
+        width = dsl.known(stop - start)
+    return width is not None and width <= (512 if max(signature.head_dim, signature.value_dim) <= 64 else 64)
 
 
 @attrs.frozen

@@ -13,6 +13,7 @@ from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.kernels.forward.pace import FINEST, Forecast, Measure, Pace, job_cost
 from attnkit.components.kernels.forward.shapes import Shape
 from attnkit.components.kernels.forward.teams import Teams
+from attnkit.components.readers.offsets import search
 from attnkit.components.readers.sequences import Bounds
 from attnkit.components.stage.layouts import pick
 from attnkit.dsl import Tile
@@ -73,17 +74,8 @@ class WorkList:
         return Bounds(*(self._load(_BOUNDS + row, b) for row in range(len(Bounds._fields))))
 
     def _search(self, row: dsl.Value, count: Tile, index: Tile) -> tuple[Tile, Tile]:
-        """The first of `count` running sums that is above an index, and what is left of that. Each lane probes one."""
-        probes = Axis("probe", [lane(self._target.plane_size), register(-(-16 // self._target.plane_size))])
-        bits, known = probes.size.bit_length() - 1, dsl.known(count)
-        found = dsl.Variable.of("found", 0)
-        levels = ((dsl.bitcast(dsl.maximum(count - 1, 1).to(DType.float32), DType.int32) >> 23) - 127) // bits + 1
-        for level in [0] if known else dsl.loop(levels):
-            stride = 1 if known else 1 << (levels - 1 - level) * bits
-            at = found.get() + dsl.iota(probes) * stride + (stride - 1)
-            passed = (at < count - 1) & (self._load(row, at, at < count - 1) <= index)
-            found.set(found.get() + dsl.reduce_sum(passed.to(DType.int32), probes) * stride)
-        column = dsl.nonnegative(found.get())
+        """The first of `count` running sums that is above an index, and what is left of that."""
+        column = search(count - 1, lambda at, there: self._load(row, at, there) <= index)
         return column, dsl.nonnegative(index - self._load(row, column - 1, column > 0))
 
     def build(self) -> None:
