@@ -85,7 +85,7 @@ def _report(program: Program, target: Target, compiled: bool) -> dict[str, Any]:
 
 def _work(work: Work) -> dict[str, Any]:
     places = (f"{os.path.basename(each.file)}:{each.line}" for each in work.lines if not each.file.startswith(_CALLERS))
-    reads = [name.removeprefix("input_") if name.startswith("input_") else "a captured tensor" for name in work.reads]
+    reads = [name.partition("input_")[2] or "a captured tensor" for name in work.reads]
     return {"operations": work.operations, "reads": reads, "lines": list(dict.fromkeys(places))}
 
 

@@ -59,16 +59,18 @@ from attnkit.dsl.hoisting import hoisting
 from attnkit.dsl.in_flight import InFlight
 from attnkit.dsl.indexed import Indexed
 from attnkit.dsl.ir import Kernel
-from attnkit.dsl.lookups import Lookup, indexed_by, serving_lookups
+from attnkit.dsl.lookups import Lookup, indexed_by, serving_lookups, standing_for
+from attnkit.dsl.plateaus import Plateau, levelled, on_plateau, plateaus
 from attnkit.dsl.products import Pending, product
 from attnkit.dsl.ranges import verdict
 from attnkit.dsl.reductions import any_in_plane, fold_plane, reduce_max, reduce_min, reduce_sum, running_sum
 from attnkit.dsl.shared import Shared, SharedBuffer, Signal, commit_copies, shared_bytes_left, wait_copies
 from attnkit.dsl.shifts import column_shifts, shift_between
-from attnkit.dsl.solving import Intervals, depends_on, intervals, loaded_types, symbol
+from attnkit.dsl.sides import ends, may_wrap, regrouped, rows_within, sides, summed
+from attnkit.dsl.solving import Intervals, depends_on, intervals, is_same, loaded_types, symbol
 from attnkit.dsl.special import log1p, sigmoid, softplus
 from attnkit.dsl.tensor import Tensor, prefetch
-from attnkit.dsl.terms import Varies, fetches, is_on_lines
+from attnkit.dsl.terms import Terms, Varies, fetches, is_on_lines
 from attnkit.dsl.tile import Tile, as_tile
 from attnkit.dsl.tracing import cube_count, cube_index, kernel, launch, processors, scalar, target, wait_for_leader
 

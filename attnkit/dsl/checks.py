@@ -33,6 +33,8 @@ class Requirement:
     conditions: _Conditions
     surely: Tile
     """What implies `holds`, costs less, and nearly always holds when that does. It may be a scalar."""
+    lookup: tuple[Tile, Tile] | None = None
+    """An index and a size, if it is that the one is in range for the other."""
 
 
 _conditions: contextvars.ContextVar[_Conditions] = contextvars.ContextVar("attnkit_valid_where", default=())
@@ -71,18 +73,18 @@ def postponed(*, even_on_cpu: bool = False) -> Iterator[list[Requirement]]:
         yield listed
 
 
-def require(holds: Tile, message: str, surely: Tile | None = None) -> None:
+def require(holds: Tile, message: str, surely: Tile | None = None, lookup: tuple[Tile, Tile] | None = None) -> None:
     """Check what user code needs, at the positions that `valid_where` leaves."""
     if known(holds):
         return
     at = origin()
-    require_as(holds, f"{os.path.basename(at.file)}:{at.line}, in {at.function}: {message}", surely)
+    require_as(holds, f"{os.path.basename(at.file)}:{at.line}, in {at.function}: {message}", surely, lookup)
 
 
-def require_as(holds: Tile, message: str, surely: Tile | None = None) -> None:
+def require_as(holds: Tile, message: str, surely: Tile | None = None, lookup: tuple[Tile, Tile] | None = None) -> None:
     """The same, with a message that already says where."""
     listed = _postponed.get()
-    requirement = Requirement(holds, message, _conditions.get(), holds if surely is None else surely)
+    requirement = Requirement(holds, message, _conditions.get(), holds if surely is None else surely, lookup)
     if listed is None or not current().postpones:
         check(functools.reduce(lambda passes, valid: passes | ~valid, _validity(requirement), holds), message)
     else:

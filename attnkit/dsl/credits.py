@@ -12,8 +12,8 @@ from attnkit.dsl.builder import current
 from attnkit.dsl.derivatives import Load, differentiable_operands, loads_behind, vjp
 from attnkit.dsl.functions import maximum, minimum, where
 from attnkit.dsl.ir import Node
-from attnkit.dsl.ranges import RULES, over_all_lanes
-from attnkit.dsl.reductions import fold_plane
+from attnkit.dsl.ranges import RULES
+from attnkit.dsl.sides import ends
 from attnkit.dsl.terms import Terms, Varies, is_pure, moved
 from attnkit.dsl.tile import Tile
 from attnkit.layout import Axis
@@ -74,6 +74,10 @@ class Credits(Terms):
                 scalars = [each._node for each in (*load.indices, load.mask) if not each.axes]
                 again = load._replace(indices=tuple(map(there, load.indices)), mask=there(load.mask))
                 yield Credit(again, there(slope), self._is_distinct(load, share), all(map(self._is_steady, scalars)))
+
+    def is_still(self, term: Tile) -> bool:
+        """Whether a term is one scalar at every step."""
+        return not term.axes and self._is_steady(term._node)
 
     def _loads(self, term: Tile, stop: Sequence[Tile]) -> list[Load]:
         return [load for load in loads_behind([term], stop) if load.tensor in self._wanted]
@@ -137,21 +141,16 @@ def extremes(index: Tile, size: Tile) -> tuple[Tile, Tile]:
     written = current().positions.get(index._node)
     bounds = _interval(written) if written and len(index.axes) > 1 else None
     if bounds is None:
-        return _folded(index._node)
+        return ends(index)
     low, high = bounds
     return minimum(maximum(low, 0), size - 1), where(low < 0, size - 1, minimum(high, size - 1))
-
-
-def _folded(node: Node) -> tuple[Tile, Tile]:
-    tile = over_all_lanes(node) if len(node.axes) == 1 else Tile(node)
-    return fold_plane("min", tile), fold_plane("max", tile)
 
 
 def _interval(node: Node) -> tuple[Tile, Tile] | None:
     if node.dtype is not DType.int32 or node.attrs.get("wraps"):
         return None
     if len(node.axes) < 2:
-        return _folded(node)
+        return ends(Tile(node))
     ranges = list(map(_interval, node.args)) if node.op in ("add", "sub", "neg", "abs", "min", "max", "mul") else [None]
     if ranges[0] is None or ranges[-1] is None:
         return None

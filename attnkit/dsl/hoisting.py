@@ -20,18 +20,19 @@ from attnkit.targets import DType
 
 
 @contextlib.contextmanager
-def hoisting(rows: Axis, columns: Axis) -> Iterator[None]:
-    """What the block computes over these axes may be moved."""
+def hoisting(rows: Axis, columns: Axis, *, seldom: bool = False) -> Iterator[None]:
+    """What the block computes over these axes may be moved. If it `seldom` runs, its lines stay in its branch."""
     builder = current()
     before = set(builder.blocks[-1])
     yield
     traced = [node for node in builder.blocks[-1] if node not in before and is_pure(node)]
-    builder.hoistable.append((Terms(rows, columns), traced))
+    builder.hoistable.append((Terms(rows, columns), traced, seldom))
 
 
 def hoist_terms(kernel: ir.Kernel) -> None:
     """Replace each costly term that something other than a term uses. The kernel must be free of dead code."""
-    marked, mover = {node: terms for terms, traced in current().hoistable for node in traced}, _Mover(kernel)
+    marked, mover = {node: terms for terms, traced, _ in current().hoistable for node in traced}, _Mover(kernel)
+    staying = {node for _, traced, seldom in current().hoistable if seldom for node in traced}
     nodes, users, replaced = list(ir.walk(kernel.body)), defaultdict[Node, list[Node]](list), dict[Node, Node]()
     for node in nodes:
         for arg in node.args:
@@ -45,7 +46,7 @@ def hoist_terms(kernel: ir.Kernel) -> None:
         is_inner = all(user in marked and terms.varies(user) is varies for user in users[node])
         if is_inner or (lines and node.dtype.bytes < 4 and node.dtype is not DType.bool):
             continue
-        with mover.early(node):
+        with mover.early(node, stays=bool(lines) and node in staying):
             at = lines.element(lines.axis(kernel.target)) if lines else {}
             copy = moved(node, {axis: tile._node for axis, tile in at.items()}, marked)
         for user in users[node]:
@@ -55,7 +56,7 @@ def hoist_terms(kernel: ir.Kernel) -> None:
             copy.low, copy.high = node.low, node.high
             mover.insert(copy, node)
         replaced[node] = copy
-    terms, first = current().hoistable[0]
+    terms, first, _ = current().hoistable[0]
     kernel.terms = _account(terms, [node for node in first if users[node]], replaced)
     for node in nodes:
         node.args = tuple(replaced.get(arg, arg) for arg in node.args)
@@ -87,7 +88,7 @@ class _Mover:
     def __init__(self, kernel: ir.Kernel) -> None:
         self._kernel = kernel
         self._parents = {child: node for node in ir.walk(kernel.body) for child in node.body}
-        self._known: dict[Node | None, dict[Any, Node]] = defaultdict(dict)
+        self._known: dict[object, dict[Any, Node]] = defaultdict(dict)
 
     def _block(self, node: Node) -> list[Node]:
         return self._parents[node].body if node in self._parents else self._kernel.body
@@ -100,13 +101,13 @@ class _Mover:
             self._parents[node] = self._parents[beside]
 
     @contextlib.contextmanager
-    def early(self, user: Node) -> Iterator[None]:
+    def early(self, user: Node, stays: bool) -> Iterator[None]:
         """Each node that the block traces goes just after its operands, but out of one loop at most, and of no role."""
         path = [user]
-        while path[-1] in self._parents and path[-1].op != "loop" and self._parents[path[-1]].op != "role":
-            path.append(self._parents[path[-1]])
+        while not stays and path[-1].op != "loop" and (outer := self._parents.get(path[-1])) and outer.op != "role":
+            path.append(outer)
         traced: list[Node] = []
-        with current().aside(traced, self._known[path[-1]]):
+        with current().aside(traced, self._known[self._parents[user], None] if stays else self._known[path[-1]]):
             yield
         for node in traced:
             self._place(node, path)

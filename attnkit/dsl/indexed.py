@@ -153,7 +153,7 @@ class Indexed(TorchLike):
             wrapped, last = wrapped.to(DType.uint32), last.to(DType.uint32)
             wrapped = minimum(wrapped, wrapped + size.to(DType.uint32))
         holds, message = (index >= -size) & (index < size), f"an index is out of range for {self._name!r}."
-        require(holds, message, surely=_surely_inside(index, wrapped, size))
+        require(holds, message, _surely_inside(index, wrapped, size), (index, size))
         position = nonnegative(minimum(maximum(wrapped, 0), last).to(DType.int32))
         current().positions[position._node] = index._node
         return position

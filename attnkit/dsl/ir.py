@@ -54,7 +54,7 @@ which is bool, int32, uint32, int64, float32 or float64: narrower types are only
 nearest even, truncates them to integers, and tests against zero for bool; past an 8-bit float's range it gives the
 largest value or NaN, as the chip does. `identity` broadcasts or reorders axes; `detach` does nothing.
 Integers wrap. A back end must not fuse or reassociate arithmetic, but may compute `div`, `tanh`
-and the like to a few units in the last place on nodes that are `loose`.
+and the like to a few units in the last place on nodes that are `loose`, or have the attribute `approximate`.
 """
 
 from __future__ import annotations

@@ -23,6 +23,11 @@ class Lookup(NamedTuple):
     positions: Sequence[Tile]
     """Its indices, made to lie in range."""
 
+    @property
+    def written(self) -> list[Tile]:
+        """Its indices as user code wrote them."""
+        return [Tile(current().positions.get(each._node, each._node)) for each in self.positions]
+
     def is_at(self, dim: int, index: Tile) -> bool:
         """Whether user code indexed a dimension with this very value."""
         return current().positions.get(self.positions[dim]._node) is index._node
@@ -47,7 +52,12 @@ def served(lookup: Lookup, loaded: Tile) -> Tile:
         tile = server(lookup)
     if tile is None:
         return loaded
-    return composite("lookup", tile, [loaded], lambda g: g) if tile.dtype.is_float else tile
+    return standing_for(tile, loaded) if tile.dtype.is_float else tile
+
+
+def standing_for(tile: Tile, original: Tile) -> Tile:
+    """The values of a tile, which are those of the original. The gradient goes to that."""
+    return composite("lookup", tile, [original], lambda g: g)
 
 
 def indexed_by(value: Tile, index: Tile) -> list[tuple[ir.TensorSpec, int]] | None:

@@ -90,7 +90,7 @@ def over_all_lanes(node: Node) -> Tile:
         return Tile(node)
     (axis,), lanes = node.axes, current().kernel.target.plane_size
     wide = Axis(f"{axis.name}_edge", [lane(lanes), register(-(-axis.size // lanes))])
-    along = [each for each in ir.ancestors([node]) if each.axes]
+    along = [each for each in ir.ancestors([node], _within_tiles) if each.axes]
     movable = all(
         each.axes == node.axes and (each.op in ("iota", "load") or each.op in ir.ELEMENTWISE) for each in along
     )
@@ -102,11 +102,15 @@ def over_all_lanes(node: Node) -> Tile:
 
 def substitute(root: Node, nodes: dict[Node, Node], axes: dict[Axis, Axis]) -> Tile:
     """Compute a value again, with some of the nodes that it comes from replaced, and their axes with them."""
-    for each in ir.ancestors([root]):
-        if any(arg in nodes for arg in each.args):
+    for each in ir.ancestors([root], _within_tiles):
+        if each.axes and any(arg in nodes for arg in each.args):
             args, over = [nodes.get(arg, arg) for arg in each.args], tuple(axes.get(axis, axis) for axis in each.axes)
             nodes[each] = current().emit(each.op, args, each.dtype, over, **each.attrs)
     return Tile(nodes.get(root, root))
+
+
+def _within_tiles(node: Node) -> tuple[Node, ...]:
+    return node.args if node.axes else ()
 
 
 def _by_blocks(node: Node) -> Range:

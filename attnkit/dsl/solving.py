@@ -38,6 +38,11 @@ def depends_on(value: Value, source: Tile) -> bool:
     return source._node in ir.ancestors([node_of(value)])
 
 
+def is_same(a: Tile, b: Tile) -> bool:
+    """Whether two tiles are one traced value."""
+    return a._node is b._node
+
+
 def loaded_types(value: Value) -> set[DType]:
     """The types of the loads that a value is computed from."""
     return {node.dtype for node in ir.ancestors([node_of(value)]) if node.op == "load"}

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from attnkit.dsl import elementwise
-from attnkit.dsl.builder import fail
+from attnkit.dsl.builder import current, fail
 from attnkit.dsl.composite import composite, floating, widened
 from attnkit.dsl.eager import replaceable
 from attnkit.dsl.functions import (
@@ -36,6 +36,8 @@ from attnkit.targets import DType
 def sigmoid(x: Tile) -> Tile:
     """The logistic function, 1 / (1 + e⁻ˣ)."""
     y = 1 / (1 + exp2(x * -math.log2(math.e)))
+    if y._node.op == "div":  # the exponential's last bits are the chip's own anyway
+        y = Tile(current().emit("div", y._node.args, y.dtype, y.axes, approximate=True))
     return composite("sigmoid", y, [x], lambda g: g * (y * (1 - y)))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from attnkit.dsl import elementwise, ir
 from attnkit.dsl.builder import current
@@ -56,6 +56,15 @@ class Terms:
         """By how much an integer grows from row to row and from column to column, if it is linear."""
         self.varies(node)
         return self._slopes[node]
+
+    def is_linear(self, index: Tile) -> bool:
+        """Whether an integer grows steadily with the row or the column."""
+        return any(self.slopes(index._node) or ())
+
+    def vary_freely(self, tiles: Iterable[Tile]) -> bool:
+        """Whether what follows from all of these is no term."""
+        kinds = {self.varies(tile._node) for tile in tiles} - {Varies.NEVER}
+        return len(kinds) > 1 or Varies.FREELY in kinds
 
     def is_costly(self, node: Node) -> bool:
         """Whether a term takes more to compute than to fetch."""

@@ -117,7 +117,7 @@ class Normaliser:
         return dsl.where((total == 0) & (abs(factor) == math.inf), 0, factor)  # as for a row that sees no key
 
     def prepare_gradient(self, rows: Rows, saved: Fields, delta: Tile, d_lse: Tile) -> tuple[Fields, Pullback]:
-        fields = {"shift": saved["shift"]} if "shift" in saved else {}
+        fields = {} if (shift := _usable(saved)) is None else {"shift": shift}
         if self.factor is None:
             return fields, Pullback()
         total = dsl.watch(saved.get("total", rows.full(0)))
@@ -129,8 +129,8 @@ class Normaliser:
         return fields, Pullback([factor], [d_factor], [total])
 
     def recompute(self, rows: Rows, fields: Fields, scores: Scores) -> tuple[Tile, Callable[[Tile], Gradient]]:
-        score = dsl.watch(self._natural(rows, scores).values)
-        call = functools.partial(self._call, rows=rows, shift=_usable(fields), argument=score)
+        score = dsl.watch(scores.values * rows.unit)
+        call = functools.partial(self._call, rows=rows, shift=fields.get("shift"), argument=score)
         weight, factor = call(self.weight), fields.get("factor", 1)
 
         def gradient(d_weights: Tile) -> Gradient:

@@ -7,6 +7,7 @@ import itertools
 import math
 
 from attnkit.backends.access import contiguous_run
+from attnkit.backends.gpu.code import Code
 from attnkit.backends.gpu.dialect import C_TYPES
 from attnkit.backends.gpu.indices import Index, each_register, first_copy, shifted
 from attnkit.backends.gpu.spelling import memory_type, total, widest_run
@@ -18,6 +19,7 @@ from attnkit.layout import Axis, Owner
 from attnkit.targets import DType, Feature
 
 _LINE_BYTES = 128
+_WORDS = {"u32x2": 2, "u32x4": 4}
 
 
 class GlobalAccess:
@@ -203,8 +205,14 @@ def prefetch(values: Values, node: Node) -> None:
 def store(values: Values, node: Node) -> None:
     code, access = values.code, GlobalAccess(values, node)
     owner = first_copy(node.axes, values.kernel.target.plane_size, values.planes)
+    kind = memory_type(node.dtype, access.width)
+    guards = values.kernel.target.vendor == "nvidia" and node.op == "store" and len(node.axes) > 1
     with each_register(code, node.axes, access.steps) as index:
-        if node.op == "atomic_add" and access.width > 1:
+        condition = " && ".join([*owner, *access.conditions(index)])
+        if guards and condition and kind in _WORDS:
+            value = values.for_memory(node.args[-1], access.run(index))
+            statement, condition = f"{_guarded_store(code, kind)}({condition}, {access.pointer(index)}, {value});", ""
+        elif node.op == "atomic_add" and access.width > 1:
             terms = ", ".join(values.element(node.args[-1], each) for each in access.run(index))
             statement = f"atomicAdd((float{access.width}*)({access.pointer(index)}), float{access.width}{{{terms}}});"
         elif node.op == "atomic_add":
@@ -212,6 +220,18 @@ def store(values: Values, node: Node) -> None:
             statement = f"AK_ATOMIC_ADD({access.pointer(index)}, ({C_TYPES[node.dtype]}){value});"
         else:
             value = values.for_memory(node.args[-1], access.run(index))
-            statement = f"AK_STORE({memory_type(node.dtype, access.width)}, {access.pointer(index)}, {value});"
-        condition = " && ".join([*owner, *access.conditions(index)])
+            statement = f"AK_STORE({kind}, {access.pointer(index)}, {value});"
         code.line(f"if ({condition}) {statement}" if condition else statement)
+
+
+def _guarded_store(code: Code, kind: str) -> str:
+    """Given a branch round each store, NVIDIA's compiler repeats all of the address's arithmetic in every one."""
+    count = _WORDS[kind]
+    places = ", ".join(f"%{2 + each}" for each in range(count))
+    words = ", ".join(f'"r"(x.{field})' for field in "xyzw"[:count])
+    return code.helper(
+        f"ak_store_{kind}_if",
+        f"AK_DEVICE void ak_store_{kind}_if(bool holds, void* pointer, {kind} x) {{\n"
+        f'  asm volatile("{{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v{count}.b32 [%1], {{{places}}};}}"\n'
+        f'      :: "r"((u32)holds), "l"(pointer), {words} : "memory");\n}}',
+    )

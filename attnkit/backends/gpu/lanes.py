@@ -46,11 +46,9 @@ def _combine(values: Values, kind: str, dtype: DType, a: str, b: str) -> str:
 def across_lanes(values: Values, kind: str, storage: Storage, axis: Axis) -> None:
     """Combine an array with those of the other lanes along an axis, leaving the result in all of them."""
     target = values.kernel.target
-    if (
-        target.vendor == "nvidia"
-        and storage.dtype is DType.int32
-        and axis.without(Owner.REGISTER, Owner.PLANE).size == target.plane_size
-    ):
+    lanes = axis.without(Owner.REGISTER, Owner.PLANE).size
+    repeated = lanes > 1 and kind != "sum" and not any(each.owned_by(Owner.LANE) for each in storage.axes)
+    if target.vendor == "nvidia" and storage.dtype is DType.int32 and (lanes == target.plane_size or repeated):
         # One instruction, and the compiler knows that every lane has the same result.
         with each_register(values.code, storage.axes) as index:
             entry = storage.entry(index)

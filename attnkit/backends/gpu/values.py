@@ -245,7 +245,8 @@ class Values:
         if op in ("cast", "bitcast"):
             return f"({C_TYPES[dtype]}){args[0]}"
         if dtype.is_float:
-            return self.dialect.function(op, args, loose=node.loose, rough=node.loose and self.kernel.half_precision)
+            loose = node.loose or "approximate" in node.attrs
+            return self.dialect.function(op, args, loose=loose, rough=node.loose and self.kernel.half_precision)
         return self._on_integers(node, args)
 
     def _widen_float8(self, node: Node, index: Index) -> str:

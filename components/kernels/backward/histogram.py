@@ -7,6 +7,7 @@ bins are fixed-point numbers, in a unit that follows the size of the terms. The 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
@@ -14,6 +15,7 @@ from collections.abc import Callable, Sequence
 
 from attnkit import dsl
 from attnkit.components.kernels.common.totals import Total
+from attnkit.components.readers.offsets import clamp
 from attnkit.dsl import Tile, Variable
 from attnkit.layout import Axis, Owner, lane
 from attnkit.targets import DType
@@ -23,6 +25,9 @@ _LEAST, _USUAL, _FULL = 2.0**23, 2.0**26, 0.99 * 2**31
 """In units: the summed magnitudes of one step, at the least and when the unit is chosen, and of all steps."""
 _FINE = 2.0**10
 """Parts of a unit, which a second word counts where gradients have more than 16 bits."""
+
+Again = Callable[[Sequence[Tile]], Sequence[Tile]]
+Spread = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 def words_of_bin(request: Request) -> int:
@@ -38,25 +43,27 @@ class Histogram:
         self._dtype, self._lanes = request.dtype("scores"), request.target.plane_size
         self._words = words_of_bin(request)
         self._capacity, self._dims = bins.size // self._words, [dim for dim, each in enumerate(indices) if each.axes]
+        self._wrapped = [dim for dim in self._dims if dsl.sides(indices[dim])]
         with prologue.tracing():
             self._box = [Variable.of(name, 0) for _ in self._dims for name in ("corner", "extent")]
             self._copies = Variable.of("copies", 0)
             """It is zero while the bins are not in use."""
             self._scale, self._used = Variable.of("scale", 0.0), Variable.of("used", 0.0)
 
-    def add(self, gradient: Tile, mask: Tile, again: Callable[[Sequence[Tile]], Sequence[Tile]]) -> None:
+    def add(self, gradient: Tile, mask: Tile, again: Again, spread: Spread) -> None:
         """Add a step's gradients: straight to the tensor, if their box is too large or one is not finite.
 
-        `again` traces the indices anew, so that no register holds them from one use to the next.
+        `again` traces the indices anew, so that no register holds them from one use to the next. What is traced
+        within `spread` has its terms hoisted.
         """
         fixed, box = not self._bins.dtype.is_float, list[Tile]()
         gradient, present = (dsl.where(mask, gradient, 0), True) if mask.axes else (gradient, mask)
-        size = dsl.fold_plane("sum", abs(gradient)) if fixed else dsl.as_tile(1.0)
+        size = self._magnitude(gradient) if fixed else dsl.as_tile(1.0)
         with dsl.when((size != 0) & present):
-            indices = again(self._indices)
+            with spread():
+                indices = again(self._indices)
             for dim in self._dims:
-                low, high = dsl.extremes(indices[dim], self._total.size(dim))
-                box += low, dsl.minimum(high - low, self._capacity) + 1
+                box += self._range(indices[dim], dim)
             units = size * self._scale.get()
             stale = functools.reduce(operator.or_, (new != old.get() for new, old in zip(box, self._box, strict=True)))
             stale |= (self._copies.get() == 0) | (fixed and ~((units >= _LEAST) & (units + self._used.get() < _FULL)))
@@ -64,10 +71,32 @@ class Histogram:
                 self.empty()
                 self._start(box, size, gradient.axes)
             with dsl.when(self._copies.get() > 0):
-                self._count(again(self._indices), gradient)
+                with spread():
+                    small = all(len(each.axes) < 2 or dsl.sides(each) for each in indices)
+                    place = self._place(indices if small else again(self._indices), gradient.axes)
+                self._count(place, gradient)
                 self._used.set(self._used.get() + size * self._scale.get())
             with dsl.when(self._copies.get() == 0, rare=True):
-                self._total.add(gradient, again(self._indices), where=gradient != 0)
+                with spread():
+                    indices = again(self._indices)
+                self._total.add(gradient, indices, where=gradient != 0)
+
+    def _magnitude(self, gradient: Tile) -> Tile:
+        """A bound on the plane's summed magnitudes. As an integer, the largest lane's takes one instruction to find."""
+        sums = abs(gradient)
+        for axis in gradient.axes:
+            sums = dsl.reduce_sum(sums, axis, partial=True)
+        most = dsl.fold_plane("max", dsl.bitcast(sums, DType.int32) & 0x7FFFFFFF)
+        return dsl.bitcast(most, DType.float32) * self._lanes
+
+    def _range(self, index: Tile, dim: int) -> tuple[Tile, Tile]:
+        """The box's corner and extent. An index with sides is taken as it was written, and wrapped only in `empty`."""
+        if (sides := dsl.sides(index)) is None:
+            low, high = dsl.extremes(index, self._total.size(dim))
+            return low, dsl.minimum(high - low, self._capacity) + 1
+        ends = [[end.to(DType.uint32) for end in dsl.ends(each.to(DType.int32))] for each in dsl.regrouped(sides)]
+        reach = dsl.summed(dsl.minimum(high - low, self._capacity) for low, high in ends)
+        return dsl.summed(low for low, _ in ends).to(DType.int32), dsl.nonnegative(reach.to(DType.int32)) + 1
 
     def _start(self, box: Sequence[Tile], size: Tile, axes: Sequence[Axis]) -> None:
         for variable, value in zip(self._box, box, strict=True):
@@ -81,12 +110,20 @@ class Histogram:
         self._scale.set(_USUAL / dsl.maximum(size, 2.0**-96))
         self._used.set(0)
 
-    def _count(self, indices: Sequence[Tile], gradient: Tile) -> None:
-        value = gradient if self._bins.dtype.is_float else gradient * self._scale.get()
-        stride, box = self._copies.get(), [each.get() for each in self._box]
-        index = (stride - 1) & dsl.number_among(Owner.LANE, *reversed(value.axes))
+    def _place(self, indices: Sequence[Tile], axes: Sequence[Axis]) -> Tile:
+        """Each element's bin, as a sum of what its row gives and what its column does."""
+        copies, *box = (each.get().to(DType.uint32) for each in (self._copies, *self._box))
+        stride, terms, below = copies, list[Tile](), 1
+        for axis in reversed(axes):
+            terms.append(dsl.as_tile(dsl.number_among(Owner.LANE, axis) * below).to(DType.uint32) & copies - 1)
+            below *= axis.without(Owner.REGISTER, Owner.PLANE).size
         for dim, corner, extent in zip(self._dims[::-1], box[-2::-2], box[::-2], strict=True):
-            index, stride = index + (indices[dim] - corner) * stride, stride * extent
+            sides = dsl.sides(indices[dim]) or [indices[dim].to(DType.uint32)]
+            terms, stride = terms + [each * stride for each in (*sides, 0 - corner)], stride * extent
+        return dsl.summed(terms).to(DType.int32)
+
+    def _count(self, index: Tile, gradient: Tile) -> None:
+        value = gradient if self._bins.dtype.is_float else gradient * self._scale.get()
         for word in range(self._words):
             whole = value if self._bins.dtype.is_float else dsl.nearest(value)
             self._bins.add(whole, index + word * self._capacity)
@@ -94,7 +131,8 @@ class Histogram:
 
     def empty(self) -> None:
         """Add the bins to the tensor."""
-        copies, box = dsl.nonnegative(self._copies.get()), [dsl.nonnegative(each.get()) for each in self._box]
+        copies, box = dsl.nonnegative(self._copies.get()), [each.get() for each in self._box]
+        box[1::2] = [dsl.maximum(extent, 1) for extent in box[1::2]]
         count, lanes = dsl.where(copies > 0, math.prod(box[1::2]), 0), Axis("bin", [lane(self._lanes)])
         self._copies.set(0)
         dsl.barrier(plane_only=True)
@@ -110,5 +148,8 @@ class Histogram:
             indices = list(self._indices)
             for dim, corner, extent in zip(self._dims[::-1], box[-2::-2], box[::-2], strict=True):
                 indices[dim], number = corner + (number if dim == self._dims[0] else number % extent), number // extent
+                if dim in self._wrapped:
+                    size = self._total.size(dim)
+                    indices[dim] = clamp(dsl.where(indices[dim] < 0, indices[dim] + size, indices[dim]), 0, size - 1)
             self._total.add(value, indices, where=value != 0)
         dsl.barrier(plane_only=True)

@@ -9,11 +9,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from attnkit import dsl
-from attnkit.components.kernels.backward.histogram import Histogram, words_of_bin
+from attnkit.components.kernels.backward.histogram import Again, Histogram, Spread, words_of_bin
 from attnkit.components.kernels.common.totals import Total
 from attnkit.dsl import Tile, Variable, Varies
 from attnkit.layout import Axis, Owner
@@ -48,10 +49,23 @@ class InputGradients:
                 self._accumulate(cotangent, share.varies is Varies.NEVER, credit)
             elif share.varies is Varies.FREELY:
                 credit(cotangent, {})
+            elif share.varies is Varies.DIAGONAL and (found := self._plateaus(share.term)):
+                for each in found:
+                    level = dsl.Share(dsl.levelled(share.term, [each]), Varies.NEVER, share.cotangent)
+                    with dsl.when(each.holds):
+                        self._accumulate(cotangent, True, functools.partial(self._credit, level, pullback.stop, 0))
+                with dsl.when(~(found[0].holds | found[-1].holds)):
+                    sums, line = self._credits.lines[share.varies].sums(cotangent)
+                    credit(sums, self._credits.lines[share.varies].element(line))
             else:
                 lines = self._credits.lines[share.varies]
                 sums, line = lines.sums(cotangent)
                 self._put_off.append(functools.partial(credit, sums, lines.element(line)))
+
+    def _plateaus(self, term: Tile) -> list[dsl.Plateau]:
+        """Those on which a term is the same at every step."""
+        found = dsl.plateaus(term, self._held, self._streamed) if self._request.target.vendor == "nvidia" else []
+        return [each for each in found if self._credits.is_still(dsl.levelled(term, [each]))]
 
     def deliver(self, last: Tile) -> None:
         """Do the rest, which takes few registers. `last` says that the next step, if there is one, has another head."""
@@ -67,11 +81,13 @@ class InputGradients:
         return {axis: dsl.iota(axis) + zero for axis in (self._held, self._streamed)}
 
     def _again(self, indices: Sequence[Tile]) -> list[Tile]:
-        """A whole tile's indices, each strip's just before it is used."""
         coordinates = self._afresh()
+        return [dsl.at_coordinates(coordinates, index) for index in indices]
+
+    def _spread(self) -> contextlib.AbstractContextManager[None]:
+        """For a whole tile's indices, so that each strip's are computed just before they are used."""
         dsl.by_strips(self._streamed)
-        with dsl.hoisting(self._held, self._streamed):
-            return [dsl.at_coordinates(coordinates, index) for index in indices]
+        return dsl.hoisting(self._held, self._streamed)
 
     def _accumulate(self, cotangent: Tile, whole: bool, credit: Callable[[Tile, Mapping[Axis, Tile]], None]) -> None:
         part = dsl.reduce_sum(cotangent, self._streamed, partial=True)
@@ -92,7 +108,8 @@ class InputGradients:
     ) -> None:
         """Take a term's summed cotangent back to its loads. So many `shares`, this one included, may yet need bins."""
         credits = list(self._credits.credits(share, stop, coordinates))
-        again: Callable[[Sequence[Tile]], Sequence[Tile]] = self._again if share.varies is Varies.FREELY else tuple
+        again: Again = self._again if share.varies is Varies.FREELY else tuple
+        spread: Spread = self._spread if share.varies is Varies.FREELY else contextlib.nullcontext
         for number, (load, slope, distinct, boxed) in enumerate(credits):
             total, in_steps = Total.given(load.tensor, len(load.indices), self._request), share.varies not in _STILL
             gradient = sums * slope.to(sums.dtype)
@@ -103,12 +120,14 @@ class InputGradients:
                 bins = self._bins(share.varies is Varies.FREELY, shares + len(credits) - number - 1)
             if bins:
                 histogram = Histogram(total, bins, self._request, load.indices, self._prologue)
-                histogram.add(gradient, load.mask, again)
+                histogram.add(gradient, load.mask, again, spread)
                 self._closing.append(histogram.empty)
             elif in_steps and boxed and not along:
                 self._keep(gradient, total, load)
             else:
-                total.credit(load._replace(indices=tuple(again(load.indices))), gradient)
+                with spread():
+                    load = load._replace(indices=tuple(again(load.indices)))
+                total.credit(load, gradient)
 
     def _keep(self, gradient: Tile, total: Total, load: dsl.Load) -> None:
         """Sum the gradient of one element over the steps."""

@@ -22,7 +22,9 @@ from attnkit.components.kernels.backward.trace import PassTrace
 from attnkit.components.kernels.common.totals import Total
 from attnkit.components.kernels.common.variant import OnDemand
 from attnkit.components.kernels.masks.listers import begin_walk, walks_listers
+from attnkit.components.kernels.masks.walk import Masking
 from attnkit.components.stage.layouts import pick, store_coalesced
+from attnkit.components.state.weight_range import needs_scaling
 from attnkit.dsl import Pending, Tile, Variable
 from attnkit.layout import Axis, register
 from attnkit.traits import (
@@ -43,6 +45,7 @@ class _Weighed:
     site: Site
     products: Tile
     scores: Scores
+    hide: Callable[[Tile, float], Tile]
     weights: Tile
     gradient: Callable[[Tile], Gradient]
 
@@ -123,7 +126,6 @@ class BackwardJob:
                 self._fused_rows.report_summed()
         self._unit, scale = self._variant.unit(site), deferred_scale(self._variant)
         self._deferred = self._unit if scale is None else scale
-        self._lift: dsl.Value = 1 if scale is None else self._unit / scale
         self._registers = {
             name: Variable.of(name, self.read(name, None)(config.held, config.depths[name]).to(operand))
             for name in self._held[: 1 + work.needs_score_gradient]
@@ -135,7 +137,12 @@ class BackwardJob:
         first, each = self._split.first if self._split else dsl.as_tile(0), dsl.maximum(self._walk.steps, 1)
         starts = {"member": first // each, "index": first % each} if self._split else {"member": first, "index": first}
         self._counters = [Variable.of(name, start) for name, start in starts.items()]
+        self._credits_last = work.inputs and trace.adds_tables(site)
+        """Whether the inputs are credited from the rounded dS, under the last products."""
         self._by_strips = work.needs_score_gradient and trace.needs_strips(site)
+        sums_scores = work.inputs or work.delta_pass or needs_scaling(trace.state, config.request)
+        self._hides_last = self._by_strips and not (self._walk.has_patterns or self._walk.has_bits or sums_scores)
+        """Whether the strips take no notice of the mask, which partial tiles then apply to the rounded factors."""
         self._inputs = InputGradients(config, trace.wanted) if work.inputs else None
         self._fields = {}
         if not work.keys_held:
@@ -177,7 +184,7 @@ class BackwardJob:
         yield from (combining(name, self._added.multiply) for name in sorted(work.added))
         yield from kept[-1:]
         if work.inputs:
-            yield Phase("credit", self._credit, needs=("locate", "differentiate"))
+            yield Phase("credit", self._credit, needs=("locate", "weigh", "differentiate"))
         for name in sorted(work.added):
             add = functools.partial(self._added.add, self._sums, name)
             yield Phase(f"add_{name}", add, needs=("locate", f"combine_{name}"))
@@ -200,14 +207,18 @@ class BackwardJob:
         site, index = self._step_site(step)
         self._walk.pairs.receive(step.tiles)
         products = step.results["project"]
-        scores = self._walk.scores(site, index, products, self._keys, whole_rows=False, branchless=self._by_strips)
+        mode: Masking = "last" if self._hides_last else "bits" if self._by_strips else "branch"
+        scores = self._walk.scores(site, index, products, self._keys, whole_rows=False, masking=mode)
+        hide = scores.hide
+        if self._hides_last:
+            scores = attrs.evolve(scores, hide=lambda tile, fill: dsl.as_tile(tile).broadcast(*products.axes))
         fields: Mapping[str, Tile] = {name: field.get() for name, field in self._fields.items()}
         if self._work.keys_held:
             own = self._masks_fields or self._variant.sequences.holds("query", site.b, site.q_idx)
             fields = OnDemand(self._trace.fields, functools.partial(self._streamed_field, step.tiles, own))
         rows = self._variant.rows(site.at(kv_idx=None), self._queries, self._keys, self._unit)
         with dsl.valid_where(lambda: site.q_idx < site.q_len):
-            return _Weighed(site, products, scores, *self._trace.state.recompute(rows, fields, scores))
+            return _Weighed(site, products, scores, hide, *self._trace.state.recompute(rows, fields, scores))
 
     def _streamed_field(self, tiles: Mapping[str, dsl.Shared], own: dsl.Value, name: str) -> Tile:
         axis = Axis("field", [register(len(self._trace.fields))])
@@ -228,21 +239,34 @@ class BackwardJob:
             if self._work.delta_pass:
                 self._delta.set(self._delta.get() + scores.total(weighed.weights * d_weights))
 
-            def clean(tile: Tile) -> Tile:
-                """The slopes of score functions may be anything where keys are hidden."""
-                if not variant.blueprint.score or dsl.vanishes_with(tile, gradient.scores):
-                    return tile
-                return dsl.where(gradient.scores != 0, tile, 0) if self._inputs else scores.hide(tile, 0)
-
-            if self._inputs:
+            clean = functools.partial(self._clean, scores, gradient.scores)
+            if self._inputs and not self._credits_last:
                 self._inputs.gather(Pullback([scores.values], [gradient.scores * self._unit], stop), site.h, clean)
+            if self._inputs:
                 self._inputs.gather(gradient.inputs, site.h, lambda tile: scores.hide(tile, 0))
             (found,) = dsl.vjp([scores.values], [gradient.scores], stop)
-            factors["d_scores"] = dsl.full(0, variant.dtype) if found is None else clean(found * self._lift)
-        return self._sums.rounded(factors, step.index)
+            factors["d_scores"] = dsl.full(0, variant.dtype) if found is None else clean(self._lifted(found))
+        return self._sums.rounded(factors, step.index, weighed.hide if self._hides_last else None)
+
+    def _clean(self, scores: Scores, d_scores: Tile, tile: Tile) -> Tile:
+        """The slopes of score functions may be anything where keys are hidden."""
+        if not self._variant.blueprint.score or dsl.vanishes_with(tile, d_scores):
+            return tile
+        return dsl.where(d_scores != 0, tile, 0) if self._inputs else scores.hide(tile, 0)
+
+    def _lifted(self, found: Tile) -> Tile:
+        """The gradient of the products, from that of the scores in their unit, and divided by `_deferred`."""
+        if self._deferred is self._unit:
+            return found
+        tile, scale = dsl.factor(found)
+        return tile * self._unit if dsl.is_same(scale, self._deferred) else found * (self._unit / self._deferred)
 
     def _credit(self, step: Step) -> None:
         assert self._inputs is not None
+        if self._credits_last:
+            weighed, d_scores = step.results["weigh"], step.results["differentiate"]["key"].to(self._variant.dtype)
+            pullback = Pullback([weighed.scores.values], [d_scores * self._unit], [weighed.products])
+            self._inputs.gather(pullback, weighed.site.h, functools.partial(self._clean, weighed.scores, d_scores))
         self._inputs.deliver((step.results["locate"][1] + 1 == self._walk.steps) | (step.index + 1 == self.steps))
 
     def _combine(self, name: str, step: Step) -> Pending:

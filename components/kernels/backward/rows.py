@@ -89,10 +89,12 @@ def measured_delta(variant: Variant) -> dsl.Tensor:
 def deferred_scale(variant: Variant) -> Tile | None:
     """What is left out of dS, for dQ and dK to be multiplied by at the end, if that is not the scores' unit.
 
-    Under a cap of 50, the scale would leave dS some 500 times smaller, and float16 would lose it.
+    That saves a product for each score. And under a cap of 50, the scale would leave dS some 500 times smaller, and
+    float16 would lose it.
     """
-    is_unit = not variant.blueprint.score and variant.request.signature.positive_scale
-    if is_unit or variant.request.dtype("weights") is not DType.float16:
+    if variant.request.signature.positive_scale:
+        return variant.scale if variant.blueprint.score else None
+    if variant.request.dtype("weights") is not DType.float16:
         return None
     return dsl.minimum(dsl.maximum(abs(variant.scale), 2.0**-40), 2.0**40)
 

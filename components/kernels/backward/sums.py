@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from attnkit import dsl
 from attnkit.components.state.sums import settle, settled_part
@@ -34,8 +34,13 @@ class GradientSums:
             axes = [] if any(_FACTORS[name] == factor for name in work.added) else [config.held]
             self._scales[factor] = Variable.of(f"scale_of_{factor}", dsl.full(FIRST_SCALE, wide, *axes))
 
-    def rounded(self, factors: Mapping[str, Tile], step: Tile) -> dict[str, Tile]:
-        """Make the sums ready for a step's "weights" and "d_scores". Gives each gradient's factor, as it multiplies."""
+    def rounded(
+        self, factors: Mapping[str, Tile], step: Tile, hide: Callable[[Tile, float], Tile] | None
+    ) -> dict[str, Tile]:
+        """Make the sums ready for a step's "weights" and "d_scores". Gives each gradient's factor, as it multiplies.
+
+        `hide` is for factors that have yet to be masked.
+        """
         config = self._config
         for name, part in self._settled.items():
             settle(part, self.accumulators[name], step, config.streamed.size)
@@ -43,8 +48,9 @@ class GradientSums:
         for factor, scale in self._scales.items():
             self._fit(factor, tiles[factor])
             tiles[factor] = tiles[factor] * scale.get()
-        dtype = config.request.dtype("weights")
-        return {name: tiles[factor].to(dtype) for name, factor in _FACTORS.items() if factor in tiles}
+        tiles = {factor: tile.to(config.request.dtype("weights")) for factor, tile in tiles.items()}
+        tiles = {factor: hide(tile, 0) if hide else tile for factor, tile in tiles.items()}
+        return {name: tiles[factor] for name, factor in _FACTORS.items() if factor in tiles}
 
     def _fit(self, factor: str, tile: Tile) -> None:
         scale, held, streamed = self._scales[factor], self._config.held, self._config.streamed

@@ -13,6 +13,8 @@ from attnkit.components.kernels.common.blocks import Blocks
 from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.stage.gradient import PARTNERS
 from attnkit.components.stage.ring import Position, SignalledSlots
+from attnkit.dsl import Tile
+from attnkit.targets import DType
 from attnkit.traits import (
     BatchMembers,
     DifferentiableState,
@@ -88,9 +90,22 @@ class PassTrace:
         columns = 2 * config.streamed.registers + sum(config.widths[name].registers for name in config.work.kept)
         if config.tile.planes == 1 or config.held.registers * columns < _CROWDED or state.ordered:
             return False
-        if variant.request.signature.fetches > 1 or (not state.bounds_weights and len(self.fields) > 1):
+        looks_up = variant.request.signature.fetches > 1 and not self.adds_tables(site)
+        if looks_up or (not state.bounds_weights and len(self.fields) > 1):
             return True
-        site = site.at(q_idx=dsl.symbol("query"), kv_idx=dsl.symbol("key"))
-        products, gradient = (dsl.Variable(x, variant.dtype, *site.q_idx.axes, *site.kv_idx.axes).get() for x in "sg")
-        (found,) = dsl.vjp([variant.score(site, products, checked=False)], [gradient], [products])
+        found, gradient = self._slope(site)
         return bool(variant.blueprint.score) and found is not None and not dsl.vanishes_with(found, gradient)
+
+    def adds_tables(self, site: Site) -> bool:
+        """Whether a warpgroup's scores are the scaled products plus lookups, whose gradient is then dS, in bfloat16."""
+        request, narrow = self.variant.request, self.variant.request.dtype("weights") is DType.bfloat16
+        if not (narrow and request.signature.fetches > 2 and self.config.tile.planes > 1):
+            return False
+        found, gradient = self._slope(site)
+        return found is not None and all(map(dsl.is_same, dsl.factor(found), (gradient, self.variant.scale)))
+
+    def _slope(self, site: Site) -> tuple[Tile | None, Tile]:
+        """The gradient of the products, and that of the scores from which it follows."""
+        variant, site = self.variant, site.at(q_idx=dsl.symbol("query"), kv_idx=dsl.symbol("key"))
+        products, gradient = (dsl.Variable(x, variant.dtype, *site.q_idx.axes, *site.kv_idx.axes).get() for x in "sg")
+        return dsl.vjp([variant.score(site, products, checked=False)], [gradient], [products])[0], gradient

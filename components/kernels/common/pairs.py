@@ -15,6 +15,7 @@ from attnkit import dsl
 from attnkit.blueprint import Blueprint
 from attnkit.components.kernels.common.blocks import Blocks
 from attnkit.components.kernels.common.passes import ALIGNED, DISTINCT
+from attnkit.components.kernels.common.tables import from_table
 from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.readers.offsets import clamp
 from attnkit.dsl import Lookup, Tile
@@ -93,12 +94,14 @@ class Pairs:
         self._landed = [tiles[name] for name in self._variant.request.signature.pair_streams if name in tiles]
 
     def serving(self, site: Site, staged: bool = False) -> contextlib.AbstractContextManager[object]:
-        """Serve the hooks that are traced at a step's site. Only scores are `staged`."""
+        """Serve the hooks that are traced at a step's site. Only scores are `staged`, and have their tables served."""
         met: list[Tile] = []
 
         def serve(lookup: Lookup) -> Tile | None:
             if (dims := _dims(self._variant, lookup, site)) is None:
-                return None
+                axes = [axis for each in self._blocks.order(site.q_idx, site.kv_idx) for axis in each.axes]
+                serves = staged and len(axes) == 2 and _pays(self._variant.request)
+                return from_table(lookup, *axes) if serves else None
             if _packs(lookup):
                 return self._bit(lookup, dims, self._blocks.order(site.q_idx, site.kv_idx)[1])
             if not _is_boxed(lookup, dims):

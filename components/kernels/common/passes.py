@@ -14,6 +14,8 @@ from attnkit.targets import DType
 
 DISTINCT, ALIGNED = "distinct_", "aligned_"
 """Before a tensor's name, these ask the launcher for it without its repeats, and for that with aligned rows."""
+FLAT = "flat_"
+"""The same for one contiguous row. A digit for each dimension, and an underscore, say how often that is laid out."""
 
 
 class Role(enum.StrEnum):

@@ -206,7 +206,8 @@ class Variant:
             result = site.at(q_idx=token, kv_idx=None).call(writer, value, site.b, site.h, token, column)
         if result is value:
             return result
-        return dsl.where(dsl.enforce(required), dsl.where(exists, self._result(writer, result), 0), math.nan)
+        # A choice for each element would be printed as a branch round the writer's arithmetic.
+        return dsl.where(exists, self._result(writer, result), 0) * dsl.where(dsl.enforce(required), 1, math.nan)
 
     def columns(self, role: str) -> int:
         """The head size of queries, keys, values or the output."""

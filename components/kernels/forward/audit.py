@@ -7,6 +7,8 @@ going over them again.
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 
 from attnkit import dsl
@@ -48,14 +50,17 @@ class Audit:
         if self._by_score:  # the scores are gone by the job's end
             dsl.enforce(requirements)
             return
-        for each in requirements:
-            if each.message in self._watched:
-                suspect, (rows,) = ~each.surely, self._rows.q_idx.axes
-                if not dsl.is_on_lines(suspect, rows):  # where it can be, it is looked at once for all rows
-                    suspect &= self._rows.q_idx < self._rows.q_len
-                found = dsl.any_in_plane(suspect)
-                doubt = dsl.where(found, dsl.where(partial, _PARTIAL_STEPS, _EVERY_STEP), _NO_STEP)
-                self._doubt.set(dsl.maximum(self._doubt.get(), doubt))
+        (rows,), of_rows, on_lines = self._rows.q_idx.axes, list[Tile](), list[Tile]()
+        for each in (each for each in requirements if each.message in self._watched):
+            if dsl.is_on_lines(~each.surely, rows):  # where it can be, it is looked at once for all rows
+                on_lines.append(~each.surely)
+            else:
+                within = dsl.rows_within(*each.lookup, rows) if each.lookup and len(each.surely.axes) > 1 else None
+                of_rows.append(~(each.surely if within is None else within))
+        inside = self._rows.q_idx < self._rows.q_len
+        for suspect in on_lines + ([functools.reduce(operator.or_, of_rows) & inside] if of_rows else []):
+            doubt = dsl.where(dsl.any_in_plane(suspect), dsl.where(partial, _PARTIAL_STEPS, _EVERY_STEP), _NO_STEP)
+            self._doubt.set(dsl.maximum(self._doubt.get(), doubt))
 
     def failed(self, keys: Axis) -> Tile:
         """Finish the checks, and say whether any failed for this plane's rows."""

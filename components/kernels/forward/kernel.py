@@ -147,7 +147,9 @@ class _ForwardJob:
             return self._walk.whole_scores(rows.site.at(kv_idx=keys(step)), products, config.keys, watch=watch)
 
         def ordinary(step: Tile) -> Tile:
-            return ~self._walk.partial(step + self._skipped) & self._scales.moderate(rows.site, keys(step))
+            level = self._walk.on_plateau(rows.site.at(kv_idx=keys(step)), config.queries, config.keys)
+            whole = ~self._walk.partial(step + self._skipped) & (level is None or level)
+            return whole & self._scales.moderate(rows.site, keys(step))
 
         def prefetch_mask(step: Tile) -> None:
             if self._walk.has_patterns:

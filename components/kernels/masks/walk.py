@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
 
 import attrs
 
@@ -25,6 +26,8 @@ from attnkit.traits import Scores, Site, Work
 
 Watch = Callable[[Sequence[dsl.Requirement]], None]
 """Is told what a tile's scores require. The backward pass needs none, as it meets only what the forward pass did."""
+Masking = Literal["branch", "bits", "last"]
+"""Partial tiles take a branch. Or what follows goes by strips, and tests bits in every tile, or is hidden last."""
 
 
 def by_length(variant: Variant, blocks: Blocks, work: Work) -> Work:
@@ -189,19 +192,42 @@ class Walk:
         number = dsl.maximum(self._entry(step) % self._form.radix - FIRST_PATTERN, 0)
         return self._table.load(*self._row, self._form.word_at(number, dsl.iota(streamed) // WORD, dsl.iota(held)))
 
-    def _score(self, site: Site, products: Tile, keys: Axis, watch: Watch | None) -> Tile:
-        axes = self._blocks.order(*sorted(products.axes, key=lambda axis: axis == keys))
-        with dsl.hoisting(*axes) if self._variant.blueprint.score else contextlib.nullcontext():
+    def on_plateau(self, site: Site, *axes: Axis) -> Tile | None:
+        """Whether a tile's lookups by distance are scalars, or None if no tile's are."""
+        variant = self._variant
+        if not variant.blueprint.score or variant.request.target.vendor != "nvidia":
+            return None
+        with dsl.postponed():
+            return dsl.on_plateau(lambda: variant.score(site, dsl.full(0, variant.dtype), checked=False), *axes)
+
+    def _traced(
+        self, site: Site, products: Tile, axes: Sequence[Axis], watch: Watch | None, level: bool | None = None
+    ) -> Tile:
+        """`level` says whether the tile is on a plateau, if a branch has found that out."""
+        with dsl.hoisting(*axes, seldom=level is False) if self._variant.blueprint.score else contextlib.nullcontext():
             with dsl.postponed() as required, self.pairs.serving(site, staged=True):
                 values = self._variant.factored_score(site, products)
+            if level and (found := dsl.plateaus(values, axes[0], axes[1])):
+                values = dsl.levelled(values, found)
+                required = [attrs.evolve(x, surely=dsl.levelled(x.surely, found)) for x in required]
             if watch:
                 watch(required)
         return values
 
+    def _score(self, site: Site, products: Tile, axes: Sequence[Axis], watch: Watch | None, branches: bool) -> Tile:
+        if not branches or (level := self.on_plateau(site, *axes)) is None:
+            return self._traced(site, products, axes, watch)
+        values = dsl.Variable.of("values", products)  # in place, or the products would outlive the first branch
+        for holds, is_level in (~level, False), (level, True):
+            with dsl.when(holds):
+                values.set(self._traced(site, values.get(), axes, watch, is_level))
+        return dsl.standing_for(values.get(), self._traced(site, products, axes, None))
+
     def whole_scores(self, site: Site, products: Tile, keys: Axis, *, watch: Watch) -> Scores:
-        """The scores of a tile that is not partial."""
+        """The scores of a tile that is not partial, and is on a plateau if any is."""
+        axes = sorted(products.axes, key=lambda axis: axis == keys)
         return Scores(
-            values=self._score(site, products, keys, watch),
+            values=self._traced(site, products, axes, watch, self.on_plateau(site, *axes) is not None or None),
             site=site,
             hide=lambda tile, fill: dsl.as_tile(tile).broadcast(*products.axes),
             total=lambda tile: dsl.reduce_sum(dsl.as_tile(tile).broadcast(*products.axes), keys, partial=True),
@@ -216,12 +242,11 @@ class Walk:
         *,
         whole_rows: bool = True,
         watch: Watch | None = None,
-        branchless: bool = False,
+        masking: Masking = "branch",
     ) -> Scores:
         """A step's scores. Only partial tiles evaluate the mask.
 
-        With `whole_rows`, held rows past the end are left unmasked, as nothing comes of them. If `branchless`, the mask
-        is first reduced to bits, which every tile tests. What follows then goes by strips.
+        With `whole_rows`, held rows past the end are left unmasked, as nothing comes of them.
         """
         variant, partial = self._variant, self.partial(step)
         if not whole_rows:
@@ -263,7 +288,9 @@ class Walk:
                 with dsl.when(holds):
                     yield from evaluated_by_halves() if by_halves and visible is evaluated else [visible()]
 
-        bits = _as_bits(parts(), held, streamed) if branchless else None
+        bits = _as_bits(parts(), held, streamed) if masking == "bits" else None
+        if masking == "last":
+            dsl.by_strips(streamed)
 
         def hide(tile: Tile, fill: float) -> Tile:
             if bits is not None:
@@ -286,4 +313,5 @@ class Walk:
                 result.set(dsl.reduce_sum(tile, keys, partial=True))
             return result.get()
 
-        return Scores(values=self._score(site, products, keys, watch), hide=hide, total=total, site=site)
+        values = self._score(site, products, (held, streamed), watch, masking == "branch")
+        return Scores(values=values, hide=hide, total=total, site=site)
