@@ -13,8 +13,8 @@ class Unavailable(AttnkitError, RuntimeError):
     """A sound request that this target, or this machine, cannot run. `Attention.supports` asks without raising."""
 
 
-class InvalidInput(AttnkitError, ValueError):
-    """The tensors or arguments of a call do not fit together."""
+class InvalidInput(AttnkitError, ValueError, RuntimeError):
+    """The tensors or arguments of a call do not fit together. PyTorch's operators raise `RuntimeError` for that."""
 
 
 class TraceError(InvalidConfig):

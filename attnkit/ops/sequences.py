@@ -138,8 +138,9 @@ def check_pages(paged: Paged, lengths: torch.Tensor, pages: int, page_size: int)
     table, rows = paged.block_table, paged.rows
     capacity = page_size * (1 if table is None else table.shape[1])
     for b in ((lengths < 0) | (lengths > capacity)).nonzero()[:1].flatten().tolist():
+        holder = "the cache" if table is None else "block_table"
         raise InvalidInput(
-            f"kv_lens: sequence {b} has {lengths[b].item()} keys; the cache holds 0 to {capacity} for it."
+            f"kv_lens: sequence {b} has {lengths[b].item()} keys; {holder} holds 0 to {capacity} for it."
         )
     if rows is not None:
         count, owner = (pages, "cache") if table is None else (len(table), "block table")

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attnkit._errors import InvalidInput
 from attnkit.blueprint import Blueprint
 from attnkit.blueprint.selection import selection_key
 from attnkit.ops.call.arrangement import indices_of, repacked, unpacked
@@ -89,7 +88,7 @@ def arrival(
             kinds += () if sequences is None else (getattr(sequences, "layout", None), sequences.check)
         ambient = training, torch.is_grad_enabled(), torch.get_num_threads(), override.get(), selection_key()
         key = (seen.key, q.shape, k.shape, lse, *ambient, *kinds)
-    except (AttributeError, RuntimeError, TypeError, InvalidInput):  # the whole way says what is wrong
+    except (AttributeError, RuntimeError, TypeError):  # the whole way says what is wrong
         return None
     return _new_tuple(
         Arrival, (key, given, numbers, out, workspace, guarded + seen.tensors if seen.tensors else guarded)

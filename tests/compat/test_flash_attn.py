@@ -92,6 +92,29 @@ def test_options_align_to_the_last_key(interpreted, queries, keys, options):
     assert out.is_contiguous() and not probabilities.numel()
 
 
+@pytest.mark.slow(most=1)
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_probabilities_are_negative_where_the_output_dropped_them(interpreted, packed):
+    q, k, v, slopes = randn(2, 7, 4, 8), randn(2, 9, 2, 8), randn(2, 9, 2, 8), torch.arange(8).view(2, 4) / 8
+    options, lengths = {"causal": True, "alibi_slopes": slopes}, [(7, 9), (3, 5) if packed else (7, 9)]
+
+    def call(**more):
+        torch.manual_seed(1)
+        if not packed:
+            return flash.flash_attn_func(q, k, v, 0.25, **options, **more)
+        rows = q.flatten(0, 1)[:10], k.flatten(0, 1)[:14], v.flatten(0, 1)[:14]
+        return flash.flash_attn_varlen_func(*rows, int32(0, 7, 10), int32(0, 9, 14), 7, 9, 0.25, **options, **more)
+
+    out, _, signed = call(return_attn_probs=True)
+    assert torch.equal(out, call()) and signed.shape == (2, 4, 7, 9) and (signed < 0).any()
+    found = torch.einsum("bhqk,bkhd->bqhd", signed.clamp(min=0) / 0.75, v.repeat_interleave(2, 2))
+    assert_same(out, found.flatten(0, 1)[:10] if packed else found)
+    for b, (queries, keys) in enumerate(lengths):
+        identity = torch.eye(keys, 9).double()[:, None].expand(-1, 2, -1)
+        weights = dense(q[b, :queries], k[b, :keys], identity, causal=True, alibi_slopes=slopes[b])[0]
+        assert_same(signed[b].abs(), torch.nn.functional.pad(weights.transpose(0, 1), (0, 0, 0, 7 - queries)))
+
+
 def test_stacked_tensors_are_split_without_a_copy_and_get_one_gradient(interpreted, monkeypatch):
     qkv, offsets, addresses = randn(1, 6, 3, 2, 8).requires_grad_(), int32(0, 6), set()
     forward = ak.Attention.forward
@@ -281,7 +304,7 @@ def test_training_calls_compile_into_one_graph(interpreted):
         ("softcap", {"softcap": -1.0}),
         ("dropout_p", {"dropout_p": [0.1]}),
         ("alibi_slopes", {"alibi_slopes": torch.ones(3)}),
-        ("return_attn_probs", {"dropout_p": 0.1, "return_attn_probs": True}),
+        ("return_attn_probs", {"dropout_p": 0.1, "return_attn_probs": True, "block_table": int32([0])}),
         ("max_seqlen_k", {"max_seqlen_k": 3}),
         ("cu_seqlens_q", {"cu_seqlens_q": torch.tensor([0.0, 4.0])}),
     ],

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from attnkit._errors import InvalidInput, Unavailable
 from attnkit.compat._flash_cache import appended, forward_only, rotated_columns
+from attnkit.compat._flash_probabilities import with_probabilities
 from attnkit.compat._flash_variants import flash_attention
 from attnkit.compat._options import check_ranks, number, unstacked
 from attnkit.ops.sequences import Packed, Paged
@@ -41,7 +42,7 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Attend over [batch, seq, heads, dim]. `return_attn_probs` adds the LSE and an empty tensor."""
+    """Attend over [batch, seq, heads, dim]. `return_attn_probs` adds the LSE and, with dropout, the weights."""
     attend = flash_attention(dropout_p, causal, window_size, softcap, alibi_slopes is not None, deterministic)
     check_ranks(_DENSE, 4, q=q, k=k, v=v)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
@@ -49,7 +50,9 @@ def flash_attn_func(
     scale = number("softmax_scale", softmax_scale)
     if not return_attn_probs:
         return attend.forward(q, k, v, inputs=inputs, scale=scale).transpose(1, 2)
-    _refuse_probabilities(dropout_p)
+    if dropout_p:
+        out, lse, probabilities = with_probabilities(attend, (q, k, v), {"inputs": inputs, "scale": scale})
+        return out.transpose(1, 2), lse, probabilities
     out, lse = attend.forward(q, k, v, inputs=inputs, scale=scale, return_lse=True)
     return out.transpose(1, 2), lse, out.new_empty(0)
 
@@ -117,8 +120,12 @@ def flash_attn_varlen_func(
         sequences = Paged(block_table, cu_seqlens_k.diff(), cu_seqlens_q)
     inputs = None if alibi_slopes is None else {"alibi_slopes": alibi_slopes}
     scale = number("softmax_scale", softmax_scale)
-    if return_attn_probs:
-        _refuse_probabilities(dropout_p)
+    if return_attn_probs and dropout_p:
+        if not isinstance(sequences, Packed):
+            raise Unavailable("return_attn_probs: with dropout, it takes no block_table. Gather the pages first.")
+        given = {"inputs": inputs, "scale": scale}
+        out, lse, probabilities = with_probabilities(attend, (q, k, v), given, sequences, max_seqlen_q, max_seqlen_k)
+        return out, lse.T, probabilities
 
     def call() -> Any:
         return attend.forward(q, k, v, inputs=inputs, scale=scale, sequences=sequences, return_lse=return_attn_probs)
@@ -221,11 +228,3 @@ def _check_longest(name: str, bound: Any, offsets: Tensor) -> None:
     longest = max(map(operator.sub, values[1:], values), default=0)
     if not isinstance(bound, (int, Tensor, numbers.Integral)) or bound < longest:
         raise InvalidInput(f"{name}: expected an integer of at least {longest}, the longest length; got {bound!r}.")
-
-
-def _refuse_probabilities(dropout_p: float) -> None:
-    if dropout_p:
-        raise Unavailable(
-            "return_attn_probs: with dropout it asks for the matrix of probabilities, which is never formed. "
-            "For the LSE alone, call ak.Attention(dropout=...) with return_lse=True."
-        )

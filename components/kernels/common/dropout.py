@@ -4,6 +4,8 @@ Two neighbouring queries by two neighbouring keys share a hash. Whichever side a
 neighbours along the other, so each of its hashes serves two scores.
 """
 
+from typing import Any
+
 from attnkit import dsl
 from attnkit.dsl import Tile
 from attnkit.targets import DType
@@ -28,11 +30,15 @@ def _word(value: dsl.Value) -> Tile:
 
 def kept(site: Site, probability: float) -> Tile:
     """Which weights survive. The call's seed is a tensor, so that a captured graph can draw a new one."""
-    seed = dsl.Tensor("seed", DType.int64, [1]).load(0)
+    return kept_by(dsl.Tensor("seed", DType.int64, [1]).load(0), site.b, site.h, site.q_idx, site.kv_idx, probability)
+
+
+def kept_by(seed: Tile, b: dsl.Value, h: dsl.Value, q_idx: Any, kv_idx: Any, probability: float) -> Tile:
+    """The same, for any seed."""
     low, high = _word(seed), _word(seed >> 32)
-    stream = _mix(_mix(low + _word(site.b), high) + _word(site.h), low)
-    starts = stream, _mix(_mix(high + _word(site.h), low) + _word(site.b), stream)
-    (top, down), (left, across) = (dsl.aligned_parts(index, 2) for index in (site.q_idx, site.kv_idx))
+    stream = _mix(_mix(low + _word(b), high) + _word(h), low)
+    starts = stream, _mix(_mix(high + _word(h), low) + _word(b), stream)
+    (top, down), (left, across) = (dsl.aligned_parts(index, 2) for index in (q_idx, kv_idx))
 
     def counter(start: Tile, by_query: int, by_key: int) -> Tile:
         corner = start + _word(top // 2) * _word(by_query) + _word(left // 2) * _word(by_key)
