@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 import sys
+import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from attnkit._errors import Unavailable
 from attnkit.blueprint import Blueprint
 from attnkit.blueprint.blueprint import hooks_of, inputs_of
 from attnkit.compat._patch import Router
+from attnkit.ops.attention import Attention
 
 
 class Registered(NamedTuple):
@@ -117,6 +119,13 @@ def is_model_layer(layer: type) -> bool:
     return dispatches(layer)
 
 
+@torch.compiler.assume_constant_result
+def weighs_before_sinks(layer: type) -> bool:
+    """Whether its eager attention applies sinks to the output alone, from the LSE, so that its weights sum to one."""
+    eager = (each for each in _functions(layer) if each.__name__.endswith("eager_attention_forward"))
+    return any("logsumexp" in each.__code__.co_names for each in eager)
+
+
 def offer_classes(model: type, name: str) -> None:
     """Some models pick their layer's class from a dict by implementation. A registered name gets SDPA's, or eager's."""
     for base in model.__mro__:
@@ -130,8 +139,9 @@ def adapt(layer: torch.nn.Module, config: PreTrainedConfig) -> None:
     kind: Any = type(layer)
     if _negates(kind):
         BOOLEAN_MASKS.add(type(config))
-    if "forward" not in vars(layer) and (calls_sdpa(kind) or _expects_a_kernel(kind)):
-        layer.forward = functools.partial(_routed if calls_sdpa(kind) else _as_if_eager, layer, config)
+    adapters = (calls_sdpa, _routed), (_expects_a_kernel, _as_if_eager), (_keeps_output_attentions, _with_weights)
+    if "forward" not in vars(layer) and (adapter := next((each for test, each in adapters if test(kind)), None)):
+        layer.forward = functools.partial(adapter, layer, config)
 
 
 @functools.cache
@@ -143,7 +153,8 @@ def _routed(layer: Any, config: PreTrainedConfig, /, *args: Any, **kwargs: Any) 
     known = REGISTERED.get(config._attn_implementation)
     if known is None:
         return type(layer).forward(layer, *args, **kwargs)
-    router = Router(known.variant, {name: getattr(layer, name) for name in known.inputs if hasattr(layer, name)})
+    inputs = {name: getattr(layer, name) for name in known.inputs if hasattr(layer, name)}
+    router = (_Weighing if _wants_weights(type(layer), args, kwargs) else Router)(known.variant, inputs)
     with router:
         result = type(layer).forward(layer, *args, **kwargs)
     if known.variant is not None and not router.used:
@@ -151,7 +162,53 @@ def _routed(layer: Any, config: PreTrainedConfig, /, *args: Any, **kwargs: Any) 
             f"attn_implementation: this {type(layer).__name__} did not call scaled_dot_product_attention, and so "
             f"ignored the blueprint of {config._attn_implementation!r}. Switch it to its fused attention."
         )
+    if isinstance(router, _Weighing) and isinstance(result, tuple) and result[-1] is None:
+        return *result[:-1], router.weights
     return result
+
+
+class _Weighing(Router):
+    """It keeps the weights of its last call."""
+
+    weights: torch.Tensor | None = None
+
+    def _attention(self, *options: Any) -> Any:
+        return types.SimpleNamespace(forward=functools.partial(self._forward, super()._attention(*options)))
+
+    def _forward(self, attend: Attention, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **call: Any) -> Any:
+        self.weights = attend.weights(q, k, **call).to(q.dtype)
+        return attend.forward(q, k, v, **call)
+
+
+@torch.compiler.assume_constant_result
+def _place_of_output_attentions(layer: Any) -> int:
+    """Among the arguments that follow `self`, or -1."""
+    return _parameters(layer).index("output_attentions") - 1 if "output_attentions" in _parameters(layer) else -1
+
+
+@functools.cache
+def _parameters(layer: Any) -> list[str]:
+    return [*inspect.signature(layer.forward).parameters] if inspect.isfunction(layer.forward) else []
+
+
+def _wants_weights(layer: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    place = _place_of_output_attentions(layer)
+    return place >= 0 and bool(args[place] if place < len(args) else kwargs.get("output_attentions"))
+
+
+@functools.cache
+def _keeps_output_attentions(layer: Any) -> bool:
+    """Whether it takes that keyword for itself, and hands only the others to the attention interface."""
+    if not {"output_attentions", "kwargs"} <= {*_parameters(layer)}:
+        return False
+    named = {*_names(inspect.unwrap(layer.forward).__code__)}
+    return "ALL_ATTENTION_FUNCTIONS" in named and "output_attentions" not in _strings(layer.forward)
+
+
+def _with_weights(layer: Any, config: PreTrainedConfig, /, *args: Any, **kwargs: Any) -> Any:
+    if _wants_weights(type(layer), args, kwargs) and config._attn_implementation in REGISTERED:
+        kwargs["attnkit_weights"] = True
+    return type(layer).forward(layer, *args, **kwargs)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from typing import Any
 
@@ -18,7 +19,7 @@ from attnkit.blueprint.blueprint import hooks_of, inputs_of
 from attnkit.compat._model_calls import attend_packed, attend_under
 from attnkit.compat._model_checks import guard
 from attnkit.compat._model_documents import documents_of, watch_positions
-from attnkit.compat._model_layers import is_for_attention, is_model_layer, knows_its_causality
+from attnkit.compat._model_layers import is_for_attention, is_model_layer, knows_its_causality, weighs_before_sinks
 from attnkit.compat._model_masks import ModelMask, at_offsets, same_document, unpadded
 from attnkit.compat._model_positions import DROPPED, after_dropped_keys, dropped_by_pages
 from attnkit.components import Bias, Causal, SlidingWindow, Softcap, Softmax, TensorMask, Window
@@ -123,6 +124,7 @@ class _Implementation:
         seq_idx: Tensor | None = None,
         cu_seq_lens_q: Tensor | None = None,
         cu_seq_lens_k: Tensor | None = None,
+        attnkit_weights: bool = False,
         **others: Any,
     ) -> tuple[Tensor, Tensor | None]:
         asked = {} if _NOT_FOR_ATTENTION.issuperset(others) else self._asked(module, others, attention_mask)
@@ -139,7 +141,7 @@ class _Implementation:
                 inputs.update(_dense(attention_mask, keys))
             elif indices is None:
                 _assume(mask, module, is_causal, sliding_window, cu_seq_lens_q is not None)
-        weighs = bool(others.get("output_attentions")) or _collects_attentions()
+        weighs = attnkit_weights or bool(others.get("output_attentions")) or _collects_attentions()
         call: dict[str, Any] = {"inputs": inputs, "scale": scaling if self._scale is None else self._scale}
         if indices is not None:
             _select(call, indices, query, key, masked=attention_mask is not None, dense=weighs)
@@ -163,13 +165,14 @@ class _Implementation:
         if mask.function is not None:
             attend = self._with_function(attend, name, mask)
             inputs.update(mask.offsets)
-        if packed:
-            return attend_packed(attend, query, key, value, call, asked.get("sinks"), weighs)
-        results = attend_under(mask, attend, query, key, value, call, asked.get("sinks"), weighs)
-        alone = not (inputs or asked or weighs or self._inputs or self._dropout) and mask.written is None
+        run = attend_packed if packed else functools.partial(attend_under, mask)
+        output, weights = run(attend, query, key, value, call, asked.get("sinks"), weighs)
+        if weights is not None and s_aux is not None and weighs_before_sinks(type(module)):
+            weights = torch.nn.functional.normalize(weights, 1, -1, torch.finfo(weights.dtype).tiny)
+        alone = not (packed or inputs or asked or weighs or self._inputs or self._dropout) and mask.written is None
         if layer is not None and alone and mask is attention_mask:
             _remember(mask, *layer, attend, query, key, value, call["scale"])
-        return results
+        return output, weights
 
     def _asked(self, module: torch.nn.Module, others: dict[str, Any], mask: Any) -> dict[str, Any]:
         """The further keywords that are meant for a layer's attention. One that cannot be honoured is refused."""

@@ -120,8 +120,10 @@ def test_indices_that_repeat_or_are_out_of_range_mean_what_their_mask_does(calls
     assert ("selected" in calls[0]) == (queries == 5 or not masked)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss", "t5", "deepseek_v32", "inkling2_text"])
+@pytest.mark.slow(most=1)
+@pytest.mark.parametrize(
+    "kind", ["gemma2", "gpt_oss", "t5", "deepseek_v32", "inkling2_text", "falcon", "granite_swa", "data2vec-vision"]
+)
 def test_attentions_are_eager_attention_s(calls, kind):
     eager, config, batch = tiny(kind)
     with torch.no_grad():

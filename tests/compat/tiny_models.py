@@ -30,7 +30,7 @@ _DEPTHS = {
     r"max_position_embeddings": 512,
 }
 _WIDTHS = {
-    r"(\w+_)?hidden_(size|dim)|d_model|n_embd|(\w+_)?embed(ding)?_(dim|size)|dim|projection_dim": 64,
+    r"(\w+_)?hidden_(size|dim)|d_model|n_embd|(\w+_)?embed(ding)?_(dim|size)|(emb_)?dim|projection_(dim|size)": 64,
     r"(swa_|encoder_|decoder_)?(num_|n_)?(attention_)?heads?": 4,
     r"(swa_|num_global_)?(num_)?(key_value|kv)_heads": 2,
     r"(\w+_)?head_(dim|size)|d_kv|d_head|kv_channels|\w+_lora_rank|\w*state_size|mamba_d_state": 16,
@@ -42,7 +42,8 @@ _WIDTHS = {
 _UNGROUPED = {r"(swa_)?(num_)?(key_value|kv)_heads": 4}
 _RECIPES = (_DEPTHS | _WIDTHS, _DEPTHS | _WIDTHS | _UNGROUPED, _DEPTHS, {_LAYERS: 1})
 _GIVEN = {"attn_layer_indices": [1], "index_kpool": 4, "prediction_length": 4, "out_features": None, "out_indices": [0]}
-_GIVEN |= dict.fromkeys(("alibi", "use_relative_position_bias"), True)
+_GIVEN |= {"default_language": "en_XX", "alibi": True, "use_relative_position_bias": True}
+_UNSET = "vocab_size$|experts|moe_intermediate|^head_dim$|^num_key_value_heads$"
 _DERIVED = ("model_type", "per_layer_config", "stage_names", "image_embedding_size", "qk_head_dim")
 
 
@@ -57,7 +58,7 @@ def _shrunk(config, recipe):
             fields[name] = _shrunk(inner, recipe)
         elif sizes and type(value) is int and value > 0:
             fields[name] = min(value, sizes[-1]) if re.fullmatch(_LAYERS, name) else sizes[-1]
-        elif sizes and value is None and re.search("vocab_size$|experts|moe_intermediate", name):
+        elif sizes and value is None and re.search(_UNSET, name):
             fields[name] = sizes[-1]
         elif name == "depths":
             fields[name] = [min(each, 2) for each in value]
@@ -67,6 +68,8 @@ def _shrunk(config, recipe):
             fields[name] = [64] * len(value)
         elif name == "image_size" and type(value) is type(fields.get("patch_size")) is int and "depths" not in fields:
             fields[name] = 4 * fields["patch_size"]
+        elif name == "image_size" and "query_stride" in fields:  # among millions of pooled maxima, some nearly tie
+            fields[name] = [128, 128]
         elif isinstance(value, list) and len(value) == depth and depth > recipe[_LAYERS]:  # keep each kind of layer
             kinds = [each for place, each in enumerate(value) if each not in value[:place]]
             fields[name] = (kinds * depth)[: recipe[_LAYERS]]
@@ -123,6 +126,11 @@ def _batches(model):
     ]
     text *= "input_ids" in taken
     decoding = {"decoder_input_ids": ids[:, :5]} if "decoder_input_ids" in taken else {}
+    if grid := next((name for name in ("grid_thw", "image_grid_thw") if name in taken and not text), None):
+        side, first = _first(config, "patch_size", default=14), next(iter(taken))
+        patches = [(3 * frames * side**2,) for frames in (1, 2)] + [(3, side, side)]
+        grids = torch.tensor([[1, 4, 4], [1, 2, 4]])
+        others = [{first: torch.randn(24, *shape), grid: grids} for shape in patches]
     for batch in (*(x | y for x, y in itertools.product(text, others)), *text, *others):
         yield batch | decoding
 
