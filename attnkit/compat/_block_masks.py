@@ -44,7 +44,8 @@ class DeferredBlockMask(BlockMask):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return super().shape if self.is_edited() else self._shape
+        # Dynamo cannot read a property through `super()`.
+        return (*self.kv_indices.shape[:-2], *self.seq_lengths) if self.is_edited() else self._shape
 
     def to(self, device: torch.device | str) -> BlockMask:
         if self.is_edited():

@@ -211,6 +211,13 @@ def test_a_compiled_function_stops_gradients_where_its_hook_does(tensors):
 
 
 @pytest.mark.slow
+def test_a_mask_whose_lists_have_been_read_compiles_in_one_graph(tensors):
+    mask = create_block_mask(causal, None, None, 12, 12, BLOCK_SIZE=4)
+    assert mask.sparsity() > 0
+    assert_same(compiled(flex_attention)(*tensors, block_mask=mask), flex_attention(*tensors, block_mask=mask))
+
+
+@pytest.mark.slow
 def test_a_hook_that_dynamo_cannot_trace_breaks_the_graph(tensors):
     def score_mod(score, b, h, i, j):
         return dsl.tanh(score)
