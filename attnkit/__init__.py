@@ -58,28 +58,4 @@ __all__ = [
     "top_k",
 ]
 
-# Importing torch takes seconds, so these names are resolved when they are first used.
-_HOMES = {
-    "Attention": "ops.attention",
-    "Blueprint": "blueprint",
-    "KeySum": "traits.row",
-    "Packed": "ops.sequences",
-    "Paged": "ops.sequences",
-    "Problem": "ops.problem",
-    "Ring": "ops.ring.group",
-    "RowMax": "traits.row",
-    "RowSum": "traits.row",
-    "Selected": "ops.sequences",
-    "Slots": "ops.sequences",
-    "TopK": "ops.top_k",
-    "append_kv": "ops.serving.append",
-    "attention": "ops.attention",
-    "interpret": "ops.modes",
-    "merge": "ops.serving.merge",
-    "prepare_serving": "ops.serving.prepare",
-    "reuse_block_tables": "ops.plan.mask_tables",
-    "simulate": "ops.modes",
-    "top_k": "ops.top_k",
-}
-
-__getattr__, __dir__ = lazy_names(globals(), _HOMES, ["ops"])
+__getattr__, __dir__ = lazy_names("ops")

@@ -20,12 +20,4 @@ __all__ = [
     "scaled_dot_product_attention",
 ]
 
-_HOMES = {
-    "create_block_mask": "flex",
-    "flex_attention": "flex",
-    "patch": "_patch",
-    "scaled_dot_product_attention": "sdpa",
-}
-_MODULES = ("flash_attn", "flash_attn_interface", "transformers")
-
-__getattr__, __dir__ = lazy_names(globals(), _HOMES, _MODULES)
+__getattr__, __dir__ = lazy_names("flash_attn", "flash_attn_interface", "transformers")

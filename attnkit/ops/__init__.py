@@ -21,15 +21,4 @@ __all__ = [
     "sage_attention",
 ]
 
-# Each is imported when it is first used.
-_HOMES = {
-    "MultiTokenAttention": "multi_token",
-    "Quantised": "quantisation",
-    "blocks_from_indices": "serving.block_lists",
-    "gemm": "matmul.operator",
-    "multi_token_attention": "multi_token",
-    "quantise": "quantisation",
-    "sage_attention": "quantisation.sage",
-}
-
-__getattr__, __dir__ = lazy_names(globals(), _HOMES)
+__getattr__, __dir__ = lazy_names()
