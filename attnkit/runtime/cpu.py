@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
 import struct
 from collections.abc import Sequence
@@ -20,7 +19,6 @@ from attnkit.runtime.cpu_compiler import EntryPoint
 from attnkit.runtime.cpu_threads import run_on_threads
 from attnkit.runtime.executor import Binding, Executor, Launch
 from attnkit.targets import Target
-from attnkit.targets.cpu import host
 
 _SERIAL_ELEMENTS = 1 << 14
 """A launch whose tensors hold no more than this is over before other threads could wake."""
@@ -76,9 +74,3 @@ class CpuExecutor(Executor):
 
     def load(self, kernel: Kernel) -> CpuKernel:
         return CpuKernel(print_kernel(kernel))
-
-
-@functools.cache
-def executor() -> Executor:
-    """The executor of this machine's CPU."""
-    return CpuExecutor(host())

@@ -16,6 +16,7 @@ from attnkit.dsl import Kernel
 from attnkit.runtime import torch_private
 from attnkit.runtime.arguments import ArgumentBlock, pack
 from attnkit.runtime.compilers import compile_source
+from attnkit.runtime.compilers.meanwhile import source_of
 from attnkit.runtime.driver import Driver
 from attnkit.runtime.executor import Binding, Launch
 from attnkit.runtime.failures import Failures
@@ -32,12 +33,6 @@ _SHARED_BYTES_OPT_IN = 97
 _MAX_DYNAMIC_SHARED_BYTES = 8
 
 _DEVICE_MAPPED = 2  # CU_MEMHOSTALLOC_DEVICEMAP
-
-
-@functools.cache
-def executor(device_index: int) -> CudaExecutor:
-    """The executor of torch's device `cuda:device_index`."""
-    return CudaExecutor(device_index)
 
 
 def target_of(major: int, minor: int, shared_bytes: int) -> Target:
@@ -66,7 +61,7 @@ def _open_driver() -> Driver:
 
 
 class CudaExecutor:
-    """One NVIDIA GPU."""
+    """One NVIDIA GPU: torch's device `cuda:device_index`."""
 
     def __init__(self, device_index: int) -> None:
         self.index = device_index
@@ -91,8 +86,6 @@ class CudaExecutor:
             return self.driver.mapped_word("cuMemHostAlloc", _DEVICE_MAPPED, "cuMemHostGetDevicePointer_v2")
 
     def load(self, kernel: Kernel) -> CudaFunction:
-        from attnkit.runtime.compilers.meanwhile import source_of
-
         return self.load_source(source_of(kernel))
 
     def load_source(self, source: KernelSource) -> CudaFunction:

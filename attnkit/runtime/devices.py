@@ -7,6 +7,7 @@ import torch
 
 from attnkit._errors import Unavailable, without_numba
 from attnkit.runtime.executor import Executor
+from attnkit.targets import get_target
 
 
 def executor_for(device: torch.device) -> Executor:
@@ -30,11 +31,11 @@ def _executor_for(device: torch.device) -> Executor:
             from attnkit.runtime import cpu
         except ImportError as error:
             raise without_numba(error) from error
-        return cpu.executor()
+        return cpu.CpuExecutor(get_target("cpu"))
     if device.type != "cuda":
         raise Unavailable(f"attnkit has no kernels for the device {device}. Use the CPU, or an AMD or NVIDIA GPU.")
     if not torch.cuda.is_available():
         raise Unavailable(f"PyTorch cannot reach the device {device}. Install its ROCm or CUDA build, and the driver.")
     from attnkit.runtime import cuda, hip
 
-    return hip.executor(device.index) if torch.version.hip else cuda.executor(device.index)
+    return hip.HipExecutor(device.index) if torch.version.hip else cuda.CudaExecutor(device.index)

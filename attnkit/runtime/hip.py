@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import platform
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from attnkit.dsl import Kernel
 from attnkit.runtime import torch_private
 from attnkit.runtime.arguments import ArgumentBlock, pack
 from attnkit.runtime.compilers import compile_source
+from attnkit.runtime.compilers.meanwhile import source_of
 from attnkit.runtime.driver import Driver
 from attnkit.runtime.executor import Binding, Launch
 from attnkit.runtime.failures import Failures
@@ -27,12 +27,6 @@ from attnkit.targets.catalog import amd_device
 
 _MAPPED_AND_COHERENT = 0x2 | 0x40000000  # hipHostMallocMapped, hipHostMallocCoherent
 _probing = fork_waits_for()
-
-
-@functools.cache
-def executor(device_index: int) -> HipExecutor:
-    """The executor of torch's device `cuda:device_index`, which is what ROCm PyTorch calls an AMD GPU."""
-    return HipExecutor(device_index)
 
 
 def _open_driver() -> Driver:
@@ -47,7 +41,7 @@ def _open_driver() -> Driver:
 
 
 class HipExecutor:
-    """One AMD GPU."""
+    """One AMD GPU, which ROCm PyTorch calls `cuda:device_index`."""
 
     def __init__(self, device_index: int) -> None:
         self.index = device_index
@@ -95,8 +89,6 @@ class HipExecutor:
         return self._load(kernel)
 
     def _load(self, kernel: Kernel) -> HipFunction:
-        from attnkit.runtime.compilers.meanwhile import source_of
-
         return self.load_source(source_of(kernel))
 
     def _capturing(self) -> bool:

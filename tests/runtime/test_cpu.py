@@ -17,7 +17,7 @@ from attnkit._errors import InvalidInput, Unavailable
 from attnkit.backends.source import KernelSource
 from attnkit.layout import Axis, lane, register
 from attnkit.runtime import cpu_compiler, cpu_threads
-from attnkit.runtime.cpu import executor
+from attnkit.runtime.devices import executor_for
 from attnkit.runtime.executor import Binding, Geometry
 from attnkit.targets import DType, get_target
 
@@ -27,6 +27,10 @@ ROWS, COLUMNS = 4096, 64
 @pytest.fixture(autouse=True)
 def four_threads(set_threads):
     set_threads(4)
+
+
+def executor():
+    return executor_for(torch.device("cpu"))
 
 
 def column_sums():
