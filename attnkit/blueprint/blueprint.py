@@ -35,7 +35,7 @@ from attnkit.traits import (
     Tiling,
     Writer,
 )
-from attnkit.traits.hooks import All, Stack, inputs_taken_by, leaves, stacked
+from attnkit.traits.hooks import All, AnyOf, Not, Stack, inputs_taken_by, leaves, stacked
 from attnkit.traits.messages import brief
 from attnkit.traits.row import RowProgram, Statistic, coordinates_taken_by, named_statistics
 
@@ -261,6 +261,19 @@ def hooks_of(blueprint: Blueprint) -> Iterator[Callable[..., Any]]:
     yield from (each for name in READERS for each in stacked(getattr(blueprint, name)))
     if blueprint.writer is not None:
         yield blueprint.writer
+
+
+def with_hooks_wrapped(blueprint: Blueprint, wrap: Callable[[Any, str], Any]) -> Blueprint:
+    """The same blueprint, with `wrap(hook, the name of its field)` in place of each of those."""
+
+    def wrapped(part: Any, field: str) -> Any:
+        if isinstance(part, All | AnyOf):
+            return type(part)(wrapped(each, field) for each in part.masks)
+        return Not(wrapped(part.mask, field)) if isinstance(part, Not) else None if part is None else wrap(part, field)
+
+    fields: dict[str, Any] = {name: wrapped(getattr(blueprint, name), name) for name in ("mask", "writer")}
+    fields |= {name: [wrap(each, name) for each in stacked(getattr(blueprint, name))] for name in READERS}
+    return attrs.evolve(blueprint, score=[wrap(each, "score") for each in blueprint.score], **fields)
 
 
 def row_program_of(blueprint: Blueprint) -> RowProgram | None:

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from attnkit import dsl
 from attnkit.blueprint import Blueprint
-from attnkit.blueprint.blueprint import READERS, inputs_of
+from attnkit.blueprint.blueprint import inputs_of, with_hooks_wrapped
 from attnkit.components import Softmax
 from attnkit.components.state.wrapped import Wrapped
 from attnkit.traits import CallSizes, HookMembers, Input, Rows, Shapes, StateMembers
-from attnkit.traits.hooks import All, AnyOf, Not, keywords, stacked
+from attnkit.traits.hooks import keywords
 
 _FIRSTS = {name: Input(f"first_of_{name}") for name in ("batch", "heads", "kv_heads")}
 _DECLARED = {each.name: each for each in _FIRSTS.values()}
@@ -44,28 +44,10 @@ class Shard:
         """The blueprint that takes those inputs. Any other that is declared over batch or heads is the shard's own."""
         dims = tuple((name, each.dims) for name, each in inputs_of(blueprint).items() if each.dims)
         view = _Whole(self, "heads", dims)
-
-        def mask(part: Any) -> Any:
-            if isinstance(part, All | AnyOf):
-                return type(part)(map(mask, part.masks))
-            return Not(mask(part.mask)) if isinstance(part, Not) else _Hook(part, view)
-
-        readers: dict[str, Any] = {
-            name: [
-                _Hook(each, view if name == "query_reader" else _Whole(self, "kv_heads", dims))
-                for each in stacked(getattr(blueprint, name))
-            ]
-            for name in READERS
-        }
+        of_keys = dict.fromkeys(("key_reader", "value_reader"), _Whole(self, "kv_heads", dims))
+        placed = with_hooks_wrapped(blueprint, lambda hook, field: _Hook(hook, of_keys.get(field, view)))
         state: Any = _State(blueprint.state or Softmax(), view)
-        return attrs.evolve(
-            blueprint,
-            score=[_Hook(each, view) for each in blueprint.score],
-            mask=None if blueprint.mask is None else mask(blueprint.mask),
-            writer=None if blueprint.writer is None else _Hook(blueprint.writer, view),
-            state=state,
-            **readers,
-        )
+        return attrs.evolve(placed, state=state)
 
 
 @attrs.frozen

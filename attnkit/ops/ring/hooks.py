@@ -107,17 +107,15 @@ class _Placed:
     hook: Any
     spans: Spans
 
-    def _parts(self) -> Iterable[Any]:
-        return (self.hook,)
-
     @property
     def members(self) -> HookMembers:
         """The hook's own, but for the shapes of inputs, which were checked against the whole sequences."""
-        own, parts = HookMembers.of(self.hook), [HookMembers.of(part) for part in self._parts()]
+        hooks = [leaf for each in stacked(self.hook) for leaf in leaves(each)]
+        own, parts = HookMembers.of(self.hook), [*map(HookMembers.of, hooks)]
         blocks = [part.block for part in parts if part.block]
         return attrs.evolve(
             own,
-            inputs=_declared(each for part in self._parts() for each in inputs_taken_by(part).values()),
+            inputs=_declared(each for hook in hooks for each in inputs_taken_by(hook).values()),
             input_shapes=None,
             least_columns=max((part.least_columns for part in parts), default=0),
             block=(math.gcd(*(each[0] for each in blocks)), math.gcd(*(each[1] for each in blocks)))
@@ -137,9 +135,6 @@ class _PlacedScore(_Placed):
 
 @attrs.frozen
 class _PlacedMask(_Placed):
-    def _parts(self) -> Iterable[Any]:
-        return leaves(self.hook)
-
     def __call__(self, b: Tile, h: Tile, q_idx: Tile, kv_idx: Tile, /, **inputs: Any) -> Tile:
         return _site(inputs, self.spans, b, h, q_idx, kv_idx).visible(self.hook)
 
@@ -154,9 +149,6 @@ class _PlacedWriter(_Placed):
 @attrs.frozen
 class _PlacedReader(_Placed):
     of_queries: bool
-
-    def _parts(self) -> Iterable[Any]:
-        return stacked(self.hook)
 
     def __call__(self, load: Callable[..., Any], b: Tile, h: Tile, token: Tile, column: Tile, /, **inputs: Any) -> Any:
         site = _site(inputs, self.spans, b, h, *((token, None) if self.of_queries else (None, token)))
