@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnkit._errors import InvalidInput, Unavailable
+from attnkit._errors import InvalidInput
 from attnkit.compat._options import check_ranks
 from attnkit.ops.call.describe import LONGEST_SEQUENCE
+from attnkit.ops.plan.autograd import Final
 from attnkit.ops.sequences import Paged, check_indices
 from attnkit.ops.serving.append import append_kv
+
+_NO_BACKWARD = "attention over a cache has no backward pass. Train on dense or packed keys and values."
 
 
 def appended(
@@ -87,15 +90,5 @@ def forward_only(call: Callable[[], Any], sources: Iterable[Tensor | None]) -> A
     with torch.no_grad():
         results = call()
     if isinstance(results, Tensor):
-        return _NoBackward.apply(results, *wanting)
-    return tuple(_NoBackward.apply(each, *wanting) for each in results)
-
-
-class _NoBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, result: Tensor, *sources: Tensor) -> Tensor:
-        return result.detach()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> NoReturn:
-        raise Unavailable("attention over a cache has no backward pass. Train on dense or packed keys and values.")
+        return Final.apply(_NO_BACKWARD, results, *wanting)
+    return tuple(Final.apply(_NO_BACKWARD, each, *wanting) for each in results)

@@ -14,12 +14,8 @@ from attnkit.dsl.builder import fail
 from attnkit.dsl.composite import composite, floating, widened
 from attnkit.dsl.functions import cos, exp, exp2, floor, full, log, log2, rsqrt, sin, sqrt, tanh, where
 from attnkit.dsl.special import clamp, expm1, log1p, sigmoid, softplus
-from attnkit.dsl.tile import Tile, apply, node_of, operand
+from attnkit.dsl.tile import Tile, apply, as_tile, node_of, operand
 from attnkit.targets import DType
-
-
-def _tile(value: Any) -> Tile:
-    return Tile(node_of(value))
 
 
 def _truth(value: Any) -> Tile:
@@ -27,7 +23,7 @@ def _truth(value: Any) -> Tile:
 
 
 def _binary(function: Callable[[Any, Any], Tile]) -> Callable[[Any, Any], Tile]:
-    return lambda x, other: function(x if isinstance(other, Tile) else _tile(x), other)
+    return lambda x, other: function(x if isinstance(other, Tile) else as_tile(x), other)
 
 
 def _rounding(function: Callable[[Tile], Tile]) -> Callable[[Tile], Tile]:
@@ -167,7 +163,7 @@ FUNCTIONS: dict[str, Callable[..., Tile]] = {
     "clamp_min": lambda x, min: clamp(x, min),
     "clamp_max": lambda x, max: clamp(x, None, max),
     "where": lambda condition, x, other: where(condition, x, other),
-    "masked_fill": lambda x, mask, value: where(mask, Tile(node_of(value, _tile(x).dtype)), x),
+    "masked_fill": lambda x, mask, value: where(mask, Tile(node_of(value, as_tile(x).dtype)), x),
     "heaviside": lambda x, values: where(x == 0, values, (x > 0).to(x.dtype)),
     "nan_to_num": _nan_to_num,
     "isnan": lambda x: x != x,
@@ -230,7 +226,7 @@ FUNCTIONS: dict[str, Callable[..., Tile]] = {
     "mish": floating(lambda x, inplace=False: x * tanh(softplus(x))),
     "gelu": _gelu,
     "detach": Tile.detach,
-    "clone": lambda x, *, memory_format=None: _tile(x),
+    "clone": lambda x, *, memory_format=None: as_tile(x),
 }
 
 ALIASES = {

@@ -31,17 +31,6 @@ from attnkit.runtime.torch_private import break_graph, children_of, in_export, o
 from attnkit.targets import Target, get_target
 
 _FIELDS = [name for name in attrs.fields_dict(Blueprint) if not name.startswith("_")]
-_OF_A_CALL = (
-    "causal",
-    "inputs",
-    "return_lse",
-    "return_statistics",
-    "sequences",
-    "selected",
-    "num_splits",
-    "batch_invariant",
-    "out_scale",
-)
 
 
 @attrs.frozen
@@ -256,6 +245,8 @@ class Attention(torch.nn.Module):
         return ", ".join(f"{name}={value!r}" for name, value in given.items())
 
 
+# `out` and `workspace` are left free, as names that a model may well give to a layer or a buffer.
+_OF_A_CALL = {"causal", *(Attention.forward.__kwdefaults__ or ())} - {"out", "workspace"}
 for _name in _FIELDS:
     setattr(Attention, _name, property(operator.attrgetter(f"blueprint.{_name}")))
 

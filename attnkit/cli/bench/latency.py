@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 
 import attrs
@@ -19,6 +18,7 @@ from attnkit.cli.bench.report import OURS, Row
 from attnkit.cli.bench.settings import Settings, Shape
 from attnkit.cli.bench.throughput import ours
 from attnkit.cli.bench.timing import median_host_seconds
+from attnkit.cli.measure import elapsed
 from attnkit.targets import DType
 
 _FIRST_KERNEL = Shape(1, 1, 1, 16, 64)
@@ -74,11 +74,8 @@ def _damped(
 def _first_call(case: str, contender: Contender, backward: bool, settings: Settings) -> Row:
     row, tensors = Row(case), settings.tensors(_NEW_KERNEL, case, training=backward)
     with row.attempt(OURS):
-        settings.synchronize()
-        start = time.perf_counter()
-        results = contender.results(tensors, backward)
-        settings.synchronize()
-        seconds = time.perf_counter() - start
+        results: list[torch.Tensor] = []
+        seconds = elapsed(lambda: results.extend(contender.results(tensors, backward)), settings.device)
         # A first call cannot be checked beforehand, so a wrong one's time is withheld instead.
         contender.verify(tensors, results)
         row.figures[OURS] = seconds

@@ -60,19 +60,11 @@ def _tangent(attend: Attend) -> Attend:
     return lambda q, k, v: torch.func.jvp(attend, (q, k, v), (v, q, k))[1]
 
 
-def _second(attend: Attend) -> Attend:
+def _trained(attend: Attend, twice: bool = False) -> Attend:
     def differentiate(*given: Tensor) -> Tensor:
         q, k, v = leaves = [each.detach().requires_grad_() for each in given]
-        first = torch.autograd.grad(attend(q, k, v), leaves, given[0], create_graph=True)
-        return torch.autograd.grad(first, leaves, given)[0]
-
-    return differentiate
-
-
-def _trained(attend: Attend) -> Attend:
-    def differentiate(*given: Tensor) -> Tensor:
-        q, k, v = leaves = [each.detach().requires_grad_() for each in given]
-        return torch.autograd.grad(attend(q, k, v), leaves, given[0])[1]
+        first = torch.autograd.grad(attend(q, k, v), leaves, given[0], create_graph=twice)
+        return torch.autograd.grad(first, leaves, given)[0] if twice else first[1]
 
     return differentiate
 
@@ -104,7 +96,7 @@ def _cases() -> dict[str, _Case]:
         "sparsemax, beside dense": _Case(sparse, _dense_sparsemax, _dense_sparsemax),
         "sparsemax and its backward pass": _Case(_trained(sparse), _trained(_dense_sparsemax)),
         "output and tangent": _Case(_tangent(plain), _tangent(_dense)),
-        "second derivative, beside dense": _Case(_second(plain), _second(_dense), _second(_dense)),
+        "second derivative, beside dense": _Case(*(_trained(x, twice=True) for x in (plain, _dense, _dense))),
     }
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch
 
+from attnkit._context import profiling
 from attnkit.dsl.builder import fail
 from attnkit.ops.captures.usage import package_of
 
@@ -30,24 +31,18 @@ def refusal() -> Exception:
     )
 
 
-@contextlib.contextmanager
-def watching(notice: Callable[[Any], None]) -> Iterator[None]:
+def watching(notice: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
     """Give `notice` the result of each. One that returns its argument, as gradient reversal does, traces no operation.
 
     Only this thread's profile hook sees such a call. It slows tracing, so it is set only if such a class could be
-    called, and never in place of a profiler's.
+    called.
     """
-    if sys.getprofile() or not any(package_of(each.__module__) for each in torch.autograd.Function.__subclasses__()):
-        yield
-        return
+    if not any(package_of(each.__module__) for each in torch.autograd.Function.__subclasses__()):
+        return contextlib.nullcontext()
 
     def watch(frame: FrameType, event: str, result: Any) -> None:
         # By its return, any operation within it has been noticed on a more exact line.
         if frame.f_code is _APPLY and event == "return" and result is not None:
             notice(result)
 
-    sys.setprofile(watch)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
+    return profiling(watch)

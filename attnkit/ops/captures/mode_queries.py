@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import sys
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 import torch
 
+from attnkit._context import profiling
 from attnkit.dsl.builder import fail
 from attnkit.dsl.ir import Origin
 from attnkit.ops.captures.usage import package_of
@@ -17,17 +16,9 @@ from attnkit.ops.captures.usage import package_of
 _QUERIES = (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.is_autocast_enabled)
 
 
-@contextlib.contextmanager
-def refusing_mode_queries() -> Iterator[None]:
-    """Only this thread's profile hook sees such a call. It never takes the place of a profiler's."""
-    if sys.getprofile():
-        yield
-        return
-    sys.setprofile(_watch)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
+def refusing_mode_queries() -> contextlib.AbstractContextManager[None]:
+    """Only this thread's profile hook sees such a call."""
+    return profiling(_watch)
 
 
 def _watch(frame: FrameType, event: str, function: Any) -> None:

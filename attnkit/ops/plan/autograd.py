@@ -28,6 +28,10 @@ from attnkit.ops.plan.specialised import Specialised
 from attnkit.runtime.torch_private import in_forward_ad, in_transform, is_unobserved, profiled, unwrapped
 
 _requires_grad = operator.attrgetter("requires_grad")
+_NO_SECOND = (
+    "attention has no second derivative. If its gradient is meant as a constant here, detach() it; "
+    "otherwise compute this term with dense attention."
+)
 
 
 def is_reproducible(blueprint: Blueprint) -> bool:
@@ -128,20 +132,20 @@ def final(gradients: list[torch.Tensor | None], sources: Sequence[torch.Tensor |
     """
     if not torch.is_grad_enabled():
         return gradients
-    return [None if each is None else _Final.apply(each, *sources) for each in gradients]
+    return [None if each is None else Final.apply(_NO_SECOND, each, *sources) for each in gradients]
 
 
-class _Final(torch.autograd.Function):
+class Final(torch.autograd.Function):
+    """A result of some sources, which raises with this message if it is differentiated."""
+
     @staticmethod
-    def forward(ctx: Any, gradient: torch.Tensor, *sources: torch.Tensor | None) -> torch.Tensor:
-        return gradient.detach()
+    def forward(ctx: Any, message: str, result: torch.Tensor, *sources: torch.Tensor | None) -> torch.Tensor:
+        ctx.message = message
+        return result.detach()
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> NoReturn:
-        raise Unavailable(
-            "attention has no second derivative. If its gradient is meant as a constant here, detach() it; "
-            "otherwise compute this term with dense attention."
-        )
+        raise Unavailable(ctx.message)
 
 
 class _Attend(torch.autograd.Function):
