@@ -28,6 +28,8 @@ def all_peers(settings: Settings, causal: bool) -> list[Contender]:
 def sdpa_peers(settings: Settings, causal: bool) -> list[Contender]:
     """The fused backends that this kind of device may have."""
     backends = _NVIDIA if settings.nvidia else _AMD if settings.hip else _CPU
+    if settings.nvidia and settings.dtype.itemsize == 4:
+        backends = _NVIDIA_MASKING
     return [_sdpa(name, backend, is_causal=causal) for name, backend in backends.items()]
 
 
