@@ -34,7 +34,7 @@ Index = Mapping[str, Counter]
 def digit_text(value: str, below: int, size: int, stride: int, limit: int) -> str:
     """`value / below % size * stride` for a value under `limit`, without the steps that do nothing."""
     text = value + (f" / {below}" if below > 1 else "") + (f" % {size}" if below * size < limit else "")
-    return text + (f" * {stride}" if stride > 1 else "")
+    return text + (f" * {stride}" if stride != 1 else "")
 
 
 def register_part(axis: Axis, counter: Counter) -> str:

@@ -10,6 +10,7 @@ from attnkit.backends.gpu.matrices import matrix_access
 from attnkit.backends.gpu.shared_access import SharedAccess, SharedMemory
 from attnkit.backends.gpu.spelling import memory_type
 from attnkit.backends.gpu.storage import Storage
+from attnkit.backends.gpu.trades import find_trade
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
 from attnkit.layout import Axis
@@ -114,6 +115,10 @@ def write(
         values.code.line(source.declaration())
         values.fill(source, value)
     with values.code.block(f"if ({owner})" if owner else ""):
+        if not unread and (trade := find_trade(memory, buffer, slot, access)):
+            for statement in trade.stores((values.storage[source] if isinstance(source, Node) else source).entry):
+                values.code.line(statement)
+            return
         for first in access.firsts():
             run = access.run(first)
             if unread:
