@@ -86,7 +86,7 @@ class Signature:
     short_jobs: bool = False
     """On Hopper, whether padding and each job's start and end would take much of a large tile's time."""
     few_keys: bool = False
-    """In training on Hopper, whether a sequence has so few that finding dQ apart costs less than summing it does."""
+    """On Hopper, whether a sequence has so few that the backward pass, and a head above 192, want small cubes."""
     queries: Literal["dense", "packed"] = "dense"
     keys: Literal["dense", "packed", "paged", "cached"] = "dense"
     """A cache with no page table is "cached"."""
@@ -116,6 +116,8 @@ class Signature:
     """Whether hooks' tensors of pairs may be read in tiles, for which the launcher must look at their strides."""
     pairs: tuple[DType, ...] = ()
     """The types of those tiles that stage memory may bring in for the scores."""
+    irregular: bool = False
+    """On Hopper, whether the mask is no band, and so needs a table."""
     fetches: int = 0
     """The registers that each score's other operands take: one for a term on a line, and two for any other lookup."""
 

@@ -91,14 +91,16 @@ class _Hopper:
         self, request: Request, forced: Implementation, blueprint: Blueprint, work: Pass | None
     ) -> Iterator[Proposal]:
         yield from small_backward(request, forced, blueprint, work)
-        head, proposal = widest_head(request), next(self._usual(request, forced, blueprint))
-        if request.signature.queries == "packed":  # the lengths are unknown
+        head, signature = widest_head(request), request.signature
+        proposal = next(self._usual(request, forced, blueprint))
+        if signature.queries == "packed":  # the lengths are unknown
             proposal = proposal.replace(batch=Grid())
         memories: Sequence[StageMemory | None] = [proposal.components.memory]
         produced = ScheduleMembers.of(proposal.components.schedule).has_producer
-        together = produced and not (request.signature.fetches or request.signature.dropout)
-        together &= sum(-(-x // 32) * 32 for x in (request.signature.head_dim, request.signature.value_dim)) <= 320
-        fused = (32 if produced else 64) < head <= 128
+        light = produced and not (signature.fetches or signature.dropout or signature.pairs or signature.irregular)
+        padded = sum(-(-size // 32) * 32 for size in (signature.head_dim, signature.value_dim))
+        fused, split = (32 if produced else 64) < head <= 128, head > 128 and not (light and padded <= 320)
+        chores = fused and signature.queries == "dense"  # each chore on packed tokens would search for its sequence
         if produced:
             # Jobs that hold keys are long and uneven, so the hardware deals them better than a fixed order does.
             added, sweep = work is not None and bool(work.added), work is not None and work.sweep
@@ -106,16 +108,11 @@ class _Hopper:
             batch = Grid(level=blueprint.mask is not None) if uneven else proposal.components.batch
             proposal = proposal.replace(schedule=ProducerConsumer(take_turns=sweep), batch=batch)
             memories = [BulkCopy()] if head > 64 else [BulkCopy(3, held_buffers=2), BulkCopy()]
-        roomy = work is not None and not (work.added or work.delta_pass) and head <= (64 if work.keys_held else 128)
-        most = 128 if produced and roomy and request.signature.fetches < 2 else 64
+        most = _longest_step(request, work, light) if produced and work else 64
         outputs: tuple[Place, ...] = ("shared", "registers")
-        if work is not None and len(work.kept) > 1 and head > 128:  # the sums of dK and dV leave no more registers
-            most = 48
         sizes = (8, most), (8, 64), (8, 48), (8, 32), (4, 64), (4, 32)
-        # Each chore on packed tokens would first search for its sequence.
-        chores, split = fused and request.signature.queries == "dense", head > 128 and not together
         steps: list[tuple[int, int, Place]] = [(*each, "registers") for each in sizes]
-        if request.signature.pairs and produced and forced.memory is None:
+        if signature.pairs and produced and forced.memory is None:
             steps = [(8, most, "shared"), (8, 64, "shared"), *steps]
         for planes, columns, pairs in steps:
             for output, memory in itertools.product(outputs, memories):
@@ -123,6 +120,18 @@ class _Hopper:
                     held="shared", output=output, pairs=pairs, fused=fused, chores=chores, split=split
                 )
                 yield proposal.replace(stage=stage, memory=memory, columns=columns, planes=planes)
+
+
+def _longest_step(request: Request, work: Pass, light: bool) -> int:
+    """The tokens that a backward pass has registers for. A longer step reads its held tiles less often."""
+    head, signature = widest_head(request), request.signature
+    if len(work.kept) > 1 and head > 128:
+        return 48
+    if work.added:
+        roomy = light and head <= 64 and work.keys_held and not work.inputs and signature.queries == "dense"
+    else:
+        roomy = head <= (64 if work.keys_held else 128) and not work.delta_pass and signature.fetches < 2
+    return 128 if roomy else 64
 
 
 def engine_follows_pages(request: Request) -> bool:

@@ -27,14 +27,16 @@ def _suit(request: Request, forced: Implementation, blueprint: Blueprint) -> boo
 def small_forward(request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
     """A third cube leaves a unit 136 registers, which is too few for dropout, lookups or running sums."""
     head, signature = widest_head(request), request.signature
-    if signature.short_jobs and _suit(request, forced, blueprint):
-        light = not (signature.dropout or signature.fetches > 1 or StateMembers.of(blueprint.state).scans)
-        yield _SMALL.replace(
-            stage=PartitionedStage(query="shared", output="shared"),
-            memory=BulkCopy(held_buffers=2),
-            schedule=ProducerConsumer(resident_cubes=3 if head <= 64 and light else 2),
-            batch=Persistent(paired=blueprint.mask is not None and not signature.splits),
-        )
+    if not (signature.short_jobs and _suit(request, forced, blueprint)):
+        return
+    batch = Persistent(paired=blueprint.mask is not None and not signature.splits)
+    proposal = _SMALL.replace(stage=PartitionedStage(query="shared", output="shared"), batch=batch)
+    if head > 192 and not signature.few_keys:  # one cube fills shared memory; short steps leave room for its output
+        yield proposal.replace(planes=8, columns=48, memory=BulkCopy(), schedule=ProducerConsumer(take_turns=True))
+    else:
+        heavy = signature.dropout or signature.fetches > 1 or StateMembers.of(blueprint.state).scans
+        schedule = ProducerConsumer(resident_cubes=2 if heavy or head > 64 else 3)
+        yield proposal.replace(memory=BulkCopy(held_buffers=2), schedule=schedule)
 
 
 def small_backward(
@@ -47,9 +49,12 @@ def small_backward(
         return
     masked, stage = blueprint.mask is not None, GradientStage(held="shared", output="shared", split=head > 128)
     proposal = _SMALL.replace(schedule=ProducerConsumer(resident_cubes=1 + (head <= 128)), batch=Grid(level=masked))
-    if signature.few_keys:
-        proposal = proposal.replace(batch=Persistent(paired=masked)) if head <= 128 else proposal
-        yield proposal.replace(stage=stage, memory=BulkCopy(held_buffers=1 + (head <= 64)))
-    elif signature.short_jobs and head <= 64:
+    if signature.few_keys and head <= 128:
+        columns = 48 if head > 96 and work and work.keys_held else 64  # so that two cubes fit
+        memory = BulkCopy(held_buffers=1 + (head <= 64))
+        yield proposal.replace(stage=stage, memory=memory, columns=columns, batch=Persistent(paired=masked))
+    elif signature.few_keys and head > 192:
+        yield proposal.replace(stage=stage, memory=BulkCopy())
+    elif signature.short_jobs and 32 < head <= 64:
         stage = attrs.evolve(stage, fused=True, chores=signature.queries == "dense")
         yield proposal.replace(stage=stage, memory=BulkCopy())

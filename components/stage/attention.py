@@ -74,8 +74,10 @@ class PartitionedStage:
             )
         padded, signature = {"head": sizes["head_dim"], "value": sizes["val_dim"]}, request.signature
         head = tile.depth("head", multiplied(request, tile, padded["head"], signature.head_dim))
-        width = multiplied(request, tile, padded["value"], signature.value_dim)
-        share = tile.width("value", padded["value"] // self.value_planes if self.value_planes > 1 else width)
+        width = padded["value"] // self.value_planes
+        if padded["value"] <= 64 and self.value_planes == 1:  # a wider output would lose more by its shorter stores
+            width = multiplied(request, tile, width, signature.value_dim)
+        share = tile.width("value", width)
         apart, planes = self.deal_columns(tile, partitions)
         value = Axis("value", [*share.digits, plane(self.value_planes, apart)])
 

@@ -11,6 +11,8 @@ _START_AND_END = 128
 """Of a job, in the keys that it could have met meanwhile."""
 LEAST_JOBS = 256
 """With fewer, the time that is saved is not worth another kernel."""
+_WIDE_WALK = 1024
+"""Keys, up to which the way that a head above 192 stores its output counts for more than the length of its steps."""
 _FEW_KEYS, _FEW_PACKED_KEYS = 256, 96
 """Packed sequences are known only by their mean, which a long one may hide behind."""
 
@@ -18,6 +20,7 @@ _FEW_KEYS, _FEW_PACKED_KEYS = 256, 96
 def shortened(target: Target, call: Call, even: bool) -> Call:
     """The same call, with `short_jobs` and `few_keys` where they pay. An `even` one has no mask."""
     signature, (batch, heads, queries, _), keys = call.signature, call.views["query"].shape, call.views["key"].shape[2]
+    head = max(signature.head_dim, signature.value_dim)
     shaped = signature.few_queries or signature.selected or signature.invariant or call.scalars["num_splits"]
     if Feature.BULK_COPY not in target.features or shaped or signature.keys not in ("dense", "packed"):
         return call
@@ -29,10 +32,12 @@ def shortened(target: Target, call: Call, even: bool) -> Call:
         together = int(call.scalars["group"]) if signature.splits else 1
         heads, rows = heads // together, queries * together
         walk = keys if even else max(keys - queries // 2, keys // 2)
-        short, few = _is_quicker(max(signature.head_dim, signature.value_dim), rows, walk, even), keys <= _FEW_KEYS
+        short = _is_quicker(head, rows, walk, even) or (head > 192 and walk <= _WIDE_WALK)
+        # Cubes of wide heads cannot share a processor, so they gain only by having less padding.
+        few = keys <= _FEW_KEYS and (head <= 128 or -keys % (2 * _KEYS) >= _KEYS)
     if batch * heads * -(-queries // _ROWS) < LEAST_JOBS and not signature.splits:
         return call
-    few &= call.options.gradients and not signature.few_key_tiles
+    few &= (call.options.gradients or head > 192) and not signature.few_key_tiles
     return attrs.evolve(call, signature=attrs.evolve(signature, short_jobs=short, few_keys=few))
 
 
@@ -43,5 +48,6 @@ def _is_quicker(head: int, rows: int, walk: int, even: bool) -> bool:
         keys = -(-walk // tile_keys) * tile_keys if even else walk + (tile_rows + tile_keys - _KEYS) // 2
         return -(-rows // tile_rows) * tile_rows * (keys + _START_AND_END)
 
-    large_rows, slowdown = (192, 1.17) if head <= 64 else (128, 1.3)
+    # Heads of 65 to 96 are copied in short rows, and each small cube copies all the keys for itself.
+    large_rows, slowdown = (192, 1.17) if head <= 64 else (128, 1.6 if head <= 96 else 1.35)
     return slowdown * scores(_ROWS, _KEYS) < scores(large_rows, 128)

@@ -16,7 +16,7 @@ from attnkit.blueprint.registry import is_standard
 from attnkit.blueprint.selection import selection_key
 from attnkit.components import Softmax
 from attnkit.components.kernels.backward.kernel import backward_passes
-from attnkit.components.kernels.common.blocks import has_narrow_band
+from attnkit.components.kernels.common.blocks import with_band
 from attnkit.components.kernels.common.pairs import fetches_of_score, stageable_pairs
 from attnkit.components.kernels.common.passes import KernelPass, Kind, kernels_of, outputs_of
 from attnkit.components.kernels.forward.kernel import forward_passes
@@ -40,8 +40,7 @@ class Traced:
         config, self.captures = expand(blueprint, setting.target, setting.signature), Captures(setting.device)
         with self.captures.tracing(captured, only_hooks=True, forward=True):
             pairs, fetches = stageable_pairs(blueprint, config.request), fetches_of_score(blueprint, config.request)
-            short = setting.signature.short_jobs or has_narrow_band(blueprint, config.request)
-        signature = attrs.evolve(setting.signature, pairs=pairs, fetches=fetches, short_jobs=short)
+            signature = attrs.evolve(with_band(blueprint, config.request), pairs=pairs, fetches=fetches)
         if signature != setting.signature:
             config = expand(blueprint, setting.target, signature)
         self.request, self.has_lse = config.request, config.state.has_lse

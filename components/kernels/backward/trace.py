@@ -85,13 +85,14 @@ class PassTrace:
         return {name: buffers[stream] for name, stream in self.config.exits.items()}
 
     def needs_strips(self, site: Site) -> bool:
-        """Whether a warpgroup's products leave it few registers, and a score's gradient needs more than its weight."""
+        """Whether a warpgroup has few registers left, and a fused step is long or dS needs more than the weights."""
         variant, config, state = self.variant, self.config, StateMembers.of(self.state)
         columns = 2 * config.streamed.registers + sum(config.widths[name].registers for name in config.work.kept)
         if config.tile.planes == 1 or config.held.registers * columns < _CROWDED or state.ordered:
             return False
         looks_up = variant.request.signature.fetches > 1 and not self.adds_tables(site)
-        if looks_up or (not state.bounds_weights and len(self.fields) > 1):
+        long_step = bool(config.work.added) and config.streamed.size > 64
+        if looks_up or long_step or (not state.bounds_weights and len(self.fields) > 1):
             return True
         found, gradient = self._slope(site)
         return bool(variant.blueprint.score) and found is not None and not dsl.vanishes_with(found, gradient)
