@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import hashlib
+import itertools
 import math
 import os
 import re
@@ -27,7 +28,7 @@ OPTIONS = {
     "memcheck": ["--padding", "64"],
     "racecheck": ["--racecheck-num-workers", "2", "--num-cuda-barriers", "32"],
 }
-_FIRST_PORT, _PORTS_EACH = 49152, 20
+_FIRST_PORTS, _PORTS_EACH = {"memcheck": 49152, "racecheck": 57344}, 20
 _GRACE_SECONDS = 15
 _REPORTED = re.compile(rb"========= \w+ SUMMARY: [1-9]")
 
@@ -75,7 +76,9 @@ def pytest_runtestloop(session: pytest.Session) -> bool:
         watch.start()
     queue, known = Path(os.environ["SANITIZE_QUEUE"]), _outcomes(Path(os.environ["SANITIZE_FOLDER"]))
     (queue / f"{os.getpid()}.tests").write_text("\n".join(item.nodeid for item in session.items), encoding="utf-8")
-    for item in session.items:
+    files = itertools.groupby(session.items, key=lambda item: item.path)
+    in_turn = itertools.zip_longest(*(list(items) for _, items in files))  # a run that is cut short has seen each file
+    for item in filter(None, itertools.chain.from_iterable(in_turn)):
         if time.time() > deadline:
             break
         if known.get(item.nodeid) in ("passed", "skipped"):
@@ -100,7 +103,8 @@ def _start(index: int, arguments: argparse.Namespace, environment: dict[str, str
         marks = "gpu and not caching_allocator" if index else "gpu and caching_allocator"
         environment = environment | ({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if index else {})
     command = ["compute-sanitizer", "--tool", arguments.tool, *OPTIONS[arguments.tool], "--error-exitcode", "1"]
-    command += ["--target-processes", "application-only", "--port", str(_FIRST_PORT + _PORTS_EACH * index)]
+    port = _FIRST_PORTS[arguments.tool] + _PORTS_EACH * index
+    command += ["--target-processes", "application-only", "--port", str(port)]
     command += ["--launch-timeout", "0", "--kernel-name", "kns=attnkit", "--report-api-errors", "no"]
     command += ["--require-cuda-init", "no"]  # a process may find the queue empty
     command += [sys.executable, "-m", "pytest", "-q", "-p", "scripts.sanitize", "-m", marks, *arguments.paths]
