@@ -36,6 +36,11 @@ class Variable:
         variable.set(value)
         return variable
 
+    def seldom_used(self) -> Variable:
+        """The same variable, which may now lie in memory to spare registers."""
+        self._node.attrs["seldom"] = True
+        return self
+
     def get(self) -> Tile:
         """The present contents."""
         self._require_settled()

@@ -163,8 +163,14 @@ class Buffer:
         return 1024 if self.layout.swizzle else 128
 
     @property
+    def element_bytes(self) -> int:
+        """What the layout's offsets count."""
+        return 2 if self.layout.split else self.dtype.bytes
+
+    @property
     def slot_bytes(self) -> int:
-        return -(-self.layout.elements * self.dtype.bytes // self.alignment) * self.alignment
+        one = -(-self.layout.elements * self.element_bytes // self.alignment) * self.alignment
+        return 3 * one if self.layout.split else one
 
 
 @attrs.frozen(eq=False)

@@ -10,7 +10,7 @@ from attnkit.dsl.control import Variable
 from attnkit.dsl.shared import Shared
 from attnkit.dsl.tile import Tile
 from attnkit.layout import Axis, Digit, Owner
-from attnkit.targets import MatrixInstruction
+from attnkit.targets import DType, MatrixInstruction
 
 
 class Pending:
@@ -53,6 +53,10 @@ def product(
         raise fail("the operands must each supply one axis of the result, and one plane must hold the summed axis.")
     if instruction is None and (a.dtype.float8 or b.dtype.float8):
         raise fail("only a matrix instruction multiplies 8-bit floats.")
+    splits = instruction is not None and instruction.asynchronous and instruction.dtype is DType.float32
+    split = [isinstance(operand, Shared) and operand.layout.split for operand in (a, b)]
+    if split[1] != splits or split[0] > splits:
+        raise fail("a warpgroup's product of float32 needs B in a split layout, and no other product can read one.")
     expected = (m, n)
     if instruction is not None:
         _check_instruction(instruction, into, a, b, over)

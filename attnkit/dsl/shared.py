@@ -47,6 +47,8 @@ class Shared:
     def load(self, *axes: Axis) -> Tile:
         """Read the tile into registers, laid out over these axes."""
         self._require_shape(axes)
+        if self.layout.split:
+            raise fail(f"the buffer {self._buffer.name!r} is split into terms, which only a product can read.")
         return Tile(current().emit("shared_load", [self._slot], self.dtype, axes, buffer=self._buffer))
 
     def gather(self, *coordinates: Tile) -> Tile:
@@ -122,7 +124,7 @@ class Shared:
     def _plain_load(self, tile: Tile, pieces: int = 1) -> ir.Node:
         rows, *others = tile.axes
         self._require_shape((Axis(rows.name, [*rows.digits, register(pieces)]), *others))
-        if tile._node.op != "load" or tile.dtype is not self.dtype:
+        if tile._node.op != "load" or tile.dtype is not self.dtype or self.layout.split:
             raise fail("an asynchronous copy cannot compute or convert what it loads. Stage it through registers.")
         return tile._node
 

@@ -39,6 +39,8 @@ class MemoryLayout:
 
     digits: tuple[MemoryDigit, ...]
     swizzle: Swizzle | None = None
+    split: bool = False
+    """Whether float32 lies as three such tiles, of bfloat16 terms that add up to it. Only products read it."""
 
     @classmethod
     def rows(cls, rows: tuple[str, int], columns: tuple[str, int], padding: int = 0) -> MemoryLayout:

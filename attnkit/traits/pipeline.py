@@ -46,7 +46,12 @@ class Stream:
     @property
     def bytes(self) -> int:
         """The shared memory of one tile."""
-        return self.layout.elements * self.dtype.bytes
+        return self.layout.elements * (6 if self.layout.split else self.dtype.bytes)
+
+    @property
+    def copied(self) -> bool:
+        """Whether its bytes also stay as they are in the buffer."""
+        return self.verbatim and not self.layout.split
 
 
 class Buffers(Protocol, metaclass=Trait, optional=BufferMembers):

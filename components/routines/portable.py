@@ -39,4 +39,4 @@ class _Portable(Routine):
         yield proposal.replace(stage=stage, rows=1, columns=32 if adds else 2, planes=1)
 
 
-register_routine(_Portable())
+PORTABLE = register_routine(_Portable())

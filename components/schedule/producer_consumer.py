@@ -69,7 +69,7 @@ class ProducerConsumer:
         relayed = [each for ring in rings.values() if (each := BufferMembers.of(ring).relay)]
         helpers = MemoryMembers.of(memory)
         producers, relays = helpers.producers, helpers.relays
-        through_registers = any(stream.transposed or not stream.verbatim for stream in streams) and not relayed
+        through_registers = any(stream.transposed or not stream.copied for stream in streams) and not relayed
         least = 88 if through_registers else 56 if producers > 1 else 32 if relayed or in_runs else 24
         consumer_registers, producer_registers = _divide_registers(request, planes, least)
         with dsl.role(0, planes, registers=consumer_registers):

@@ -15,6 +15,7 @@ from attnkit.components.stage.layouts import (
     exit_stream,
     extent,
     held_axis,
+    held_layout,
     multiplied,
     pair_streams,
     store_coalesced,
@@ -83,12 +84,13 @@ class PartitionedStage:
 
         def stream(role: str, tokens: Axis, columns: Axis) -> Stream:
             dtype, place = request.dtype(role), tile.combine_memory if role == "value" else tile.project_memory
+            shape = extent(tokens), (columns.name, padded[columns.name])
             return Stream(
                 name=role,
                 dtype=dtype,
-                tokens=extent(tokens),
-                columns=(whole := (columns.name, padded[columns.name])),
-                layout=place(extent(tokens), whole, dtype),
+                tokens=shape[0],
+                columns=shape[1],
+                layout=held_layout(tile, *shape, dtype) if role == "query" else place(*shape, dtype),
                 held=role == "query",
                 verbatim=role in verbatim and (dtype is request.signature.dtype or request.coded(role)),
             )
@@ -160,9 +162,10 @@ class PartitionedStage:
                 with dsl.when(changed, rare=True):
                     self.rescale(config, work.accumulator, correction)
                     if work.settled:
-                        self.rescale(config, work.settled, correction)
+                        with dsl.when(step.index > 0):  # it may lie in memory
+                            self.rescale(config, work.settled, correction)
             if work.settled:
-                settle(work.settled, work.accumulator, step.index, config.keys.size)
+                settle(work.settled, work.accumulator, step.index, config.keys.size, chained=config.tile.planes > 1)
             return weights.broadcast(config.queries, config.keys).to(config.request.dtype("weights"))
 
         def combine(step: Step) -> Pending | None:

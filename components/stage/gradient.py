@@ -11,7 +11,15 @@ from attnkit import layout
 from attnkit.blueprint import register
 from attnkit.components._validators import flag, one_of
 from attnkit.components.stage.attention import Place
-from attnkit.components.stage.layouts import elements, exit_stream, extent, held_axis, multiplied, pair_streams
+from attnkit.components.stage.layouts import (
+    elements,
+    exit_stream,
+    extent,
+    held_axis,
+    held_layout,
+    multiplied,
+    pair_streams,
+)
 from attnkit.components.tile import banked
 from attnkit.layout import Axis, MemoryLayout, Owner
 from attnkit.targets import DType, Feature
@@ -98,8 +106,10 @@ class GradientStage:
             if tensor == "key" and "query" in added and tile.planes > 1:
                 # A warpgroup's share of dQ's columns must not cross from the middle of one panel into the next.
                 share, panel = added["query"].width.without(Owner.PLANE).size, placed.digits[0].size
-                if share > panel:
+                if share > panel and not placed.split:
                     placed = MemoryLayout.panels(tokens, head, gcd(share, panel), 16 // dtype.bytes)
+            if tensor in held_pair and not across:
+                placed = held_layout(tile, tokens, columns[tensor], dtype)
             if tensor not in streams or streams[tensor].layout != placed:
                 name = f"{tensor}_across" if across else tensor
                 streams[name] = Stream(

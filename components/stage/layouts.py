@@ -3,9 +3,11 @@
 import math
 from collections.abc import Callable
 
+import attrs
+
 from attnkit import dsl
 from attnkit.dsl import Tile
-from attnkit.layout import Axis, MemoryLayout, Owner, register, spread
+from attnkit.layout import Axis, MemoryLayout, Owner, Swizzle, register, spread
 from attnkit.targets import DType
 from attnkit.traits import PartitionConfig, Request, Stream, TileConfig, Tiling
 
@@ -34,6 +36,14 @@ def held_axis(name: str, tile: TileConfig, partitions: PartitionConfig, tiling: 
 def extent(axis: Axis) -> tuple[str, int]:
     """An axis without its layout."""
     return axis.name, axis.size
+
+
+def held_layout(tile: TileConfig, tokens: tuple[str, int], depth: tuple[str, int], dtype: DType) -> MemoryLayout:
+    """How the held operand of `project` lies. It is split as it is read, since its terms would take more room."""
+    layout = tile.project_memory(tokens, depth, dtype)
+    if layout.split:
+        return attrs.evolve(MemoryLayout.panels(tokens, depth, 32, 8), swizzle=Swizzle(3, 2, 2))
+    return layout
 
 
 def pick(tile: Tile, axis: Axis, index: int) -> Tile:

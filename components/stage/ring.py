@@ -137,7 +137,7 @@ def require_engine(name: str, feature: Feature, request: Request, streams: Seque
     if not request.signature.aligned:
         raise Unavailable(f"memory: {name} needs every row to start on a 16-byte boundary. Use RegisterStaged.")
     for stream in streams:
-        if not stream.verbatim:
+        if not stream.copied:
             raise InvalidConfig(
                 f"memory: {name} copies bytes, but the {stream.name} is converted or has a reader. Use RegisterStaged."
             )

@@ -31,7 +31,7 @@ class SignalledCopy:
         return signalled_bytes(streams, self.buffers)
 
     def ring(self, request: Request, stream: Stream, readers: int) -> Buffers:
-        if stream.transposed or not stream.verbatim:
+        if stream.transposed or not stream.copied:
             return _StoredRing(request, stream, self.buffers, readers, self.producers)
         return _CopiedRing(request, stream, self.buffers, readers, self.producers * request.target.plane_size)
 
@@ -47,7 +47,12 @@ class _CopiedRing(SignalledSlots):
 
 
 class _StoredRing(SignalledSlots):
+    def acquire(self) -> None:
+        """Loads need no buffer, so `fill` starts them first."""
+
     def fill(self, read: Read) -> None:
-        self.memory[self.head.slot].store(read(*self.copy_axes()))
+        tile = read(*self.copy_axes())
+        super().acquire()
+        self.memory[self.head.slot].store(tile)
         self.full.arrive(self.head.slot, stored=True)
         self.head.advance()

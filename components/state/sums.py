@@ -40,12 +40,15 @@ def merge_totals(near: Fields, a: dsl.Value, far: Fields, b: dsl.Value) -> Field
 def settled_part(request: Request, recent: Variable) -> Variable | None:
     """Where an accumulator's older terms go, if the result is as precise as the accumulator."""
     wanted = request.signature.dtype is recent.dtype is DType.float32
-    return Variable.of("settled", dsl.full(0, recent.dtype, *recent.axes)) if wanted else None
+    return Variable.of("settled", dsl.full(0, recent.dtype, *recent.axes)).seldom_used() if wanted else None
 
 
-def settle(settled: Variable, recent: Variable, step: Tile, terms: int) -> None:
-    """Every few steps, of so many terms each, move an accumulator's contents to its settled part."""
-    period = max(_RUN // terms, _LEAST_STEPS)
+def settle(settled: Variable, recent: Variable, step: Tile, terms: int, *, chained: bool = False) -> None:
+    """Every few steps, of so many terms each, move an accumulator's contents to its settled part.
+
+    A `chained` product adds many terms at a time, and so rounds less often.
+    """
+    period = max((4 * _RUN if chained else _RUN) // terms, _LEAST_STEPS)
     with dsl.when(step % period == period - 1):
         total, lost = compensated(settled.get(), recent.get())
         settled.set(total)

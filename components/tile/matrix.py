@@ -26,7 +26,7 @@ class MatrixTile:
     swizzled: bool = attrs.field(default=False, validator=flag, kw_only=True)
     """Where a 32-wide MFMA's 16-bit stages would be padded, swizzle them instead. That takes a few more registers."""
     split: bool = attrs.field(default=False, validator=flag, kw_only=True)
-    """Multiply float32 as three terms of bfloat16, in six of NVIDIA's mma.sync. The result is as precise as FMA's."""
+    """Multiply float32 as three terms of bfloat16, in six mma.sync or wgmma. The result is as precise as FMA's."""
 
     def matrix_instruction(self, request: Request) -> MatrixInstruction:
         return self._find(request, "value") and self._find(request)
@@ -36,10 +36,9 @@ class MatrixTile:
         target, dtype = request.target, request.dtype(role)
         usable = [each for each in target.instructions if each.dtype is dtype]
         if self.split:
-            halves = (each for each in target.instructions if each.dtype is DType.bfloat16 and each.family == "mma")
-            if dtype is not DType.float32 or (narrow := next(halves, None)) is None:
-                raise Unavailable(f"tile: only float32 is split, and only for mma.sync; got {dtype} on {target}.")
-            usable = [attrs.evolve(narrow, dtype=dtype)]
+            if dtype is not DType.float32 or target.vendor != "nvidia":
+                raise Unavailable(f"tile: only float32 is split, and only on NVIDIA's chips; got {dtype} on {target}.")
+            usable = [attrs.evolve(each, dtype=dtype) for each in target.instructions if each.dtype is DType.bfloat16]
         if role == "value" and 1 in (dtype.bytes, request.dtype("key").bytes):
             first = self._find(request)
             for each in usable:
@@ -97,11 +96,16 @@ class MatrixTileConfig:
         return self.first.c_m != self.first.a_m
 
     @property
+    def _splits_both(self) -> bool:
+        """Whether both operands reach the registers as float32, to be split there."""
+        return self.first.family == "mma" and self.first.dtype is DType.float32
+
+    @property
     def size(self) -> Sizes:
         rows, columns = (Axis("", digits).size for digits in (self.rows, self._columns))
         depth, keys, width = Axis("", self._depth).size, max(columns, self.second.shape[2]), max(columns, 16)
         if self.first.asynchronous:  # the narrowest useful swizzle takes 64 bytes
-            depth, keys, width = 64 // self.first.dtype.bytes, 64 if self.second.dtype.bytes == 1 else keys, 32
+            depth, keys, width = max(64 // self.first.dtype.bytes, 32), 64 if self.second.dtype.bytes == 1 else keys, 32
         return Sizes(seq_q=rows, head_dim=depth, seq_kv=keys, val_dim=width)
 
     @property
@@ -118,8 +122,8 @@ class MatrixTileConfig:
 
     @property
     def _depth(self) -> tuple[Digit, ...]:
-        if self.first.family == "mma" and self.first.dtype.bytes == 4:  # rows padded for `combine` then serve here too
-            return register(8), lane(4)
+        if self._splits_both:  # the terms of one instruction are adjacent, as a warpgroup's are
+            return register(4), lane(4), register(2)
         if self.first.asynchronous or not (self._swapped or self.first.dtype.bytes == 1):
             return self.first.k
         # A sum may be taken in any order, so each lane takes 16 adjacent bytes.
@@ -142,9 +146,17 @@ class MatrixTileConfig:
         if self.first.asynchronous:
             if tokens[1] > 256:
                 raise Unavailable(f"tiling: a {self.first.family} stage holds at most 256 tokens; got {tokens[1]}.")
+            if dtype is DType.float32:
+                return attrs.evolve(self.project_memory(tokens, depth, DType.bfloat16), split=True)
             return MemoryLayout.panels(tokens, depth, math.gcd(depth[1], 8 * chunk), chunk)
         if not self._swapped and dtype.bytes == 1:  # the lanes that are served together read 64 bytes of two rows
             return banked.stepped_rows(tokens, depth, 1, 64)
+        if self._splits_both:  # `project` reads half of the banks in each of two rows, and `combine` every other row
+            pair = (
+                MemoryDigit(tokens[0], 2, depth[1] + 16),
+                MemoryDigit(tokens[0], tokens[1] // 2, 2 * depth[1] + 24, 2),
+            )
+            return MemoryLayout((MemoryDigit(*depth, stride=1), *pair))
         if not self._swapped:
             return MemoryLayout.rows(tokens, depth, padding=chunk)  # an odd count of chunks spreads rows over the banks
         if len(self.first.a_m) > 1:  # neighbouring lanes read rows that are eight apart

@@ -35,35 +35,6 @@ AK_DEVICE u32 ak_permute(u32 a, int i, u32 b, int j) { return __byte_perm(a, b, 
 """
 )
 
-_SPLIT_PRODUCT = """\
-struct u32x8 { u32 x[8]; };
-struct ak_terms { u32 high, middle, low; };
-// Two floats as the exact sums of three bfloat16 each.
-AK_DEVICE ak_terms ak_split(u32 x, u32 y) {
-  const u32 x1 = ak_bits(ak_float(x) - ak_float(x & 0xffff0000)), y1 = ak_bits(ak_float(y) - ak_float(y & 0xffff0000));
-  const float x2 = ak_float(x1) - ak_float(x1 & 0xffff0000), y2 = ak_float(y1) - ak_float(y1 & 0xffff0000);
-  return {ak_permute(x, 1, y, 1), ak_permute(x1, 1, y1, 1), ak_permute(ak_bits(x2), 1, ak_bits(y2), 1)};
-}
-#define AK_TERM(c, of_a, of_b) \\
-  asm("MMA {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \\
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) \\
-      : "r"(a0.of_a), "r"(a1.of_a), "r"(a2.of_a), "r"(a3.of_a), "r"(b0.of_b), "r"(b1.of_b))
-// The instruction truncates its sums, so small terms come first, and an ordinary addition takes the result.
-// A and B are treated alike, so that the transposed product has the same bits.
-AK_DEVICE void ak_mma_float32(float* c, int m_stride, int n_stride, u32x8 a, u32x4 b) {
-  const ak_terms a0 = ak_split(a.x[0], a.x[2]), a1 = ak_split(a.x[1], a.x[3]), b0 = ak_split(b.x, b.y);
-  const ak_terms a2 = ak_split(a.x[4], a.x[6]), a3 = ak_split(a.x[5], a.x[7]), b1 = ak_split(b.z, b.w);
-  float sum[4] = {}, other[4] = {};
-  AK_TERM(sum, low, high); AK_TERM(other, high, low);
-  AK_TERM(sum, middle, high); AK_TERM(other, high, middle);
-  AK_UNROLL for (int i = 0; i < 4; i++) sum[i] += other[i];
-  AK_TERM(sum, middle, middle);
-  // What is left of an infinity is NaN, and must not hide it.
-  AK_UNROLL for (int i = 0; i < 4; i++) sum[i] = fmaxf(sum[i], -3.4028235e38f);
-  AK_TERM(sum, high, high);
-  AK_UNROLL for (int i = 0; i < 4; i++) c[i / 2 * m_stride + i % 2 * n_stride] += sum[i];
-}"""
-
 _LIBRARY = {"min": "fminf", "max": "fmaxf", "abs": "fabsf", "round": "rintf"}
 _APPROXIMATE = {"exp2": "ex2.approx.ftz", "log2": "lg2.approx.ftz", "rsqrt": "rsqrt.approx.ftz"}
 _APPROXIMATE |= {"sqrt": "sqrt.approx.ftz", "reciprocal": "rcp.approx.ftz", "tanh": "tanh.approx"}
@@ -151,8 +122,6 @@ class Cuda:
         return 'asm volatile("" ::: "memory");'
 
     def multiply(self, instruction: MatrixInstruction) -> str:
-        if instruction.dtype is DType.float32:
-            return self.code.helper("ak_mma_float32", _SPLIT_PRODUCT.replace("MMA", instruction.mnemonic))
         name, sums = f"ak_mma_{instruction.dtype}", C_TYPES[instruction.sums]
         constraint = "f" if instruction.sums.is_float else "r"
         results = ", ".join(f'"+{constraint}"(c[{at}])' for at in (0, "n_stride", "m_stride", "m_stride + n_stride"))

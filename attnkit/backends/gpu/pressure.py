@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+from attnkit.backends.gpu.dialect import C_TYPES
 from attnkit.backends.gpu.values import Values
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
@@ -18,6 +19,13 @@ RENEW = "AK_RENEW_UNIT();"
 """Finds the lane and what follows from it anew, so that no register need hold them until here."""
 _FIND_LANE = 'asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane)); lane = __shfl_sync(~0u, lane, lane) % 32;'
 """Without the shuffle, each step reads the special register again, which queues behind the products' reads."""
+_LARGE = 32
+_IN_MEMORY = """\
+AK_DEVICE void* ak_in_memory(void* array) {
+  u32 address = __cvta_generic_to_local(array);
+  asm volatile("mul.lo.u32 %0, %0, %1;" : "+r"(address) : "r"(gridDim.z) : "memory");
+  return __builtin_assume_aligned(__cvta_local_to_generic(address), 16);
+}"""
 
 
 def _opaque(name: str) -> str:
@@ -64,6 +72,22 @@ def kept_apart(values: Values, condition: Node, text: str) -> str:
     name = values.code.fresh("flag")
     values.code.line(f"int {name} = {text}; {_opaque(name)}")
     return name
+
+
+def declaration(values: Values, variable: Node) -> str:
+    """Beside matrix instructions, a large variable that is seldom used lies in memory.
+
+    Its address is multiplied by the grid's depth, which is 1, so that the compiler cannot move it back.
+    """
+    storage = values.allocate(variable)
+    large = variable.attrs.get("seldom") and storage.length >= _LARGE and values.kernel.target.vendor == "nvidia"
+    if not (
+        large and any(each.op == "product" and each.attrs["product"].instruction for each in values.placement.order)
+    ):
+        return storage.declaration()
+    room, hide = f"{storage.name}_room", values.code.helper("ak_in_memory", _IN_MEMORY)
+    kind = C_TYPES[storage.dtype]
+    return f"__align__(16) {kind} {room}[{storage.length}]; {kind}* const {storage.name} = ({kind}*){hide}({room});"
 
 
 def renewal(values: Values) -> str:

@@ -70,7 +70,7 @@ class SharedMemory:
             code.helper(
                 name,
                 f"AK_DEVICE int {name}({', '.join(f'u32 {each}' for each in names.values())}) {{\n"
-                f"  const u32 at = {' + '.join(terms)};\n  return {swizzle} * {buffer.dtype.bytes};\n}}",
+                f"  const u32 at = {' + '.join(terms)};\n  return {swizzle} * {buffer.element_bytes};\n}}",
             )
         return f"{self._functions[buffer]}({', '.join(coordinates[axis] for axis in names)})"
 
@@ -98,11 +98,11 @@ class Addresses:
         """Byte offsets, with a row for each plane and a column for each lane."""
         planes, lanes = np.indices(self._shape)
         at = {name: part.value(lanes, planes) + added[name] for name, part in self._units.items()}
-        return np.asarray(self._buffer.layout.offset(at)) * self._buffer.dtype.bytes
+        return np.asarray(self._buffer.layout.offset(at)) * self._buffer.element_bytes
 
     def note(self, operation: str, elements: int, added: Mapping[str, int]) -> None:
         """Record an access, for the count of bank conflicts."""
-        size = elements * self._buffer.dtype.bytes
+        size = elements * self._buffer.element_bytes
         self._memory.touches.append(Touch(self._buffer, operation, size, self._memory.in_loop, self, added))
 
     def of(self, added: Mapping[str, int]) -> str:
@@ -119,7 +119,7 @@ class Addresses:
             code.line(f"const int {name} = {slot} + {self._memory.offset(self._buffer, at)};")
             self._groups[pattern] = name, int(offsets[0])
         name, first = self._groups[pattern]
-        return f"{name} + {(int(offsets[0]) - first) * self._buffer.dtype.bytes}".removesuffix(" + 0")
+        return f"{name} + {(int(offsets[0]) - first) * self._buffer.element_bytes}".removesuffix(" + 0")
 
 
 class SharedAccess:

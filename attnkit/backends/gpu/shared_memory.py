@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from attnkit._errors import Unavailable
-from attnkit.backends.gpu import direct
+from attnkit.backends.gpu import direct, split
 from attnkit.backends.gpu.global_memory import GlobalAccess
 from attnkit.backends.gpu.indices import Counter, Index, each_register, first_copy
 from attnkit.backends.gpu.matrices import matrix_access
@@ -124,6 +124,10 @@ def write(
             if unread:
                 for index in run:
                     unread.require(index)
+            if buffer.layout.split:
+                stored = source if isinstance(source, Storage) else values.storage[source]
+                split.store(values, buffer, access.address(first, "write"), stored, run)
+                continue
             values.code.line(access.store(first, memory_type(buffer.dtype, len(run)), values.for_memory(source, run)))
 
 

@@ -17,6 +17,7 @@ from attnkit.backends.gpu import (
     products,
     shared_memory,
     signals,
+    split_products,
     wgmma,
 )
 from attnkit.backends.gpu.checks import Checks
@@ -138,7 +139,7 @@ class Statements:
         self.code.line(f"int {name} = {value}; {self.values.dialect.pin(name)}")
 
     def _variable(self, node: Node) -> None:
-        self.code.line(self.values.allocate(node).declaration())
+        self.code.line(pressure.declaration(self.values, node))
 
     def _assign(self, node: Node) -> None:
         variable, value = node.args
@@ -229,6 +230,8 @@ class Statements:
         instruction = node.attrs["product"].instruction
         if instruction is None:
             products.with_fma(self.memory, node)
+        elif instruction.dtype is DType.float32 and not self._on_amd:
+            split_products.product(self.memory, node)
         elif instruction.asynchronous:
             wgmma.product(self.memory, node)
         elif interleaving.applies(self.values, self.values.placement.parent.get(node)):

@@ -15,9 +15,12 @@ from attnkit.dsl import ir
 from attnkit.dsl.builder import fail
 from attnkit.dsl.ir import Node
 from attnkit.layout import Axis, Owner
-from attnkit.targets import DType
+from attnkit.targets import DType, MatrixInstruction
 
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
+FENCE = 'asm volatile("wgmma.fence.sync.aligned;" ::: "memory");'
+COMMIT = 'asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");'
+WAIT = 'asm volatile("wgmma.wait_group.sync.aligned %d;" ::: "memory");'
 
 
 def pin(values: Values, storage: Storage, *, uses: bool = True) -> None:
@@ -52,18 +55,18 @@ def is_asynchronous(node: Node) -> bool:
     return instruction is not None and instruction.asynchronous
 
 
-class _Descriptor:
+class Descriptor:
     """A shared operand of a warpgroup product."""
 
     def __init__(self, memory: SharedMemory, node: Node, side: int, free: Axis, inner: int, ahead: int = 0) -> None:
         code, spec = memory.values.code, node.attrs["product"]
         buffer: ir.Buffer = spec.buffers[side]
         self._digits, self._free, self._over = buffer.layout.digits, free, spec.k
-        row_bytes = next(d.stride for d in self._digits if d.axis != self._digits[0].axis) * buffer.dtype.bytes
+        row_bytes = next(d.stride for d in self._digits if d.axis != self._digits[0].axis) * buffer.element_bytes
         if buffer.layout.swizzle is None or row_bytes not in _SWIZZLE_MODES:
             raise fail(f"{buffer.name!r} must be laid out in swizzled panels for this instruction.", node.origin)
         self.transposed = int(self._digits[0].axis != spec.k.name)
-        self._bytes = buffer.dtype.bytes
+        self._bytes, self._term = buffer.element_bytes, buffer.slot_bytes // 3
         panel = self._digits[2].stride * self._bytes if self.transposed else 16
         fields = panel >> 4 << 16 | 8 * row_bytes >> 4 << 32 | _SWIZZLE_MODES[row_bytes] << 62
         address = f"ak_shared_address + {memory.slot(buffer, node.args[1 + side])}"
@@ -76,15 +79,15 @@ class _Descriptor:
         self._name = code.fresh(f"{buffer.name}_descriptor")
         code.line(f"const u64 {self._name} = (({address}) & 0x3ffff) >> 4 | {fields:#x}ull;")
 
-    def at(self, free: int, over: int) -> str:
+    def at(self, free: int, over: int, term: int = 0) -> str:
         coordinates = {self._free.name: free, self._over.name: over}
         offset = sum(coordinates[d.axis] // d.unit % d.size * d.stride for d in self._digits)
-        return f"{self._name} + {offset * self._bytes >> 4}"
+        return f"{self._name} + {offset * self._bytes + term * self._term >> 4}"
 
 
-def _instruction(values: Values, spec: ir.Product, columns: int, a: _Descriptor | None, b: _Descriptor) -> str:
-    assert spec.instruction is not None
-    count, dtype = columns // 2, spec.instruction.dtype
+def helper(values: Values, instruction: MatrixInstruction, columns: int, a: Descriptor | None, b: Descriptor) -> str:
+    """Define the function for one instruction of so many columns."""
+    count, dtype = columns // 2, instruction.dtype
     flags = f"{a.transposed}, {b.transposed}" if a else f"{b.transposed}"
     name = f"ak_wgmma_{dtype}_n{columns}_{flags.replace(', ', '')}"
     # Only floats have signs to flip, and only 16-bit ones can be transposed.
@@ -94,10 +97,10 @@ def _instruction(values: Values, spec: ir.Product, columns: int, a: _Descriptor 
     left = f"%{count}" if a else "{" + ",".join(f"%{count + i}" for i in range(4)) + "}"
     right = count + len(inputs)
     operands = f"{'u64' if a else 'u32x4'} a, u64 b, int keep"
-    mnemonic = spec.instruction.mnemonic.format(n=columns)
+    mnemonic = instruction.mnemonic.format(n=columns)
     return values.code.helper(
         name,
-        f"AK_DEVICE void {name}({C_TYPES[spec.instruction.sums]}* c, int m_stride, int n_stride, {operands}) {{\n"
+        f"AK_DEVICE void {name}({C_TYPES[instruction.sums]}* c, int m_stride, int n_stride, {operands}) {{\n"
         f'  asm volatile("{{.reg .pred p; setp.ne.b32 p, %{right + 1}, 0; {mnemonic} "\n'
         f'      "{{{",".join(f"%{i}" for i in range(count))}}}, {left}, %{right}, p{immediates};}}"\n      : '
         + ",\n        ".join(", ".join(sums[i : i + 4]) for i in range(0, count, 4))
@@ -115,15 +118,15 @@ def product(memory: SharedMemory, node: Node) -> None:
     panel = spec.buffers[1].layout.digits[0] if spec.buffers[1] else None
     if panel and panel.axis == n.name and n.owned_by(Owner.PLANE) and share % panel.size:
         columns = math.gcd(share, panel.size)  # an instruction that starts within a panel must also end there
-    pieces = {ahead: _Descriptor(memory, node, 1, n, share, ahead) for ahead in range(0, share, columns)}
-    a = _Descriptor(memory, node, 0, m, rows) if spec.buffers[0] else None
+    pieces = {ahead: Descriptor(memory, node, 1, n, share, ahead) for ahead in range(0, share, columns)}
+    a = Descriptor(memory, node, 0, m, rows) if spec.buffers[0] else None
     held = None if a else Operand(memory, node, 0, (m, k))
-    multiply = _instruction(values, spec, columns, a, pieces[0])
+    multiply = helper(values, spec.instruction, columns, a, pieces[0])
     if held:
         pin(values, held.storage)
     if spec.accumulate:
         pin(values, result)
-    code.line('asm volatile("wgmma.fence.sync.aligned;" ::: "memory");')
+    code.line(FENCE)
     for step, i in itertools.product(range(k.size // depth), range(0, m.registers, 2)):
         if held:
             first = {m.name: Counter(i), k.name: Counter(depth // 4 * step)}
@@ -135,13 +138,13 @@ def product(memory: SharedMemory, node: Node) -> None:
             corner = result.entry({m.name: Counter(i), n.name: Counter(ahead // 4)})
             strides, right = f"{result.stride(m)}, {result.stride(n)}", b.at(0, step * depth)
             code.line(f"{multiply}(&{corner}, {strides}, {left}, {right}, {keep});")
-    code.line('asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");')
+    code.line(COMMIT)
 
 
 def product_wait(memory: SharedMemory, node: Node) -> None:
     values = memory.values
     for computed in values.placement.computed_under(node):
         pin(values, values.storage[computed], uses=computed.op != "load")
-    values.code.line(f'asm volatile("wgmma.wait_group.sync.aligned {node.attrs["pending"]};" ::: "memory");')
+    values.code.line(WAIT % node.attrs["pending"])
     for variable in node.args:
         pin(values, values.storage[variable])

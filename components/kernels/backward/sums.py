@@ -43,7 +43,7 @@ class GradientSums:
         """
         config = self._config
         for name, part in self._settled.items():
-            settle(part, self.accumulators[name], step, config.streamed.size)
+            settle(part, self.accumulators[name], step, config.streamed.size, chained=config.tile.planes > 1)
         tiles = {factor: tile.broadcast(config.held, config.streamed) for factor, tile in factors.items()}
         for factor, scale in self._scales.items():
             self._fit(factor, tiles[factor])

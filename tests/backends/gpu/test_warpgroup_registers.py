@@ -100,6 +100,8 @@ KERNELS = {
     "latent-variant": ({"score": c.Softcap(30.0), "mask": c.SlidingWindow(512), "state": c.Softpick()}, LATENT),
     "latent-fp8": ({"mask": c.Causal()}, LATENT | {"kv_dtype": torch.float8_e4m3fn}),
     "backward": ({"mask": c.Causal()}, {"backward": True}),
+    "float32": ({"mask": c.Causal()}, {"dtype": torch.float32}),
+    "float32-alone": ({}, {"dtype": torch.float32, "head_dim": 384, "value_dim": 128}),
 }
 
 
