@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
+from torch._functorch.pyfunctorch import coerce_cinterpreter
 from torch.autograd import forward_ad, profiler
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
@@ -17,6 +18,7 @@ from attnkit._errors import Unavailable
 from attnkit.runtime.huge_pages import advised
 
 F = TypeVar("F", bound=Callable[..., Any])
+_Named = dict[str, torch.Tensor]
 
 EXTENSION = torch._C.__file__
 """The shared library through which torch's own are linked."""
@@ -110,6 +112,18 @@ def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
 def with_forward_gradients() -> contextlib.AbstractContextManager[Any]:
     """Autograd switches them off within a custom function's `jvp`."""
     return forward_ad._set_fwd_grad_enabled(True)
+
+
+def beneath_jvp(function: Callable[[_Named], _Named], tensors: _Named) -> _Named:
+    """`function(tensors)`, for a custom function's `jvp`. Nothing is differentiated at `torch.func.jvp`'s own level
+    there, and a further custom function is slow to pass it."""
+    functorch, top = torch._C._functorch, torch._C._functorch.peek_interpreter_stack()
+    if top is None or top.key() != functorch.TransformType.Jvp:
+        return function(tensors)
+    plain = {name: functorch._unwrap_for_grad(each, top.level()) for name, each in tensors.items()}
+    with with_forward_gradients(), coerce_cinterpreter(top).lower():
+        found = function(plain)
+    return {name: functorch._wrap_for_grad(each, top.level()) for name, each in found.items()}
 
 
 def unwrapped(function: Any) -> Callable[..., Any]:

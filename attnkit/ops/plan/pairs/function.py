@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from attnkit.dsl.pairs import Program
 from attnkit.ops.plan.pairs.launch import PairCall, Tensors, empty_result, run
 from attnkit.ops.plan.samples import for_each_sample
-from attnkit.runtime.torch_private import in_forward_ad, in_transform
+from attnkit.runtime.torch_private import beneath_jvp, in_forward_ad, in_transform
 
 _OF_SEQUENCES = ("query", "key", "value", "output", "attended", "lse", "known_", "weights", "row_", "selected")
 """How the names begin of the tensors whose first dimension is the batch."""
@@ -52,10 +54,14 @@ def evaluate(call: PairCall, program: Program, tensors: Tensors, shortcut: Short
 
     def apply(*given: Tensor) -> Sequence[Tensor]:
         tracked = torch.is_grad_enabled() and any(each.requires_grad for each in given)
-        method = _Evaluate.apply if tracked or in_transform() or in_forward_ad() else _Evaluate.forward
+        method = _Evaluate.apply if tracked or in_transform() or _has_tangent(given) else _Evaluate.forward
         return method(_Opaque(_Step(call, program, tuple(tensors), shortcut)), *given)
 
     return dict(zip(program.outputs, for_each_sample(apply, *tensors.values()), strict=False))
+
+
+def _has_tangent(tensors: Sequence[Tensor]) -> bool:
+    return in_forward_ad() and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors)
 
 
 def pull_back(
@@ -113,7 +119,7 @@ class _Evaluate(torch.autograd.Function):
         (call, program, names, _), tensors = ctx.step, _saved(ctx)
         given = {name: each for name, each in zip(names, tangents, strict=True) if each is not None}
         moved = {program.tangent_of(name): each.to(tensors[name].dtype) for name, each in given.items()}
-        found = evaluate(call, program.tangent(frozenset(given)), tensors | moved)
+        found = beneath_jvp(functools.partial(evaluate, call, program.tangent(frozenset(given))), tensors | moved)
 
         def tangent(name: str) -> Tensor:
             if program.tangent_of(name) in found:
