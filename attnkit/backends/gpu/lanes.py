@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 
 from attnkit.backends.gpu.dialect import C_TYPES
-from attnkit.backends.gpu.indices import Counter, each_register, shifted
+from attnkit.backends.gpu.indices import Counter, Index, each_register, shifted
 from attnkit.backends.gpu.storage import Storage
 from attnkit.backends.gpu.values import Values
 from attnkit.dsl.ir import Node
@@ -15,6 +15,10 @@ from attnkit.layout import Axis, Owner, register
 from attnkit.targets import DType
 
 _CHAINS = 4
+_ADD_IF = """AK_DEVICE float ak_add_if(float sum, bool counts, float term) {
+  asm("{.reg .pred p; setp.ne.b32 p, %1, 0; @p add.f32 %0, %0, %2;}" : "+f"(sum) : "r"((int)counts), "f"(term));
+  return sum;
+}"""
 
 
 def _by_words(dtype: DType, value: str, move: Callable[[str], str]) -> str:
@@ -61,6 +65,20 @@ def across_lanes(values: Values, kind: str, storage: Storage, axis: Axis) -> Non
             values.code.line(f"{entry} = {_combine(values, kind, storage.dtype, entry, other)};")
 
 
+def _fused_sum(values: Values, node: Node, index: Index, so_far: str) -> str | None:
+    """A sum with one more addend, where NVIDIA's chips can add that in the instruction that makes it."""
+    kernel = values.kernel
+    if kernel.target.vendor != "nvidia" or node.dtype is not DType.float32 or node not in values.placement.inlined:
+        return None
+    if node.op == "mul" and node.loose and kernel.half_precision:
+        return f"fmaf({', '.join(values.element(arg, index) for arg in node.args)}, {so_far})"
+    zeros = [arg.op == "const" and arg.attrs["value"] == 0 for arg in node.args[1:]]
+    if node.op != "select" or node.args[0].static or not any(zeros):
+        return None
+    counts, term = (values.element(node.args[place], index) for place in (0, 1 + zeros[0]))
+    return f"{values.code.helper('ak_add_if', _ADD_IF)}({so_far}, {'!' * zeros[0]}{counts}, {term})"
+
+
 def reduce(values: Values, node: Node) -> None:
     source, axis, kind = node.args[0], node.attrs["axis"], node.attrs["kind"]
     storage = values.allocate(node)
@@ -75,12 +93,14 @@ def reduce(values: Values, node: Node) -> None:
     run = _CHAINS if in_chains else 1
     with each_register(values.code, source.axes, {axis.name: run}) as index:
         entry, value = storage.entry({**index, axis.name: Counter()}), values.code.fresh("term")
-        terms = [values.element(source, each) for each in shifted(index, axis, run)]
-        term = functools.reduce(functools.partial(_combine, values, kind, node.dtype), terms)
-        values.code.line(f"const {C_TYPES[node.dtype]} {value} = {term};")
-        values.code.line(
-            f"{entry} = {index[axis.name]} == 0 ? {value} : {_combine(values, kind, node.dtype, entry, value)};"
-        )
+        is_first = f"{index[axis.name]} == 0"
+        following = _fused_sum(values, source, index, f"({is_first} ? 0.0f : {entry})") if kind == "sum" else None
+        if following is None:
+            terms = [values.element(source, each) for each in shifted(index, axis, run)]
+            term = functools.reduce(functools.partial(_combine, values, kind, node.dtype), terms)
+            values.code.line(f"const {C_TYPES[node.dtype]} {value} = {term};")
+            following = f"{is_first} ? {value} : {_combine(values, kind, node.dtype, entry, value)}"
+        values.code.line(f"{entry} = {following};")
     if not any(each.name == axis.name and each.owned_by(Owner.LANE) for each in node.axes):
         across_lanes(values, kind, storage, axis)
     if not node.axes and node.dtype is DType.int32 and values.dialect.buffer_flags:
