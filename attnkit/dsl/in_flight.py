@@ -33,6 +33,10 @@ class InFlight:
         else:
             self._whole = Variable(name, like.dtype, *like.axes)
 
+    def __bool__(self) -> bool:
+        """Whether it can be used here. Each job that a kernel traces needs its own."""
+        return all(current().sees(each._node) for each in (self._whole, *self._parts.values()) if each)
+
     def set(self, tile: Tile) -> None:
         """Start the loads of a tile that is traced as `like` was."""
         if self._whole:

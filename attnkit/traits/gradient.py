@@ -68,6 +68,8 @@ class Pass:
     """Whether it only measures delta, exactly, or what the state foresees."""
     sweep: bool = False
     """Whether it is a row program's: products, then vector work, as in a forward pass."""
+    light: bool = False
+    """Whether such a sweep has one product, no accumulator and few other values, and so leaves registers free."""
 
     @property
     def needs_score_gradient(self) -> bool:

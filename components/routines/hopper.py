@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
+from attnkit.blueprint.block_fit import mask_blocks
 from attnkit.components.batch.grid import Grid
 from attnkit.components.batch.persistent import Persistent
 from attnkit.components.routines._common import USUAL, copies_verbatim, matrix_instruction, widest_head
@@ -109,6 +110,8 @@ class _Hopper:
             proposal = proposal.replace(schedule=ProducerConsumer(take_turns=sweep), batch=batch)
             memories = [BulkCopy()] if head > 64 else [BulkCopy(3, held_buffers=2), BulkCopy()]
         most = _longest_step(request, work, light) if produced and work else 64
+        if most == 128 and work and work.light and not (signature.selected or mask_blocks(blueprint)):
+            yield proposal.replace(memory=BulkCopy(3, held_buffers=2), columns=most, planes=12)
         outputs: tuple[Place, ...] = ("shared", "registers")
         sizes = (8, most), (8, 64), (8, 48), (8, 32), (4, 64), (4, 32)
         steps: list[tuple[int, int, Place]] = [(*each, "registers") for each in sizes]

@@ -90,6 +90,8 @@ class Root:
     step: dict[Node, Node]
     """Their next values."""
     done: Node
+    end: Node
+    """The cell that is left negative or positive if the lower or the upper end stands for the root."""
     steps: int
     origin: ir.Origin
 
@@ -207,8 +209,9 @@ class Graph:
         """The sum over its earlier ones. Keys are walked from the last, so it is what the others leave of the total."""
         return self.reduce("sum", value) - self.later(value) - value
 
-    def cell(self) -> Tile:
-        return self.leaf(Cell(), (), self.dtype, QUERY)
+    def cell(self, *roots: Tile) -> Tile:
+        """It outlasts the search only if it is given the root."""
+        return self.leaf(Cell(), [each._node for each in roots], self.dtype, QUERY)
 
     def box(self, load: Tile, once: bool) -> Tile:
         """Note that a load is at a domain's own coordinates."""

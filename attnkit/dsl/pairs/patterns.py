@@ -1,16 +1,21 @@
-"""What a graph's exponentials amount to, however they were written."""
+"""What a graph's exponentials and thresholds amount to, however they were written."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Sequence
 
 from attnkit.dsl import ir
 from attnkit.dsl.builder import current
 from attnkit.dsl.composite import composite
-from attnkit.dsl.functions import known, where
+from attnkit.dsl.functions import full, known, where
 from attnkit.dsl.ir import Node
-from attnkit.dsl.pairs.graph import Dot, Graph, Reduction
+from attnkit.dsl.pairs.graph import KEY, Dot, Graph, Reduction, Scan
+from attnkit.dsl.pairs.replay import Replay
 from attnkit.dsl.tile import Tile
+
+_LOW = -30
+"""Below a threshold near 1, but not so far that an exponential underflows."""
 
 
 def bare(node: Node) -> Node:
@@ -65,6 +70,42 @@ def _inverted(node: Node) -> Node:
         if known(Tile(tested[1])) != 0 or tested[0] is not inverse.args[-1]:
             return node
     return inverse.args[1] if inverse.op == "div" and known(Tile(inverse.args[0])) == 1 else node
+
+
+def thresholded(graph: Graph, addends: Sequence[Node], trial: Node) -> Node | None:
+    """The one value through which some addends depend on the key, if they seem to vanish where it is low.
+
+    One point is tried, so the answer is fit only to guide a guess.
+    """
+    moving, given = {trial}, dict[Node, None]()
+    for node in graph.behind(addends):
+        if node not in graph.definitions and not moving.isdisjoint(node.args):
+            moving.add(node)
+            given |= dict.fromkeys(arg for arg in node.args if arg not in moving and arg.op != "const")
+    of_keys = [each for each in given if KEY in each.axes]
+    scans = any(isinstance(graph.definitions.get(each), Scan) for each in graph.behind(of_keys))
+    plain = all(each.op in ir.ELEMENTWISE for each in moving - {trial}) and moving.issuperset(addends)
+    if not plain or scans or len(of_keys) != 1:
+        return None
+    probe = Replay(graph, {each: full(_LOW if each in of_keys else 1, each.dtype) for each in (trial, *given)})
+    return of_keys[0] if all(known(probe(each)) == 0 for each in addends) else None
+
+
+def is_mixture(graph: Graph, node: Node, parts: Collection[Node]) -> bool:
+    """Whether a node is a sum of these parts, each times a number of the row that needs no reduction."""
+
+    def scaled(part: Node, factor: Node) -> bool:
+        plain = KEY not in factor.axes and graph.definitions.keys().isdisjoint(graph.behind([factor]))
+        return plain and is_mixture(graph, part, parts)
+
+    if node in parts:
+        return True
+    if node.op in ("add", "sub", "neg"):
+        return all(is_mixture(graph, each, parts) for each in node.args)
+    if node.op in ("mul", "fma", "div"):
+        a, b, *rest = node.args
+        return (scaled(a, b) or (node.op != "div" and scaled(b, a))) and all(is_mixture(graph, x, parts) for x in rest)
+    return False
 
 
 def is_same(value: Tile, other: object) -> bool:

@@ -13,9 +13,9 @@ from attnkit.dsl import ir
 from attnkit.dsl.functions import full
 from attnkit.dsl.ir import Node
 from attnkit.dsl.pairs.graph import KEY, Cell, Check, Combination, Graph, Operand, Reduction, Root, Scan, Term
-from attnkit.dsl.pairs.patterns import stabilised
+from attnkit.dsl.pairs.patterns import stabilised, thresholded
 from attnkit.dsl.pairs.program import Program
-from attnkit.dsl.pairs.sweep import Addend, Sweep
+from attnkit.dsl.pairs.sweep import Addend, Search, Sweep
 from attnkit.dsl.tile import Tile
 
 _MOST_ADDENDS = 4
@@ -24,7 +24,7 @@ _Monomial = list[tuple[Node, bool]]
 
 
 class Schedule(NamedTuple):
-    """Sweeps in launch order, some many times."""
+    """Sweeps in launch order."""
 
     sweeps: list[Sweep]
     kept: list[Node]
@@ -95,7 +95,7 @@ class _Planner:
             pending = graph.ordered(ir.ancestors(self._lacks(*needed), lambda leaf: [*self._before(leaf)]))
             roots = [x for x in pending if isinstance(graph.definitions[x], Root) and not self._before(x)]
             if roots:
-                yield from self._search(roots[0])
+                yield self._search(roots[0])
                 continue
             guessed = [leaf for leaf in pending if leaf in graph.guesses]
             reduced = self._ready(guessed or pending)
@@ -110,13 +110,17 @@ class _Planner:
             yield Sweep(held="query", reduced=reduced, needless=graph.guesses[guessed[0]][1] if guessed else None)
             self.available |= reduced.keys()
 
-    def _search(self, leaf: Node) -> Iterator[Sweep]:
+    def _search(self, leaf: Node) -> Sweep:
         root = self._graph.definitions[leaf]
         assert isinstance(root, Root)
-        trial = _Planner(self._graph, {*self.available, *root.start}, {}).sweeps([*root.step.values()], (), ())
-        step = [*(attrs.evolve(sweep, needless=root.done) for sweep in trial), Sweep(held=None, cells=root.step)]
-        yield from (Sweep(held=None, cells=root.start), *step * root.steps)
-        self.available.add(leaf)
+        trial = _Planner(self._graph, {*self.available, *root.start}, {})
+        rounds = [*trial.sweeps([*root.step.values()], (), ())] or [Sweep(held="query")]
+        reduced = {each: addend for sweep in rounds for each, addend in sweep.reduced.items()}
+        plain = len(rounds) == 1 and all(self._graph.reduction(x).kind == "sum" for x in reduced)
+        plain &= all(each.factor is None for each in reduced.values())
+        value = thresholded(self._graph, [each.value for each in reduced.values()], leaf) if plain else None
+        self.available |= {leaf, root.end}
+        return Sweep(held="query", reduced=reduced, search=Search(leaf, root, rounds, value))
 
     def _ready(self, leaves: Iterable[Node]) -> dict[Node, Addend]:
         """The reductions that one sweep can find together."""
@@ -163,9 +167,10 @@ class _Planner:
         """A value as a sum of addends that can be had while these are being reduced. None if it is no such sum."""
         if not self._lacks(value):
             return [Addend(value)]
-        addends = []
-        for factors in self._monomials(value):
-            after = [(node, divides) for node, divides in factors if KEY not in node.axes and self._lacks(node)]
+        addends, monomials = [], self._monomials(value)
+        for factors in monomials:
+            # Several have an accumulator each, so all that is of the row may as well wait.
+            after = [x for x in factors if KEY not in x[0].axes and (len(monomials) > 1 or self._lacks(x[0]))]
             during = [each for each in factors if each not in after]
             tops = [None if divides else self._maximum_in(node) for node, divides in during if self._lacks(node)]
             if len(tops) > 1 or not {*tops, *self._lacks(*(node for node, _ in after))} <= set(reduced):

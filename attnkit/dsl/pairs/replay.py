@@ -12,7 +12,7 @@ import attrs
 from attnkit.dsl import elementwise, ir
 from attnkit.dsl.builder import current
 from attnkit.dsl.checks import require_as
-from attnkit.dsl.functions import Value
+from attnkit.dsl.functions import Value, known, log2, where
 from attnkit.dsl.hook_integers import kernel_integers
 from attnkit.dsl.ir import Node
 from attnkit.dsl.pairs.graph import Check, Graph
@@ -35,6 +35,10 @@ class Replay:
     def pairing(symbols: Iterable[Tile], values: Iterable[Tile | None]) -> dict[Node, Tile]:
         """Bindings for those of a graph's symbols that have a value here."""
         return {symbol._node: value for symbol, value in zip(symbols, values, strict=True) if value is not None}
+
+    def branched(self) -> Replay:
+        """A copy, for what is traced within a branch."""
+        return Replay(self._graph, {node: Tile(made) for node, made in self._made.items()}, self._resolve)
 
     def bind(self, node: Node, value: Tile) -> None:
         self._made[node] = value._node
@@ -77,9 +81,12 @@ class Replay:
             return _load(node, args, facts)
         if node.op in ("identity", "detach") and "bounds" not in facts:
             return args[0]
+        if node.op == "log2" and (found := _logarithm(args[0])):
+            return found
         if _is_scaled(node):
             return builder.emit("mul", [args[0], (1 / Tile(args[1]))._node], node.dtype, _joined(args))
-        if args and not facts and not args[-1].dtype.is_float and node.op not in ("cast", "bitcast"):
+        folds = args and (not args[-1].dtype.is_float or all(each.op == "const" for each in args))
+        if folds and not facts and node.op not in ("cast", "bitcast"):
             return elementwise.make(node.op, args, node.dtype)
         made = builder.emit(node.op, args, node.dtype, _joined(args), **facts)
         made.origin = node.origin
@@ -104,6 +111,18 @@ class Predicate:
 def _is_scaled(node: Node) -> bool:
     """Whether it divides many numbers by one, so that a reciprocal serves."""
     return node.op == "div" and node.args[0].loose and len(node.args[0].axes) > len(node.args[1].axes)
+
+
+def _logarithm(node: Node) -> Node | None:
+    """log2 of a weight that is kept from zero, from its exponent. Special functions are the scarcest instructions."""
+    if node.op != "select" or node.args[0].op != "eq" or node.args[0].args[0] is not (weight := node.args[2]):
+        return None
+    if known(Tile(node.args[0].args[1])) != 0 or weight.op != "mul" or weight.args[0].op != "exp2":
+        return None
+    exponent, factor = Tile(weight.args[0].args[0]), Tile(weight.args[1])
+    if len(factor.axes) == len(exponent.axes):
+        return None
+    return where(Tile(node.args[0]), log2(Tile(node.args[1])), exponent + log2(factor))._node
 
 
 def _joined(args: Iterable[Node]) -> tuple[Axis, ...]:

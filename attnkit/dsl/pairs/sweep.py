@@ -9,7 +9,8 @@ import attrs
 
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
-from attnkit.dsl.pairs.graph import KEY, QUERY, Check, Dot, Graph, Operand, Scan, Term
+from attnkit.dsl.pairs.graph import KEY, QUERY, Check, Dot, Graph, Operand, Root, Scan, Term
+from attnkit.dsl.pairs.patterns import stabilised
 from attnkit.dsl.tile import Tile, as_tile
 
 
@@ -20,6 +21,16 @@ class Addend(NamedTuple):
     factor: Node | None = None
     follows: Node | None = None
     """A maximum that the sweep is still finding. The value is proportional to exp(-maximum), so sums are rescaled."""
+
+
+class Search(NamedTuple):
+    """Each step of a root's search makes the `rounds` in turn."""
+
+    leaf: Node
+    root: Root
+    rounds: Sequence[Sweep]
+    thresholded: Node | None
+    """If the keys count only through one value, and only where that is high: this value."""
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -33,8 +44,8 @@ class Sweep:
     """Further addends of its combinations. Their values are loads, of sums that an earlier program found."""
     terms: Sequence[Term] = ()
     checks: Sequence[Check] = ()
-    cells: Mapping[Node, Node] = attrs.Factory(dict)
-    """New values for a root finder's."""
+    search: Search | None = None
+    """If it seeks a root. It then has the reductions of all the search's rounds."""
     needless: Node | None = None
     """The rows for which it may skip every pair."""
 
@@ -74,6 +85,16 @@ class Sweep:
     def scans(self, graph: Graph) -> list[Node]:
         """Each after those that it needs."""
         return self._leaves(graph, Scan)
+
+    def exponentials(self, graph: Graph) -> dict[Node, Node]:
+        """Each exp(x - max x) that it computes, and that maximum."""
+        found = {node: stabilised(graph, node) for node in graph.behind(self.of_pairs()) if node.op == "exp2"}
+        return {node: top for node, top in found.items() if top}
+
+    def keeps_queries_apart(self) -> bool:
+        """Whether nothing comes of a query but its own results: it is neither checked, nor summed with others."""
+        across = any(rows.domain.side == "query" for rows in self.partners())
+        return self.held == "query" and not (self.checks or across or any(x.domain.kind == "pair" for x in self.terms))
 
     def fields(self, graph: Graph) -> list[Node]:
         """If it holds keys, the numbers that each query brings along: whatever follows from its row's reductions."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -58,10 +57,10 @@ class Sizing:
 
     def __init__(self, kernels: Sequence[Kernel]) -> None:
         self._kernels = kernels
-        self._cubes = [*map(functools.cache(host_function), (kernel.cubes for kernel in kernels if kernel.cubes))]
+        self._cubes = [host_function(kernel.cubes) for kernel in kernels if kernel.cubes]
         self._shapes = {
             name: (workspace, [host_function(size) for size in workspace.shape])
-            for kernel in dict.fromkeys(kernels)
+            for kernel in kernels
             for name, workspace in kernel.workspaces.items()
         }
         sizes = [size for workspace, _ in self._shapes.values() for size in workspace.shape]
@@ -105,7 +104,7 @@ class Runnable:
         self.kernels, self.executor, self.sizing = kernels, executor, Sizing(kernels)
         if call is not None and device is not None:
             self.check_size(call, device)
-        self.adds_atomically = any(node.op == "atomic_add" for kernel in set(kernels) for node in walk(kernel.body))
+        self.adds_atomically = any(node.op == "atomic_add" for kernel in kernels for node in walk(kernel.body))
         self.digests = {
             name: digest(each.body) for each in kernels if (name := table_built_by(each)) in each.workspaces
         }
@@ -113,7 +112,7 @@ class Runnable:
         if device is not None and device.type == "cuda":
             from attnkit.runtime.compilers.meanwhile import start_compiling
 
-            for kernel in dict.fromkeys(kernels):
+            for kernel in kernels:
                 start_compiling(kernel)
         else:
             self.load()
@@ -121,7 +120,7 @@ class Runnable:
     def load(self) -> list[Loaded]:
         """The kernels, once they are ready. A GPU's are compiled side by side until then."""
         if self._loaded is None:
-            self._loaded = [*map(functools.cache(self.executor.load), self.kernels)]  # a root finder's come many times
+            self._loaded = [*map(self.executor.load, self.kernels)]
         return self._loaded
 
     def check_size(self, call: Call, device: torch.device) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 
 import attrs
@@ -84,7 +83,7 @@ def emit(
 ) -> Program:
     """Print traced kernels."""
     workspaces, counts = Sizing(kernels_of(passes))(views, scalars, processors)
-    emitted, print_kernel = [], functools.cache((cpu if config.request.target.vendor == "cpu" else gpu).print_kernel)
+    emitted, print_kernel = [], (cpu if config.request.target.vendor == "cpu" else gpu).print_kernel
     for each, cubes in zip(passes, counts, strict=True):
         kernel = each.kernel
         printed = print_kernel(kernel)

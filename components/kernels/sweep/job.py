@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
@@ -23,11 +23,17 @@ from attnkit.components.kernels.sweep.sums import Accumulator, HeldSum, Maximum,
 from attnkit.components.readers.offsets import spread_over_plane
 from attnkit.components.stage.layouts import pick
 from attnkit.components.stage.ring import Position
+from attnkit.components.state.rescaling import LOG2_E
 from attnkit.dsl import Pending, Tile, Variable
-from attnkit.dsl.pairs import Addend, Graph, Node, Operand, Replay, Sweep, Term
+from attnkit.dsl.pairs import Addend, Graph, Node, Operand, Replay, Sweep, Term, stabilised
 from attnkit.layout import Axis, register
 from attnkit.targets import DType
 from attnkit.traits import Phase, Read, Site, Step, Work
+
+Hide = Callable[[Tile, float], Tile]
+"""Fills in a tile where the mask hides it."""
+_SMALL = 512
+"""Below it, a maximum's rounding in an exponent's FMA does not show in weights of 16 bits."""
 
 
 class SweepTrace:
@@ -64,6 +70,8 @@ class SweepJob:
         self._operands = {stream.name: operand for (operand, _), stream in trace.layout.streams.items()}
         self._streamed_side = "query" if blocks.keys_held else "key"
         self.steps, self._fields = self._walk.steps, self._sweep.fields(self._graph)
+        self._known: dict[Node, Tile] = {}
+        self._holds = False
         if (needless := self._sweep.needless) is not None:
             rows = spread_over_plane("query")
             needed = Variable.of("needed", False)
@@ -99,21 +107,27 @@ class SweepJob:
             dsl.check(replay(holds), message)
         return replay(operand.value).broadcast(tokens, columns)
 
-    def begin(self) -> Sequence[Phase]:
-        graph, sweep, layout, trace = self._graph, self._sweep, self._layout, self._trace
-        self._rows = self._at(trace.blocks.side, self._walk.top, layout.held)
-        self._tokens = trace.blocks.order(self._rows.q_idx, self._rows.kv_idx)[0]
-        self._audit = None if trace.blocks.keys_held else Audit(trace.variant, self._walk, 0, self.steps)
-        if self._audit:
-            self._audit.begin(self._rows)
+    def _hold(self) -> None:
+        """Find the held tokens, and read the operands that stay in registers."""
+        layout, blocks, self._holds = self._layout, self._trace.blocks, True
+        self._rows = self._at(blocks.side, self._walk.top, layout.held)
+        self._tokens = blocks.order(self._rows.q_idx, self._rows.kv_idx)[0]
         self._registers = {
             each: Variable.of(
                 "held", self._read(each, self._walk.top, layout.held, layout.depth(each)).to(self._operand)
             )
-            for each in sweep.projected(graph)
+            for each in self._trace.sweep.projected(self._graph)
             if (each, False) not in layout.streams
         }
-        self._fixed = trace.places.replay(self._rows).invariants(sweep.of_pairs(), self._is_fixed)
+
+    def begin(self) -> Sequence[Phase]:
+        graph, sweep, layout, trace = self._graph, self._sweep, self._layout, self._trace
+        if not self._holds:
+            self._hold()
+        self._audit = None if trace.blocks.keys_held else Audit(trace.variant, self._walk, 0, self.steps)
+        if self._audit:
+            self._audit.begin(self._rows)
+        self._fixed = trace.places.replay(self._rows, known=self._known).invariants(sweep.of_pairs(), self._is_fixed)
         self._carries = {x: Variable.of("carry", dsl.full(0, graph.dtype, layout.held)) for x in sweep.scans(graph)}
         self._maxima: dict[Node, Maximum] = {}
         self._places: dict[Node, Place] = {}
@@ -158,7 +172,7 @@ class SweepJob:
         return tuple(dict.fromkeys(streams[each, across].name for each in operands if (each, across) in streams))
 
     def _phases(self) -> Iterator[Phase]:
-        uses = self._sweep.uses(self._graph)
+        uses = self._trace.sweep.uses(self._graph)
         skips = len(uses) > 1 and not self._graph.gathers
         needed = {leaf: self._needed(used) if skips else None for leaf, used in uses.items()}
         # A branch must wait for its own product, and so for any before it.
@@ -181,13 +195,17 @@ class SweepJob:
         solved = dsl.intervals(predicate, streamed, length, held, (walk.top, walk.bottom - 1))
         return solved.may if solved.tight and dsl.depends_on(predicate, streamed) else None
 
-    def _project(self, needed: dict[Node, tuple[Tile, Tile] | None], step: Step) -> tuple[Site, Replay]:
-        """It waits for its products, so that planes which take turns at it have the matrix units in turn."""
-        dots = {leaf: self._dot(leaf, tokens, step) for leaf, tokens in needed.items()}
-        site, replay = self._locate(step)
-        for leaf, dot in dots.items():
-            replay.bind(leaf, dot.wait() if isinstance(dot, Pending) else dot)
-        return site, replay
+    def _project(self, needed: dict[Node, tuple[Tile, Tile] | None], step: Step) -> Pending | None:
+        """It waits for its products, so that planes which take turns at it have the matrix units in turn. A step's
+        only product is left running, as the next plane's can then queue behind it."""
+        self._dots = {leaf: self._dot(leaf, tokens, step) for leaf, tokens in needed.items()}
+        self._located = self._locate(step)
+        running = [dot for dot in self._dots.values() if isinstance(dot, Pending)]
+        if len(running) == 1 and not self._sweep.combined:
+            return running[0]
+        for dot in running:
+            dot.wait()
+        return None
 
     def _dot(self, leaf: Node, needed: tuple[Tile, Tile] | None, step: Step) -> Pending | Tile:
         into = Variable("dot", self._graph.dtype, self._layout.held, self._layout.streamed)
@@ -215,27 +233,56 @@ class SweepJob:
         """Load what each streamed key brings, while the products run."""
         blocks = self._trace.blocks
         site = blocks.at(self._rows, self._tokens, self._walk.tokens(step.index, self._layout.streamed))
-        replay = self._trace.places.replay(site, known=self._fixed)
+        replay = self._trace.places.replay(site, known=self._known | self._fixed)
         if not blocks.keys_held:  # queries bring more, and keeping it all would spill
             replay.invariants(self._sweep.of_pairs(), lambda node: not varies_with(node, "query"))
         return site, replay
 
     def _weigh(self, step: Step) -> dict[object, list[Tile]]:
         """Add to the sums that are not products, and give the weights of those that are."""
-        (site, replay), graph, sweep, layout = step.results["project"], self._graph, self._sweep, self._layout
+        (site, replay), sweep, layout, walk = self._located, self._sweep, self._layout, self._walk
+        for leaf, dot in self._dots.items():
+            replay.bind(leaf, dot.wait() if isinstance(dot, Pending) else dot)
         for place, node in enumerate(self._fields):
             axis = Axis("field", [register(len(self._fields))])
             field = pick(step.tiles["rows"].load(axis, layout.streamed), axis, place)
             replay.bind(node, Variable.of("field", field).get())
-        nothing, keys = dsl.full(0, graph.dtype, layout.held, layout.streamed), site.kv_idx.axes[0]
-        hide = self._walk.scores(site, step.index, nothing, keys, whole_rows=False).hide
-        visible = functools.cache(lambda node: hide(replay(node).to(graph.dtype), 0))
+        axes, keys, whole_rows = (layout.held, layout.streamed), site.kv_idx.axes[0], sweep.keeps_queries_apart()
+        hide = walk.scores(site, step.index, dsl.full(0, self._graph.dtype, *axes), keys, whole_rows=whole_rows).hide
+        followed = any(each.followers for each in self._maxima.values())
+        if layout.request.target.vendor != "nvidia" or sweep.combined or followed:
+            return self._add(site, replay, hide, step)
+        # Whole tiles take one straight run, in which exponentials hide the other work. Accumulators leave it no room.
+        partial = walk.partial(step.index) | (not whole_rows and walk.top + layout.held.size > walk.bottom)
+        rough = sweep.held == "query" and layout.request.dtype("weights").bytes == 2
+        exponentials = sweep.exponentials(self._graph) if rough else {}
+        for top in dict.fromkeys(exponentials.values()):
+            partial |= dsl.any_in_plane(~(abs(replay(top)) < _SMALL))
+        with dsl.when(~partial):
+            quick = replay.branched()
+            for node, top in exponentials.items():
+                quick.bind(node, dsl.exp2(quick(top.args[0]) * LOG2_E - quick(top) * LOG2_E))
+            self._add(site, quick, lambda tile, _: tile.broadcast(*axes), step)
+        with dsl.when(partial):
+            self._add(site, replay, hide, step)
+        return {}
+
+    def _add(self, site: Site, replay: Replay, hide: Hide, step: Step) -> dict[object, list[Tile]]:
+        graph, sweep, keys = self._graph, self._sweep, site.kv_idx.axes[0]
+        masked = functools.cache(lambda leaf: hide(replay(sweep.reduced[leaf].value), -math.inf))
+
+        @functools.cache
+        def visible(node: Node) -> Tile:
+            if (top := stabilised(graph, node)) and top in self._maxima:  # what its maximum saw is masked already
+                return dsl.exp(masked(top) - replay(top))
+            return hide(replay(node).to(graph.dtype), 0)
+
         for leaf, carry in self._carries.items():
             tile = visible(leaf.args[0])
             replay.bind(leaf, dsl.running_sum(tile, keys, reverse=True) + carry.get())
             carry.set(carry.get() + dsl.reduce_sum(tile, keys))
         for leaf, extreme in (self._places | self._maxima).items():
-            extreme.observe(hide(replay(sweep.reduced[leaf].value), -math.inf), site.kv_idx)
+            extreme.observe(masked(leaf), site.kv_idx)
         for leaf, maximum in self._maxima.items():
             replay.bind(leaf, maximum.reference.get())
         for holds, message in sweep.checks:
@@ -295,21 +342,26 @@ class SweepJob:
     def _reads_rows(self, nodes: Sequence[Node]) -> bool:
         return any(x.op == "load" and x.attrs["tensor"].name in ("query", "key", "value") for x in nodes)
 
-    def finish(self) -> None:
-        graph, sweep, layout, places = self._graph, self._sweep, self._layout, self._trace.places
-        failed = self._audit.failed(layout.streamed) if self._audit else dsl.failed()
-        replay, found = places.replay(self._rows), dict[Node, Tile]()
+    def _reduced(self) -> tuple[Replay, dict[Node, Tile], Callable[..., Tile]]:
+        """The graph at the held tokens, the reductions that it now knows, and what finishes any other sum."""
+        failed = self._audit.failed(self._layout.streamed) if self._audit else dsl.failed()
+        replay, found = self._trace.places.replay(self._rows, known=self._known), dict[Node, Tile]()
 
         def finished(total: Tile, factor: Node | None = None) -> Tile:
             """A row that sees no key may have any factor."""
             total = total if factor is None else dsl.where(total == 0, 0, total * replay(factor))
             return dsl.where(failed, math.nan, total) if total.dtype.is_float else total
 
-        for leaf, addend in sweep.reduced.items():
+        for leaf, addend in self._sweep.reduced.items():
             found[leaf] = finished(
                 (self._maxima.get(leaf) or self._places.get(leaf) or self._totals[leaf]).total(), addend.factor
             )
             replay.bind(leaf, found[leaf])
+        return replay, found, finished
+
+    def finish(self) -> None:
+        graph, sweep, layout, places = self._graph, self._sweep, self._layout, self._trace.places
+        replay, found, finished = self._reduced()
         for leaf in (each for each in sweep.reduced if each in graph.guesses):
             guess, trusted = map(replay, graph.guesses[leaf])
             found[leaf] = dsl.where(trusted, guess, found[leaf])

@@ -19,6 +19,7 @@ from attnkit.components.kernels.masks.table import table_kernels
 from attnkit.components.kernels.sweep.job import SweepJob, SweepTrace
 from attnkit.components.kernels.sweep.layout import SweepLayout, lay_out
 from attnkit.components.kernels.sweep.places import Places, summed_outputs
+from attnkit.components.kernels.sweep.search import Seeker
 from attnkit.components.kernels.sweep.trace import TracedPairs
 from attnkit.dsl.pairs import Node, Program, Sweep, schedule
 from attnkit.layout import spread
@@ -27,7 +28,7 @@ from attnkit.traits import InvalidConfig, Unavailable
 
 
 class Passes(NamedTuple):
-    """A root finder's passes are listed once for each of its steps."""
+    """The kernels, and what they ask of their caller."""
 
     passes: list[KernelPass]
     kept: dict[str, DType]
@@ -43,9 +44,8 @@ def sweep_passes(
     sweeps, kept = schedule(program, known)
     summed = summed_outputs(program, sweeps)
     tracer = _Tracer(traced, how, deterministic, {*known, *map(traced.graph.name, kept)}, summed)
-    traces = {sweep: list(tracer.passes(sweep)) for sweep in dict.fromkeys(sweeps)}
-    passes = [*tracer.tables, *(each for sweep in sweeps for each in traces[sweep])]
-    return Passes(passes, {traced.graph.name(leaf): leaf.dtype for leaf in kept}, summed)
+    passes = [each for sweep in sweeps for each in tracer.passes(sweep)]
+    return Passes(tracer.tables + passes, {traced.graph.name(leaf): leaf.dtype for leaf in kept}, summed)
 
 
 class _Tracer:
@@ -100,7 +100,8 @@ class _Tracer:
             places = Places(self._graph, variant, sweep, self._kept, self._summed)
             trace, extent = SweepTrace(self._graph, sweep, layout, variant, blocks, places), blocks.extent(variant)
             layout.launch(extent)
-            layout.run(extent, layout.distinct, layout.planes, lambda work: [SweepJob(trace, work)])
+            jobs_of = Seeker(trace, sweep.search).jobs if sweep.search else lambda work: [SweepJob(trace, work)]
+            layout.run(extent, layout.distinct, layout.planes, jobs_of)
         return kernel
 
     def _pairless(self, sweep: Sweep, fields: Sequence[Node] = ()) -> dsl.Kernel:
@@ -122,7 +123,6 @@ class _Tracer:
             for holds, message in sweep.checks:
                 dsl.check(replay(holds), message)
             failed = dsl.failed()
-            places.keep(site, {leaf: replay(value) for leaf, value in sweep.cells.items()})
             for place, node in enumerate(fields):
                 tensor, before, row = places.fields(site, len(fields))
                 tensor.store(replay(node), *before, place, row, where=own)

@@ -14,7 +14,7 @@ from attnkit.blueprint.config import LoopConfig
 from attnkit.blueprint.expansion import check_shared, first_valid, settle_tiling
 from attnkit.components.stage.gradient import streamed_gradient
 from attnkit.components.stage.layouts import elements, extent, held_axis
-from attnkit.dsl.pairs import Graph, Operand, Sweep
+from attnkit.dsl.pairs import KEY, Graph, Operand, Sweep
 from attnkit.layout import Axis, MemoryLayout
 from attnkit.traits import (
     Pass,
@@ -29,6 +29,10 @@ _SPARE_REGISTERS = 24
 """For addresses, row values, and what the vector work has in hand."""
 _LEAST_COLUMNS = 32
 """Narrower steps cost more than dividing the sweep does."""
+_VOTE_BYTES = 288
+"""For the planes of a search to agree through."""
+_FEW_VALUES = 4
+"""The most sums and fields of a light sweep."""
 
 
 @attrs.frozen(kw_only=True)
@@ -72,7 +76,8 @@ def lay_out(graph: Graph, sweep: Sweep, blueprint: Blueprint, request: Request, 
     asked = attrs.evolve(request, signature=attrs.evolve(signature, head_dim=widest, value_dim=widest, **plain))
     _, forced, propose = backward_proposer(blueprint, asked)
     crosses = any(rows.domain.side == sweep.held for rows in sweep.partners())
-    work = Pass(keys_held=False, added=frozenset({"key"})) if crosses else Pass(keys_held=False, sweep=True)
+    work = Pass(keys_held=False, sweep=True, light=_is_light(graph, sweep))
+    work = Pass(keys_held=False, added=frozenset({"key"})) if crosses else work
 
     def narrowed() -> Iterator[Proposal]:
         for each in dict.fromkeys(each.replace(stage=None) for each in propose(work)):
@@ -88,6 +93,13 @@ def lay_out(graph: Graph, sweep: Sweep, blueprint: Blueprint, request: Request, 
     proposals = list(dict.fromkeys(narrowed()))
     attempts = [(each, True) for each in proposals] + [(each, False) for each in proposals if spills]
     return first_valid(attempts, lambda attempt: build(*attempt))
+
+
+def _is_light(graph: Graph, sweep: Sweep) -> bool:
+    """Whether a unit holds little more than one tile of scores."""
+    loads = any(node.op == "load" and KEY in node.axes for node in graph.behind(sweep.of_pairs()))
+    values = len(sweep.reduced) + len(sweep.fields(graph)) + sum(term.domain.kind == "pair" for term in sweep.terms)
+    return len(sweep.dots(graph)) == 1 and not (sweep.combined or sweep.scans(graph) or loads) and values <= _FEW_VALUES
 
 
 def _lay_out(
@@ -135,8 +147,9 @@ def _lay_out(
         )
     distinct = [*dict.fromkeys(streams.values()), *filter(None, [fields])]
     needed = chosen.memory.expand_config(request, distinct) + sum(x.slots * x.factor.bytes for x in crossings)
+    needed += 1024 * bool(crossings) + _VOTE_BYTES * bool(sweep.search)
     if distinct:
-        check_shared(request, needed + 1024 * bool(crossings), distinct, chosen.memory.buffers)
+        check_shared(request, needed, distinct, chosen.memory.buffers)
     return SweepLayout(
         request=request,
         tile=tile,

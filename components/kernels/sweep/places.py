@@ -29,7 +29,11 @@ class Places:
         self, graph: Graph, variant: Variant, sweep: Sweep, kept: Collection[Node], summed: Collection[str]
     ) -> None:
         self._graph, self._variant = graph, variant
-        self._kept, self._summed, self._written = kept, summed, {*sweep.reduced, *sweep.cells}
+        self._kept, self._summed, self._written = (
+            kept,
+            summed,
+            sweep.search.root.start if sweep.search else sweep.reduced,
+        )
         self._outputs = {term.tensor.name: self._declare(term) for term in sweep.terms}
 
     def _declare(self, term: Term) -> dsl.Tensor:
