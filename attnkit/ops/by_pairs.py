@@ -14,6 +14,7 @@ from attnkit.blueprint import Blueprint
 from attnkit.blueprint.blueprint import has_lse, row_program_of
 from attnkit.components import Softmax
 from attnkit.components.kernels.sweep.logits import Logits
+from attnkit.components.kernels.sweep.mixtures import Mixer
 from attnkit.components.kernels.sweep.trace import Asked
 from attnkit.components.state.tallying import Tallying
 from attnkit.dsl.pairs import Program
@@ -69,7 +70,9 @@ def call_by_pairs(
     call = _Call(hooks, training, operands, graphs)
     quick = call.usual_hooks() if wishes.output else None
     if quick is None or is_wrapped([*call.tensors.values(), *call.captured]):
-        operands.checked()
+        operands = operands.checked()
+        if len(operands.queries) > 1 and wishes == Wishes() and (output := call.mixed(operands, usual)) is not None:
+            return {"output": output}
         return call.evaluate(wishes, *call.shortcut(quick, wishes, usual))
     if not wishes.statistics:
         return dict(zip(("output", "lse"), usual(quick, operands, wishes.lse), strict=False))
@@ -118,6 +121,23 @@ class _Call:
         is_softmax = self.programs(Wishes(output=False), False)[0].traced.is_softmax
         return as_softmax(self._hooks) if is_softmax else None
 
+    def mixed(self, operands: Operands, usual: Usual) -> Tensor | None:
+        """The output of a sum of softmaxes, each by the usual kernels. The last adds the others as it writes."""
+        if self._hooks.row_program is None or is_wrapped([*self.tensors.values(), *self.captured]):
+            return None
+        pairs = [(operands.queries[n], operands.keys[n]) for n in self.programs(Wishes(), False)[0].traced.mixes]
+        heads = operands.queries[0].shape[1], operands.value.shape[1]
+        if not pairs or any((q.shape[1], k.shape[1]) != heads for q, k in pairs):
+            return None
+        outputs: dict[str, Tensor] = {}
+        for number, (q, k) in enumerate(pairs):
+            earlier = outputs if number == len(pairs) - 1 else None
+            names = None if earlier is None else tuple(earlier)
+            part = _Part(len(operands.queries), number, names, operands.arrangement.queries == "packed")
+            own = operands._replace(queries=[q], keys=[k], inputs={**operands.inputs, **(earlier or {})})
+            outputs[f"output_of_softmax_{number}"] = output = usual(_derived(self._hooks, part), own, False)[0]
+        return output
+
     def shortcut(self, quick: Hooks | None, wishes: Wishes, usual: Usual) -> tuple[bool, Shortcut | None]:
         """The usual kernels, beneath a transform; and whether they leave an LSE. They would find captured tensors
         still wrapped, and draw their own seed."""
@@ -153,6 +173,21 @@ def as_softmax(hooks: Hooks) -> Hooks:
 
 def _as_softmax(blueprint: Blueprint) -> Blueprint:
     return attrs.evolve(blueprint, score=(*blueprint.score, Logits(row_program_of(blueprint))), state=None)
+
+
+@attrs.frozen
+class _Part:
+    """Makes the blueprint of one softmax of a sum. The last has the names of the `earlier` ones' outputs."""
+
+    products: int
+    number: int
+    earlier: tuple[str, ...] | None
+    packed: bool
+
+    def __call__(self, blueprint: Blueprint) -> Blueprint:
+        program = row_program_of(blueprint)
+        writer = None if self.earlier is None else Mixer(program, self.products, self.earlier, self.packed)
+        return attrs.evolve(blueprint, score=Logits(program, self.products, self.number), state=None, writer=writer)
 
 
 def _tallying(blueprint: Blueprint) -> Blueprint:

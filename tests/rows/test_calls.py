@@ -15,7 +15,7 @@ from attnkit.ops.plan.pairs.loaded import Programs
 from attnkit.testing import assert_accurate, assert_accurate_gradients, check, reference
 from tests.rows.derivatives import second
 from tests.rows.formulas import assert_agrees, assert_near, attention, combine, page, products, softmax
-from tests.serving.batches import Batch, offsets, on, pack, same_bits
+from tests.serving.batches import Batch, offsets, on, pack, same_bits, unpack
 
 exact = on("interpret-cpu")
 STATISTICS = {"top": ak.RowMax(), "mass": ak.KeySum()}
@@ -225,6 +225,71 @@ def test_a_product_that_a_tile_discards_is_skipped(family):
     programs = Programs(attend.blueprint, [], setting)
     (sweep,) = programs.passes(programs.traced.program, (), False).passes
     assert sum(x.op == "when" and any(y.op == "product" for y in x.body) for x in walk(sweep.kernel.body)) == 2
+
+
+def mixture(scores, row, b, h, q_idx, *, gate, q_token):
+    gated = gate[q_token, h].sigmoid() * row.softmax(scores[0])
+    return row.softmax(scores[1] * 2) / 2 - gated + row.softmax(-scores[1])
+
+
+@pytest.mark.slow
+@on("interpret-cpu", "interpret-sm_90", "gpu")
+def test_a_sum_of_softmaxes_runs_on_the_usual_kernels(family, monkeypatch):
+    dtype = torch.float64 if family.target.vendor == "cpu" else torch.bfloat16
+    batch = Batch(family, [70, 0, 9], [150, 5, 9], heads=2, kv_heads=1, head=64, dtype=dtype)
+    attend, gate = ak.Attention(state=mixture, mask=c.Causal()), family.randn(79, 2, dtype=dtype)
+
+    packed = batch.packed()["sequences"]
+
+    def ours(q, k, v, gate, sequences=packed):
+        return attend(q.chunk(2, -1), k.chunk(2, -1), v, inputs={"gate": gate}, sequences=sequences)
+
+    def of_one(q, k, v, gate):
+        first, second = (products(a, b) for a, b in zip(q.chunk(2, -1), k.chunk(2, -1), strict=True))
+        return combine(softmax(second * 2) / 2 - gate.sigmoid() * softmax(first) + softmax(-second), v)
+
+    def formula(*tensors):
+        lengths = batch.q_lengths, batch.kv_lengths, batch.kv_lengths, batch.q_lengths
+        return pack([*map(of_one, *map(unpack, (*tensors[:3], tensors[3][..., None]), lengths))])
+
+    monkeypatch.setattr(Programs, "passes", None)
+    q, k, v = map(pack, (batch.q, batch.k, batch.v))
+    assert_agrees(ours, formula, q, k, v, gate)
+    assert_near(ours(**batch.paged(), gate=gate), formula(*(x.double() for x in (q, k, v, gate))), dtype)
+
+
+@pytest.mark.slow(most=2)
+@exact
+@pytest.mark.parametrize(
+    "weights",
+    [
+        lambda softmax, a, b, j: softmax(a) * softmax(b),
+        lambda softmax, a, b, j: softmax(a) - softmax(b) * (j % 2),
+        lambda softmax, a, b, j: softmax(a) - softmax(a + b),
+        lambda softmax, a, b, j: softmax(a) - softmax(b) + 1,
+        lambda softmax, a, b, j: softmax(a) - softmax(softmax(b)),
+        lambda softmax, a, b, j: softmax(a * j) - softmax(b),
+    ],
+)
+def test_what_only_resembles_such_a_sum_is_right_too(family, weights):
+    q, k, v = small(family)
+    attend = ak.Attention(state=lambda s, row, b, h, i, j: weights(row.softmax, *s, j))
+    scores = (products(a, b) for a, b in zip(q.chunk(2, -1), k.chunk(2, -1), strict=True))
+    expected = combine(weights(lambda x: x.softmax(-1), *scores, torch.arange(11)), v)
+    torch.testing.assert_close(attend(q.chunk(2, -1), k.chunk(2, -1), v), expected)
+
+
+@pytest.mark.slow
+@on("interpret-cpu", "gpu")
+def test_such_a_sum_compiles_with_what_it_captures(family):
+    def step(q, k, v):
+        return attend(q.chunk(2, -1), k.chunk(2, -1), v).square().sum()
+
+    share = family.randn(2).requires_grad_()
+    attend = ak.Attention(state=lambda s, row, b, h: row.softmax(s[0]) - share[h] * row.softmax(s[1]))
+    tensors = [each.requires_grad_() for each in family.tensors(20, heads=2, head=16, dtype=torch.float32)]
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(*(torch.autograd.grad(f(*tensors), [*tensors, share]) for f in (compiled, step)))
 
 
 @exact

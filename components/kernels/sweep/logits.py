@@ -36,6 +36,9 @@ class Logits:
     """It takes the program's own keywords."""
 
     program: Any
+    products: int = 1
+    number: int = 0
+    """Which of a mixture's softmaxes is meant. That takes only one of the products, so one score stands for all."""
 
     @property
     def members(self) -> HookMembers:
@@ -43,5 +46,6 @@ class Logits:
 
     def __call__(self, score: dsl.Tile, *coordinates: dsl.Tile, **keywords: Any) -> Any:
         row = _Listener(score)
-        self.program(score, row, *coordinates[: coordinates_taken_by(self.program)], **keywords)
-        return row.heard[0]
+        scores = (score,) * self.products if self.products > 1 else score
+        self.program(scores, row, *coordinates[: coordinates_taken_by(self.program)], **keywords)
+        return row.heard[self.number]

@@ -14,10 +14,12 @@ from attnkit import dsl
 from attnkit.blueprint import Blueprint
 from attnkit.blueprint.blueprint import row_program_of
 from attnkit.components.kernels.common.variant import Variant
+from attnkit.components.kernels.sweep.mixtures import mixed_products
 from attnkit.components.readers.sequences import Side, side_of
 from attnkit.components.state.softmax import Softmax
 from attnkit.dsl import Tile
 from attnkit.dsl.pairs import (
+    KEY,
     PAIRS,
     ROWS,
     Domain,
@@ -87,6 +89,8 @@ class TracedPairs:
         """Whether each statistic is one that `Tallying` can keep."""
         self.is_softmax = False
         """Whether the weights are the softmax of an expression that has no reductions."""
+        self.mixes: tuple[int, ...] = ()
+        """If the usual kernels can find the output as a mixture of softmaxes: which product each takes."""
         with self.graph.open():
             variant = Variant(blueprint, request)
             if not asked.grouped:
@@ -125,6 +129,11 @@ class _Tracer:
         with graph.checking() as checks:
             score = self._score([each * variant.scale for each in products])
             weight, lse = self._weights(score)
+        program, plain = row_program_of(variant.blueprint), not (variant.has_writer or variant.dropout)
+        # A mixture's hooks give the program stand-ins for keys and products, so those must not be checked.
+        plain &= not variant.blueprint.score and all(KEY not in each.holds.axes for each in checks)
+        if asked.further and asked.output and program is not None and plain:
+            self._traced.mixes = mixed_products(graph, site, program, score)
         with graph.checking() as of_statistics:
             terms = [*self._statistics(weight, score)] if asked.statistics else []
         if asked.lse:
@@ -143,7 +152,7 @@ class _Tracer:
                     written = variant.written(site.at(kv_idx=None), place.to(graph.dtype), graph.q_idx, graph.column)
                 self._traced.writer = Program(graph, [Term.of(self._of_elements("output"), written, domain)], of_writer)
         self._traced.program = Program(graph, terms, checks + of_statistics)
-        self._traced.tallies &= not of_statistics and row_program_of(variant.blueprint) is None
+        self._traced.tallies &= not of_statistics and program is None
 
     def _token(self, side: Side) -> Tile:
         return self._graph.q_idx if side == "query" else self._graph.kv_idx
