@@ -284,3 +284,13 @@ def test_packed_lists_are_made_and_used_in_one_graph_of_any_length():
         q, k, v = (torch.randn(total, heads, 16, requires_grad=True) for heads in (4, 2, 2))
         outs = [each(q, k, v, torch.tensor([0, 9, total]).int()) for each in (layer, compiled)]
         torch.testing.assert_close(*((out, *torch.autograd.grad(out.sum(), (q, k, v))) for out in outs))
+
+
+def test_packed_padding_s_upstream_gradient_goes_nowhere(quick):
+    q, k, v = (quick.randn(tokens, 2, 64, dtype=torch.bfloat16).requires_grad_() for tokens in (12, 13, 13))
+    ends = (torch.tensor([0, end], dtype=torch.int32, device=quick.device) for end in (9, 10))
+    lists = torch.arange(2, dtype=torch.int32, device=quick.device).repeat(12, 1)
+    out = ak.Attention()(q, k, v, sequences=ak.Packed(*ends), selected=lists)
+    upstream = torch.zeros_like(out)
+    upstream[9:] = math.nan
+    assert not any(each.any() for each in torch.autograd.grad(out, (q, k, v), upstream))

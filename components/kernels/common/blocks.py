@@ -209,8 +209,8 @@ class Blocks:
         """The streamed tokens that a held tile may see, and those that all of it sees."""
         top, bottom, seen = self.span(variant, site, tile)
         if variant.selected:
-            zero = dsl.full(0, DType.int32)
-            return dsl.Intervals((zero, dsl.where(top < bottom, variant.longest_walk, 0)), (zero, zero), True)
+            zero, walks = dsl.full(0, DType.int32), (top < bottom) & variant.sequences.exists(site.b)
+            return dsl.Intervals((zero, dsl.where(walks, variant.longest_walk, 0)), (zero, zero), True)
         held, streamed = dsl.symbol("held"), dsl.symbol("streamed")
         with dsl.postponed():
             visible = variant.mask(self.at(site.at(h=dsl.symbol("head")) if self.grouped else site, held, streamed))
