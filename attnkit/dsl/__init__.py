@@ -13,6 +13,7 @@ from attnkit.dsl.control import (
     Variable,
     barrier,
     by_strips,
+    discarded,
     interleave,
     keep_order,
     loop,
@@ -55,7 +56,7 @@ from attnkit.dsl.functions import (
     where,
     widen_float8,
 )
-from attnkit.dsl.hoisting import hoisting
+from attnkit.dsl.hoisting import Timing, hoisting
 from attnkit.dsl.in_flight import InFlight
 from attnkit.dsl.indexed import Indexed
 from attnkit.dsl.ir import Kernel
@@ -70,7 +71,7 @@ from attnkit.dsl.sides import ends, may_wrap, regrouped, rows_within, sides, sum
 from attnkit.dsl.solving import Intervals, depends_on, intervals, is_same, loaded_types, symbol
 from attnkit.dsl.special import log1p, sigmoid, softplus
 from attnkit.dsl.tensor import Tensor, prefetch
-from attnkit.dsl.terms import Terms, Varies, fetches, is_on_lines
+from attnkit.dsl.terms import CLASSES, SQUARES, Terms, Varies, fetches, is_on_lines
 from attnkit.dsl.tile import Tile, as_tile
 from attnkit.dsl.tracing import cube_count, cube_index, kernel, launch, processors, scalar, target, wait_for_leader
 

@@ -54,8 +54,8 @@ class Builder:
         """The `composite.Rule` of each marked node that has one."""
         self.narrowing: Any = None
         """The `narrowing.Narrowing` that builds integer nodes, while a hook is being traced."""
-        self.hoistable: list[tuple[Any, list[Node], bool]] = []
-        """The nodes of each tracing of a score, with their `terms.Terms`."""
+        self.hoistable: list[tuple[Any, list[Node], str]] = []
+        """The nodes of each tracing of a score, with their `terms.Terms` and their `hoisting.Timing`."""
         self.positions: dict[Node, Node] = {}
         """For each index of a hook's tensor, what the hook wrote, before it was wrapped round and kept in range."""
         self.postpones = True

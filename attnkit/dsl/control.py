@@ -72,6 +72,14 @@ class Prologue:
         return current().aside(self._body, {})
 
 
+@contextlib.contextmanager
+def discarded() -> Iterator[list[ir.Node]]:
+    """Trace the block only to look at it. Its nodes go to a list, and later code shares none of them."""
+    traced: list[ir.Node] = []
+    with current().aside(traced, {}):
+        yield traced
+
+
 def opaque(value: Value) -> Tile:
     """The same int32 scalar. What follows from it is computed here, and not kept in registers from earlier."""
     node = _scalar(value, DType.int32, "an opaque value")

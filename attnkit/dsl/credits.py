@@ -12,6 +12,7 @@ from attnkit.dsl.builder import current
 from attnkit.dsl.derivatives import Load, differentiable_operands, loads_behind, vjp
 from attnkit.dsl.functions import maximum, minimum, where
 from attnkit.dsl.ir import Node
+from attnkit.dsl.lines import Lines
 from attnkit.dsl.ranges import RULES
 from attnkit.dsl.sides import ends
 from attnkit.dsl.terms import Terms, Varies, is_pure, moved
@@ -26,6 +27,7 @@ class Share(NamedTuple):
     term: Tile
     varies: Varies
     cotangent: Tile
+    lines: Lines | None = None
 
 
 class Credit(NamedTuple):
@@ -61,7 +63,9 @@ class Credits(Terms):
         reached = ir.ancestors((each._node for each in outputs), operands)
         terms = [Tile(x) for x in reached if x not in stops and self._kind(x) and self._loads(Tile(x), stop)]
         found = zip(terms, vjp(outputs, cotangents, [*terms, *stop]) if terms else (), strict=False)
-        return [Share(x, kind, g) for x, g in found if g is not None and (kind := self._kind(x._node))]
+        return [
+            Share(x, kind, g, self.lines(x._node)) for x, g in found if g is not None and (kind := self._kind(x._node))
+        ]
 
     def credits(self, share: Share, stop: Sequence[Tile], coordinates: Mapping[Axis, Tile]) -> Iterator[Credit]:
         """A share's loads, traced again at other coordinates."""
@@ -75,9 +79,9 @@ class Credits(Terms):
                 again = load._replace(indices=tuple(map(there, load.indices)), mask=there(load.mask))
                 yield Credit(again, there(slope), self._is_distinct(load, share), all(map(self._is_steady, scalars)))
 
-    def is_still(self, term: Tile) -> bool:
-        """Whether a term is one scalar at every step."""
-        return not term.axes and self._is_steady(term._node)
+    def is_steady(self, term: Tile) -> bool:
+        """Whether a value is the same at every step."""
+        return self._is_steady(term._node)
 
     def _loads(self, term: Tile, stop: Sequence[Tile]) -> list[Load]:
         return [load for load in loads_behind([term], stop) if load.tensor in self._wanted]
@@ -87,10 +91,8 @@ class Credits(Terms):
         varies = self.varies(node)
         if varies in (Varies.NEVER, Varies.ROW) and self._is_steady(node):
             return varies
-        summable = varies is Varies.COLUMN or (
-            varies is Varies.DIAGONAL and self.lines[varies].pays(current().kernel.target)
-        )
-        if summable and self.is_costly(node):
+        lines = self.lines(node)
+        if lines and (not lines.diagonal or lines.pays(current().kernel.target)) and self.is_costly(node):
             return varies
         return Varies.FREELY if node.op == "load" else None
 
@@ -100,7 +102,7 @@ class Credits(Terms):
 
     def _is_distinct(self, load: Load, share: Share) -> bool:
         written = (current().positions.get(index._node, index._node) for index in load.indices)
-        slopes = [found for found in map(self.slopes, written) if found and any(found)]
+        slopes = [found for each in written if (found := self.slopes_on(share.lines, each)) and any(found)]
         if share.varies is Varies.FREELY and len(load.value.axes) > 1:
             return any(a * d != b * c for a, b in slopes for c, d in slopes)
         return bool(slopes)

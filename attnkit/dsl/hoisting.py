@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Container, Iterator
-from typing import Any
+from typing import Any, Literal
 
 from attnkit.dsl import ir
 from attnkit.dsl.builder import current
@@ -18,21 +18,24 @@ from attnkit.dsl.terms import Terms, Varies, is_pure, moved
 from attnkit.layout import Axis
 from attnkit.targets import DType
 
+Timing = Literal["first", "early", "in place"]
+"""Lines are computed at the start of their step, once their operands are, or within the branch that uses them."""
+
 
 @contextlib.contextmanager
-def hoisting(rows: Axis, columns: Axis, *, seldom: bool = False) -> Iterator[None]:
-    """What the block computes over these axes may be moved. If it `seldom` runs, its lines stay in its branch."""
+def hoisting(rows: Axis, columns: Axis, timing: Timing = "early") -> Iterator[None]:
+    """What the block computes over these axes may be moved."""
     builder = current()
     before = set(builder.blocks[-1])
     yield
     traced = [node for node in builder.blocks[-1] if node not in before and is_pure(node)]
-    builder.hoistable.append((Terms(rows, columns), traced, seldom))
+    builder.hoistable.append((Terms(rows, columns), traced, timing))
 
 
 def hoist_terms(kernel: ir.Kernel) -> None:
     """Replace each costly term that something other than a term uses. The kernel must be free of dead code."""
     marked, mover = {node: terms for terms, traced, _ in current().hoistable for node in traced}, _Mover(kernel)
-    staying = {node for _, traced, seldom in current().hoistable if seldom for node in traced}
+    timings = {node: timing for _, traced, timing in current().hoistable for node in traced}
     nodes, users, replaced = list(ir.walk(kernel.body)), defaultdict[Node, list[Node]](list), dict[Node, Node]()
     for node in nodes:
         for arg in node.args:
@@ -40,15 +43,17 @@ def hoist_terms(kernel: ir.Kernel) -> None:
     for node in filter(marked.__contains__, nodes):
         terms = marked[node]
         varies = terms.varies(node)
-        lines = terms.lines.get(varies)
+        lines = terms.lines(node)
         if varies is Varies.FREELY or (lines and not lines.pays(kernel.target)) or not terms.is_costly(node):
             continue
         is_inner = all(user in marked and terms.varies(user) is varies for user in users[node])
         if is_inner or (lines and node.dtype.bytes < 4 and node.dtype is not DType.bool):
             continue
-        with mover.early(node, stays=bool(lines) and node in staying):
+        timing = timings[node] if lines else "early"
+        with mover.early(node, stays=timing == "in place"):
             at = lines.element(lines.axis(kernel.target)) if lines else {}
-            copy = moved(node, {axis: tile._node for axis, tile in at.items()}, marked)
+            also = {*marked, *mover.scalars_of_step(node)} if timing == "first" else marked
+            copy = moved(node, {axis: tile._node for axis, tile in at.items()}, also)
         for user in users[node]:
             user.args = (copy,) if user.op == "any" else user.args
         if lines:
@@ -92,6 +97,12 @@ class _Mover:
 
     def _block(self, node: Node) -> list[Node]:
         return self._parents[node].body if node in self._parents else self._kernel.body
+
+    def scalars_of_step(self, node: Node) -> list[Node]:
+        """The pure ones of the loop that a node is in."""
+        while node in self._parents and node.op != "loop":
+            node = self._parents[node]
+        return [each for each in node.body if node.op == "loop" and is_pure(each) and not each.axes]
 
     def insert(self, node: Node, beside: Node, after: bool = False) -> None:
         """Put a node just before another, or after it."""

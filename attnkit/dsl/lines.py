@@ -25,18 +25,25 @@ class Lines:
     rows: Axis
     columns: Axis
     diagonal: bool
+    square: int = 0
+    """If it is given, each square of this size has diagonals of its own, and twice as many numbers for them."""
 
     def number(self, row: Any, column: Any) -> Any:
         """The line through an element, whose row counts from its plane's first. Takes integers or arrays."""
+        if size := self.square:
+            return (row // size * self.columns.size + column // size * size) * 2 + row % size - column % size + size - 1
         return row - column + (self.columns.size - 1) if self.diagonal else column
 
     @property
     def count(self) -> int:
-        """How many lines a plane meets."""
-        return self.columns.size + (self._height - 1) * self.diagonal
+        """How many numbers a plane's lines take."""
+        if self.square:
+            return self.number(self.height - 1, self.columns.size - self.square) + 1
+        return self.columns.size + (self.height - 1) * self.diagonal
 
     @property
-    def _height(self) -> int:
+    def height(self) -> int:
+        """From a plane's first row to its last."""
         return 1 + sum((digit.size - 1) * step for digit, step in self.rows.strides() if digit.owner is not Owner.PLANE)
 
     @property
@@ -48,11 +55,14 @@ class Lines:
         """Whether values can be expanded from a line, and a unit then computes fewer of them."""
         if self.columns.owned_by(Owner.PLANE) or (target.vendor == "cpu" and not self.diagonal):
             return False
+        if size := self.square:
+            whole = self.columns.size % size == 0 == max(size, self.height) % min(size, self.height)
+            if not whole or self.height != self.rows.plane_run or max(map(_reach, (self.rows, self.columns))) >= size:
+                return False
         held = self.columns.registers * (self.rows.registers if self.diagonal else 1)
         if 2 * self.axis(target).registers > held:
             return False
-        axes = (self.rows, self.columns)[not self.diagonal :]
-        reach = sum((d.size - 1) * step for axis in axes for d, step in axis.strides() if d.owner is Owner.LANE)
+        reach = _reach(self.columns) + _reach(self.rows) * self.diagonal
         turns = not self.diagonal or self.rows.owned_by(Owner.LANE) == self.rows.digits[:1] != ()
         return target.vendor == "cpu" or (reach < target.plane_size and turns)
 
@@ -61,19 +71,26 @@ class Lines:
         return Axis("line", [lane(target.plane_size), register(-(-self.count // target.plane_size))])
 
     def element(self, line: Axis) -> dict[Axis, Tile]:
-        """The coordinates of some element of each line. Numbers past the last repeat it."""
-        number, last = minimum(iota(line), self.count - 1), self.columns.size - 1
+        """The coordinates of some element of each line. Numbers of no line repeat the one before."""
         if not self.diagonal:
-            return {self.columns: number}
-        first: Value = 0
+            return {self.columns: minimum(iota(line), self.count - 1)}
+        number, last, height = iota(line), self.columns.size - 1, self.height
+        top: Value = 0
+        left: Value = 0
+        if size := self.square:
+            across, down = self.columns.size // size, -(-height // size)
+            place = minimum(number // (2 * size), across * down - 1)
+            top, left = place // across * size, place % across * size
+            number, last, height = number % (2 * size), size - 1, min(height, size)
+        number = minimum(number, last + height - 1)
         below = 1
         for digit, step in self.rows.strides():
             if digit.owner is Owner.PLANE:
-                first, below = first + iota(self.planes[0]) // below % digit.size * step, below * digit.size
-        return {self.rows: maximum(number - last, 0) + first, self.columns: maximum(last - number, 0)}
+                top, below = top + iota(self.planes[0]) // below % digit.size * step, below * digit.size
+        return {self.rows: maximum(number - last, 0) + top, self.columns: maximum(last - number, 0) + left}
 
     def sums(self, tile: Tile) -> tuple[Tile, Axis]:
-        """The sum of each line within each plane, and the axis of lines. Numbers past the last have zeros."""
+        """The sum of each line within each plane, and the axis of lines. Numbers of no line have zeros."""
         tile, target = tile.broadcast(self.rows, self.columns), current().kernel.target
         if target.vendor == "cpu" and not self.diagonal:
             return reduce_sum(tile, self.rows), self.columns
@@ -93,6 +110,11 @@ class Lines:
             if at is not None and (digits[at].size % 2 == 0 or at == len(digits) - 1):
                 digits[at : at + 1] = lane(2, bit), register(-(-digits[at].size // 2))
         return Axis("line", digits)
+
+
+def _reach(axis: Axis) -> int:
+    """The most that a lane adds to a coordinate."""
+    return sum((digit.size - 1) * step for digit, step in axis.strides() if digit.owner is Owner.LANE)
 
 
 def lane_bits(digits: tuple[Digit, ...]) -> list[int]:

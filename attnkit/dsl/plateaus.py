@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from attnkit.dsl import elementwise, ir
 from attnkit.dsl.builder import current
+from attnkit.dsl.control import discarded
 from attnkit.dsl.functions import full, maximum, minimum, where
 from attnkit.dsl.ir import Node
 from attnkit.dsl.spans import Span
@@ -50,7 +51,7 @@ def plateaus(tile: Tile, rows: Axis, columns: Axis, also: Sequence[Node] = ()) -
     nodes = [each for each in _tiles_behind(tile) if terms.varies(each) is Varies.DIAGONAL]
     first = [each for each in nodes if all(len(arg.axes) < 2 for arg in each.args)]
     loads, found = {each for each in nodes if each.op == "load"}, []
-    if len(first) != 1 or first[0].dtype is not DType.int32 or not loads:
+    if len(first) != 1 or first[0].dtype is not DType.int32 or not terms.slopes(first[0]) or not loads:
         return []
     for sign in (1, -1):
 
@@ -73,8 +74,7 @@ def plateaus(tile: Tile, rows: Axis, columns: Axis, also: Sequence[Node] = ()) -
 
 def on_plateau(trace: Callable[[], Tile], rows: Axis, columns: Axis) -> Tile | None:
     """Whether a tile lies on one, or None if there is none. Nothing else of what is traced is kept."""
-    traced: list[Node] = []
-    with current().aside(traced, {}):
+    with discarded() as traced:
         tile = trace()
     found = [each.holds for each in plateaus(tile, rows, columns, traced)]
     return found[0] | found[-1] if found else None

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from attnkit.dsl import elementwise, ir
+from attnkit.dsl.bounds import power_of_two_dividing
 from attnkit.dsl.builder import current
 from attnkit.dsl.ir import Node
 from attnkit.dsl.lines import Lines
@@ -18,6 +19,15 @@ _FREE = frozenset({"identity", "detach", "cast", "abs", "neg", "not"})
 _SLOW = ir.FLOAT_FUNCTIONS | {"load", "div", "floordiv", "mod"}
 _EXCHANGE_COST = 2
 """Of fetching a value from another lane, in plain operations."""
+_DIVISORS: dict[str, Callable[[int], int]] = {
+    **dict.fromkeys(("floordiv", "mod"), lambda divisor: divisor),
+    "shr": lambda count: 1 << count % 32,
+    "and": lambda mask: mask + 1,
+}
+CLASSES = 4
+"""Among so many entries of a table, choosing costs less than reading one for each score."""
+SQUARES = (32, 16)
+"""The squares within which an image's offsets follow the diagonals, if one of these divides its width."""
 
 
 class Varies(enum.Enum):
@@ -38,9 +48,14 @@ def is_pure(node: Node) -> bool:
 class Terms:
     """The analysis of values over a tile's rows and columns."""
 
-    def __init__(self, rows: Axis, columns: Axis) -> None:
-        self.rows, self.columns = rows, columns
-        self.lines = {Varies.COLUMN: Lines(rows, columns, False), Varies.DIAGONAL: Lines(rows, columns, True)}
+    def __init__(self, rows: Axis, columns: Axis, square: int = 0) -> None:
+        """With a `square`, it is that of each aligned square of this size, where a quotient may be constant."""
+        self.rows, self.columns, self._square = rows, columns, square
+        squares = (Lines(rows, columns, True, each) for each in SQUARES if not square)
+        self._squares = {
+            each: Terms(rows, columns, each.square) for each in squares if each.pays(current().kernel.target)
+        }
+        self._lines: dict[Node, Lines] = {}
         self._varies: dict[Node, Varies] = {}
         self._slopes: dict[Node, tuple[int, int] | None] = {}
 
@@ -50,7 +65,27 @@ class Terms:
             if each not in self._varies:
                 self._slopes[each] = self._find_slopes(each)
                 self._varies[each] = self._classify(each)
+                if self._varies[each] is Varies.FREELY or (each.axes and any(x in self._lines for x in each.args)):
+                    self._varies[each] = self._classify_in_squares(each)
         return self._varies[node]
+
+    def _classify_in_squares(self, node: Node) -> Varies:
+        for lines, terms in self._squares.items():
+            if len(node.axes) > 1 and terms.varies(node) in (Varies.DIAGONAL, Varies.NEVER):
+                self._lines[node] = lines
+                return Varies.DIAGONAL
+        return Varies.FREELY
+
+    def lines(self, node: Node) -> Lines | None:
+        """Those along which a value stays the same."""
+        varies = self.varies(node)
+        if varies not in (Varies.COLUMN, Varies.DIAGONAL):
+            return None
+        return self._lines.get(node) or Lines(self.rows, self.columns, varies is Varies.DIAGONAL)
+
+    def slopes_on(self, lines: Lines | None, node: Node) -> tuple[int, int] | None:
+        """`slopes`, within one square of some lines."""
+        return (self._squares.get(lines, self) if lines else self).slopes(node)
 
     def slopes(self, node: Node) -> tuple[int, int] | None:
         """By how much an integer grows from row to row and from column to column, if it is linear."""
@@ -66,18 +101,34 @@ class Terms:
         kinds = {self.varies(tile._node) for tile in tiles} - {Varies.NEVER}
         return len(kinds) > 1 or Varies.FREELY in kinds
 
+    def is_in_squares(self, tile: Tile) -> bool:
+        """Whether a value follows the diagonals only within squares."""
+        return self.varies(tile._node) is Varies.DIAGONAL and tile._node in self._lines
+
+    def class_dim(self, positions: Sequence[Tile]) -> int | None:
+        """The dimension that a column's class indexes, if rows index the others and the classes may be few."""
+        kinds = [self.varies(each._node) for each in positions]
+        if kinds.count(Varies.COLUMN) != 1 or {*kinds} - {Varies.NEVER} != {Varies.ROW, Varies.COLUMN}:
+            return None
+        dim = kinds.index(Varies.COLUMN)
+        written = current().positions.get(positions[dim]._node, positions[dim]._node)
+        chosen = any(each.op in ("load", "select") and each.axes for each in ir.ancestors([written]))
+        return dim if chosen or 0 <= written.low <= written.high < CLASSES else None
+
     def is_costly(self, node: Node) -> bool:
         """Whether a term takes more to compute than to fetch."""
 
+        lines = self.lines(node)
+
         def counts(each: Node) -> bool:
-            return is_pure(each) and (not node.axes or self.slopes(each) is None)
+            return is_pure(each) and (not node.axes or self.slopes_on(lines, each) is None)
 
         inner = filter(counts, ir.ancestors([node], lambda each: each.args if counts(each) else ()))
         work = [each.op for each in inner if each.op not in _FREE]
         return len(work) > _EXCHANGE_COST or not _SLOW.isdisjoint(work)
 
     def _classify(self, node: Node) -> Varies:
-        if not node.axes:
+        if not node.axes or (self._square and self._slopes[node] == (0, 0)):
             return Varies.NEVER
         if node.op == "iota":
             return {self.rows: Varies.ROW, self.columns: Varies.COLUMN}.get(node.axes[0], Varies.FREELY)
@@ -89,6 +140,8 @@ class Terms:
         if slopes and slopes[0] == -slopes[1] != 0:
             return Varies.DIAGONAL
         kinds = {self._varies[arg] for arg in node.args} - {Varies.NEVER}
+        if self._square and not kinds:
+            return Varies.NEVER
         broadcasts = all(len(arg.axes) < len(node.axes) for arg in node.args)
         return kinds.pop() if len(kinds) == 1 and not broadcasts else Varies.FREELY
 
@@ -99,6 +152,10 @@ class Terms:
             return {self.rows: (1, 0), self.columns: (0, 1)}.get(node.axes[0])
         if node.dtype not in _WHOLE_NUMBERS or (node.op == "cast" and node.args[0].attrs.get("wraps")):
             return None
+        if self._square and _divides_squares(node, self._square):
+            return self._slopes[node.args[0]] if node.op in ("mod", "and") else (0, 0)
+        if self._square and is_pure(node) and all(self._varies.get(x, Varies.NEVER) is Varies.NEVER for x in node.args):
+            return 0, 0
         return self._combined(node.op, node.args)
 
     def _combined(self, op: str, args: tuple[Node, ...]) -> tuple[int, int] | None:
@@ -112,10 +169,22 @@ class Terms:
         return row, column
 
 
+def _divides_squares(node: Node, size: int) -> bool:
+    """Whether it is the quotient or the remainder of an aligned run of coordinates, by a multiple of that size."""
+    if node.op not in _DIVISORS or node.args[1].op != "const" or (value := node.args[1].attrs["value"]) <= 0:
+        return False
+    run = node.args[0]
+    while run.op == "identity" or (run.op == "add" and power_of_two_dividing(run.args[1]) % size == 0):
+        if any(arg.axes for arg in run.args[1:]):
+            return False
+        run = run.args[0]
+    return run.op == "iota" and _DIVISORS[node.op](value) % size == 0
+
+
 def is_on_lines(tile: Tile, rows: Axis) -> bool:
     """Whether a tile is the same all down each column, or each diagonal."""
     analyses = (Terms(rows, columns) for columns in tile.axes if columns != rows)
-    return any(terms.varies(tile._node) in terms.lines for terms in analyses)
+    return any(terms.lines(tile._node) for terms in analyses)
 
 
 def fetches(score: Tile, rows: Axis, columns: Axis) -> int:
@@ -123,7 +192,7 @@ def fetches(score: Tile, rows: Axis, columns: Axis) -> int:
     terms = Terms(rows, columns)
 
     def is_fetched(node: Node) -> bool:
-        return terms.varies(node) in terms.lines and terms.is_costly(node)
+        return terms.lines(node) is not None and terms.is_costly(node)
 
     reached = ir.ancestors([score._node], lambda node: () if is_fetched(node) or not node.axes else node.args)
     return sum(is_fetched(node) or 2 * (node.op == "load" and len(node.axes) > 1) for node in reached)

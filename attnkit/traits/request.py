@@ -120,6 +120,8 @@ class Signature:
     """On Hopper, whether the mask is no band, and so needs a table."""
     fetches: int = 0
     """The registers that each score's other operands take: one for a term on a line, and two for any other lookup."""
+    fewest_fetches: int = 0
+    """The same in aligned tiles, where an image's offsets follow diagonals, and if tables have few classes."""
 
     @property
     def pair_streams(self) -> list[str]:

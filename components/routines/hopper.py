@@ -58,14 +58,15 @@ class _Hopper:
         short, apart = head <= 64 or request.coded("value"), request.coded("value")
         middling = produced and not short and head <= 128 and not signature.dropout
         # A state's running sums take as many registers as lookups do.
-        operands = signature.fetches + 3 * StateMembers.of(blueprint.state).scans
+        scans = 3 * StateMembers.of(blueprint.state).scans
+        operands = signature.fewest_fetches + scans
         speculate = middling and not gathered and operands < 2
         schedule: Schedule = Prefetch()
         if produced:
             take_turns = short or (middling and not gathered) or request.coded("key")
             schedule = ProducerConsumer(take_turns=take_turns, overlap=not apart)
         third = short and produced and not (signature.page_size or signature.dropout or signature.pairs)
-        third &= operands < 3
+        third &= signature.fetches + scans < 3
         planes = 4 if signature.few_queries else 12 if third else 8
         most = 128 if head <= 128 and produced else 96 if head <= 192 and produced else 80 if produced else 64
         most = 64 if operands > 2 or (request.rounded("query") and head > 128) else most

@@ -1,4 +1,4 @@
-"""Tables that a GPU's scores read in ways of their own: flat, or as scalars where a distance no longer matters."""
+"""Tables that scores read in ways of their own: flat, by class, along the diagonals of squares, or as scalars."""
 
 import math
 
@@ -94,3 +94,28 @@ def test_a_last_bucket_that_is_out_of_range_is_reported_only_if_it_is_read(quick
     for length, reported in (200, False), (640, True):
         out = attend(*quick.tensors(length, heads=1, head=128), inputs={"w": quick.randn(200)})
         assert bool(unchecked.take()) == reported == bool(out.isnan().any())
+
+
+@pytest.mark.slow(most=2)
+@pytest.mark.parametrize("width", [16, 32, 48, 64])
+def test_an_image_whose_width_suits_a_plane_follows_diagonals(family, width):
+    def score(s, b, h, i, j, *, w):
+        return s + w[h, (i // width - j // width).clamp(-2, 2), i % width - j % width]
+
+    inputs = {"w": family.randn(2, 5, 2 * width - 1)}
+    program = ak.Attention(score=score, mask=Causal()).emit(
+        "sm_90", head_dim=128, dtype="bfloat16", inputs=inputs, backward=True
+    )
+    assert all(each.main.terms["diagonal"].reads for each in (program, program.backward))
+    family.train(*family.tensors(300, 290, kv_heads=1, head=128), inputs=inputs, score=score, mask=Causal())
+
+
+@pytest.mark.slow(most=2)
+@pytest.mark.parametrize("shape", [(4, 4), (3, 5), (6, 1)])
+def test_a_table_of_classes_is_chosen_from_or_else_read(family, shape):
+    def score(s, b, h, i, j, *, w, x, y):
+        return s + w[x[i], h, y[j]]
+
+    x, y = (torch.randint(-size, size, (200,)).to(family.device) for size in shape)
+    inputs = {"w": family.randn(shape[0], 2, shape[1]), "x": x, "y": y}
+    family.train(*family.tensors(200, kv_heads=1, head=128), inputs=inputs, score=score)

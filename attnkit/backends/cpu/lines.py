@@ -35,8 +35,19 @@ def through_memory(node: Node, lanes: int) -> list[Node]:
         offset = append("position", number, axes=number.axes, layout=layout, names=("line",), steps=steps)
         append(op, offset, *value, axes=number.axes, dtype=node.dtype, place=Place(buffer, ((offset, 1),)))
 
-    row, column = (append("iota", axes=(axis,)) for axis in both)
-    back = append("sub", append("const", axes=(), value=lines.columns.size - 1), column, axes=column.axes)
+    def part(axis: Axis, jump: int) -> Node:
+        """A coordinate's share of a line's number, which jumps at each square."""
+        own = append("iota", axes=(axis,))
+        if not lines.square:
+            return own
+        shift, factor = (
+            append("const", axes=(), value=x) for x in (lines.square.bit_length() - 1, jump - lines.square)
+        )
+        jumps = append("mul", append("shr", own, shift, axes=own.axes), factor, axes=own.axes)
+        return append("add", own, jumps, axes=own.axes)
+
+    row, column = part(lines.rows, 2 * lines.columns.size), part(lines.columns, -2 * lines.square)
+    back = append("sub", append("const", axes=(), value=lines.number(0, 0)), column, axes=column.axes)
     of_tile = append("add", row, back, axes=both), numbers - numbers[0]
     of_line = append("iota", axes=(line,)), np.arange(lanes)
     if node.op == "expand":

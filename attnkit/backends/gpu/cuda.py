@@ -35,6 +35,16 @@ AK_DEVICE u32 ak_permute(u32 a, int i, u32 b, int j) { return __byte_perm(a, b, 
 """
 )
 
+_HAS_BITS = """\
+// Written in C, it takes three instructions and not one.
+AK_DEVICE bool ak_has_bits(u32 word, u32 bits) { asm("and.b32 %0, %0, %1;" : "+r"(word) : "r"(bits)); return word; }"""
+_ADD_IF = """\
+// Written in C, it takes two instructions and not one.
+AK_DEVICE float ak_add_if(bool holds, float total, float term) {
+  asm("{.reg .pred p; setp.ne.u32 p, %2, 0; @p add.rn.f32 %0, %0, %1;}" : "+f"(total) : "f"(term), "r"((u32)holds));
+  return total;
+}"""
+
 _LIBRARY = {"min": "fminf", "max": "fmaxf", "abs": "fabsf", "round": "rintf"}
 _APPROXIMATE = {"exp2": "ex2.approx.ftz", "log2": "lg2.approx.ftz", "rsqrt": "rsqrt.approx.ftz"}
 _APPROXIMATE |= {"sqrt": "sqrt.approx.ftz", "reciprocal": "rcp.approx.ftz", "tanh": "tanh.approx"}
@@ -114,6 +124,15 @@ class Cuda:
 
     def any(self, condition: str) -> str:
         return f"__any_sync(~0u, {condition})"
+
+    def ballot(self, condition: str) -> str:
+        return f"__ballot_sync(~0u, {condition})"
+
+    def has_bit(self, word: str, bit: int) -> str:
+        return f"{self.code.helper('ak_has_bits', _HAS_BITS)}({word}, {1 << bit:#x})"
+
+    def add_if(self, condition: str, total: str, term: str) -> str:
+        return f"{self.code.helper('ak_add_if', _ADD_IF)}({condition}, {total}, {term})"
 
     def barrier(self, scope: str) -> str:
         return "__syncwarp();" if scope == "plane" else "__syncthreads();"

@@ -82,6 +82,15 @@ class Dialect(Protocol):
     def any(self, condition: str) -> str:
         """Whether a condition holds in any lane."""
 
+    def ballot(self, condition: str) -> str:
+        """A bit for each lane, set where a condition holds."""
+
+    def has_bit(self, word: str, bit: int) -> str:
+        """Whether a bit of a word is set."""
+
+    def add_if(self, condition: str, total: str, term: str) -> str:
+        """The sum of two floats where a condition holds, and elsewhere the first."""
+
     def barrier(self, scope: str) -> str:
         """A statement that synchronises the cube or the plane."""
 

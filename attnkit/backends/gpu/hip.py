@@ -236,7 +236,16 @@ class Hip:
         return f"AK_PIN({name});"
 
     def any(self, condition: str) -> str:
-        return f"__builtin_amdgcn_ballot_w{self._target.plane_size}({condition}) != 0"
+        return f"{self.ballot(condition)} != 0"
+
+    def ballot(self, condition: str) -> str:
+        return f"__builtin_amdgcn_ballot_w{self._target.plane_size}({condition})"
+
+    def has_bit(self, word: str, bit: int) -> str:
+        return f"({word} >> {bit} & 1)"
+
+    def add_if(self, condition: str, total: str, term: str) -> str:
+        return f"({condition} ? {total} + {term} : {total})"
 
     def barrier(self, scope: str) -> str:
         if self._loads_directly and scope != "plane":

@@ -95,7 +95,10 @@ def reduce(values: Values, node: Node) -> None:
         entry, value = storage.entry({**index, axis.name: Counter()}), values.code.fresh("term")
         is_first = f"{index[axis.name]} == 0"
         following = _fused_sum(values, source, index, f"({is_first} ? 0.0f : {entry})") if kind == "sum" else None
-        if following is None:
+        if kind == "sum" and source in values.placement.inlined and _leaves_out(source):
+            holds, term = (values.element(arg, index) for arg in source.args[:2])
+            following = values.dialect.add_if(holds, f"({is_first} ? -0.0f : {entry})", term)
+        elif following is None:
             terms = [values.element(source, each) for each in shifted(index, axis, run)]
             term = functools.reduce(functools.partial(_combine, values, kind, node.dtype), terms)
             values.code.line(f"const {C_TYPES[node.dtype]} {value} = {term};")
@@ -106,6 +109,13 @@ def reduce(values: Values, node: Node) -> None:
     if not node.axes and node.dtype is DType.int32 and values.dialect.buffer_flags:
         # Or AMD's compiler takes all that follows from it, such as a page's number, to differ between lanes.
         values.code.line(f"{storage.name} = {values.dialect.uniform(storage.name)};")
+
+
+def _leaves_out(node: Node) -> bool:
+    """Whether it is a term where a column's condition holds, and elsewhere the zero that changes no sum."""
+    if node.op != "select" or node.args[0].op != "expand" or node.args[2].op != "const":
+        return False
+    return node.dtype is DType.float32 and repr(node.args[2].attrs["value"]) == "-0.0"
 
 
 def vote(values: Values, node: Node) -> None:

@@ -46,6 +46,8 @@ def expand(values: Values, node: Node) -> None:
     lines, line, size = node.attrs["lines"], node.args[0], values.kernel.target.plane_size
     storage, (across, most) = values.allocate(node), _lane_part(values, lines.columns)
     values.code.line(storage.declaration())
+    if node.dtype is DType.bool and not lines.diagonal and size == 32:
+        return _expand_bits(values, node, across)
     unit, least = across, 0
     if lines.diagonal:
         down, lowest = _lane_part(values, lines.rows)
@@ -62,6 +64,17 @@ def expand(values: Values, node: Node) -> None:
         given = first if first == last else f"(lane >= {(number + least) % size} ? {first} : {last})"
         fetched = _named(values, "term", from_lane(values, node.dtype, given, f"{base} + {number % size}"), node.dtype)
         values.code.line(" ".join(dict.fromkeys(f"{storage.entry(index)} = {fetched};" for index in indices)))
+
+
+def _expand_bits(values: Values, node: Node, across: str) -> None:
+    """A vote gives every lane the conditions of a plane's worth of columns."""
+    lines, storage, words = node.attrs["lines"], values.storage[node], dict[int, str]()
+    for number, indices in _by_line(lines).items():
+        if indices[0][lines.columns.name].offset in values.code.registers(lines.columns):
+            if (word := number // 32) not in words:
+                votes = values.dialect.ballot(values.element(node.args[0], {"line": Counter(word)}))
+                words[word] = _named(values, "bits", f"{votes} >> ({across})", DType.uint32)
+            values.code.line(f"{storage.entry(indices[0])} = {values.dialect.has_bit(words[word], number % 32)};")
 
 
 def line_sums(values: Values, node: Node) -> None:

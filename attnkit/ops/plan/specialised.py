@@ -39,8 +39,9 @@ class Traced:
     def __init__(self, blueprint: Blueprint, captured: list[torch.Tensor], setting: Setting) -> None:
         config, self.captures = expand(blueprint, setting.target, setting.signature), Captures(setting.device)
         with self.captures.tracing(captured, only_hooks=True, forward=True):
-            pairs, fetches = stageable_pairs(blueprint, config.request), fetches_of_score(blueprint, config.request)
-            signature = attrs.evolve(with_band(blueprint, config.request), pairs=pairs, fetches=fetches)
+            pairs, signature = stageable_pairs(blueprint, config.request), with_band(blueprint, config.request)
+            fetches, fewest = fetches_of_score(blueprint, config.request)
+        signature = attrs.evolve(signature, pairs=pairs, fetches=fetches, fewest_fetches=fewest)
         if signature != setting.signature:
             config = expand(blueprint, setting.target, signature)
         self.request, self.has_lse = config.request, config.state.has_lse

@@ -137,7 +137,8 @@ class Histogram:
         self._copies.set(0)
         dsl.barrier(plane_only=True)
         for first in dsl.loop(0, count, self._lanes):
-            number, zeros = first + dsl.iota(lanes), dsl.full(0, self._bins.dtype, *self._bins.planes, lanes)
+            number = dsl.nonnegative(first + dsl.iota(lanes))
+            zeros = dsl.full(0, self._bins.dtype, *self._bins.planes, lanes)
             words = [Variable.of("word", zeros) for _ in range(self._words)]
             for copy in dsl.loop(copies):
                 index = number * copies + ((copy + number) & (copies - 1))

@@ -47,25 +47,26 @@ class InputGradients:
             credit = functools.partial(self._credit, share, pullback.stop, len(shares) - number)
             if share.varies in _STILL:
                 self._accumulate(cotangent, share.varies is Varies.NEVER, credit)
-            elif share.varies is Varies.FREELY:
+            elif share.varies is Varies.FREELY or share.lines is None:
                 credit(cotangent, {})
-            elif share.varies is Varies.DIAGONAL and (found := self._plateaus(share.term)):
+            elif found := self._plateaus(share.term):
                 for each in found:
                     level = dsl.Share(dsl.levelled(share.term, [each]), Varies.NEVER, share.cotangent)
                     with dsl.when(each.holds):
                         self._accumulate(cotangent, True, functools.partial(self._credit, level, pullback.stop, 0))
                 with dsl.when(~(found[0].holds | found[-1].holds)):
-                    sums, line = self._credits.lines[share.varies].sums(cotangent)
-                    credit(sums, self._credits.lines[share.varies].element(line))
+                    sums, line = share.lines.sums(cotangent)
+                    credit(sums, share.lines.element(line))
             else:
-                lines = self._credits.lines[share.varies]
-                sums, line = lines.sums(cotangent)
-                self._put_off.append(functools.partial(credit, sums, lines.element(line)))
+                sums, line = share.lines.sums(cotangent)
+                self._put_off.append(functools.partial(credit, sums, share.lines.element(line)))
 
     def _plateaus(self, term: Tile) -> list[dsl.Plateau]:
         """Those on which a term is the same at every step."""
         found = dsl.plateaus(term, self._held, self._streamed) if self._request.target.vendor == "nvidia" else []
-        return [each for each in found if self._credits.is_still(dsl.levelled(term, [each]))]
+        return [
+            each for each in found if not (level := dsl.levelled(term, [each])).axes and self._credits.is_steady(level)
+        ]
 
     def deliver(self, last: Tile) -> None:
         """Do the rest, which takes few registers. `last` says that the next step, if there is one, has another head."""
@@ -120,7 +121,9 @@ class InputGradients:
                 bins = self._bins(share.varies is Varies.FREELY, shares + len(credits) - number - 1)
             if bins:
                 histogram = Histogram(total, bins, self._request, load.indices, self._prologue)
-                histogram.add(gradient, load.mask, again, spread)
+                few = self._by_class(gradient, total, load) if share.varies is Varies.FREELY else False
+                with dsl.when(~dsl.as_tile(few)):
+                    histogram.add(gradient, load.mask, again, spread)
                 self._closing.append(histogram.empty)
             elif in_steps and boxed and not along:
                 self._keep(gradient, total, load)
@@ -128,6 +131,24 @@ class InputGradients:
                 with spread():
                     load = load._replace(indices=tuple(again(load.indices)))
                 total.credit(load, gradient)
+
+    def _by_class(self, gradient: Tile, total: Total, load: dsl.Load) -> dsl.Value:
+        """If a table has few classes of column, sum each row's gradient for each of them. Say whether it has."""
+        dim, indices = self._credits.class_dim(load.indices), load.indices
+        if dim is None or self._request.target.vendor == "amd" or load.mask.axes:
+            return False
+        if not all(map(self._credits.is_steady, (*indices[:dim], *indices[dim + 1 :]))):
+            return False
+
+        def credit(place: int, sums: Tile, coordinates: Mapping[Axis, Tile]) -> None:
+            at = [dsl.as_tile(place) if x is indices[dim] else dsl.at_coordinates(coordinates, x) for x in indices]
+            total.credit(load._replace(indices=tuple(at)), sums)
+
+        with dsl.when(few := total.size(dim) <= dsl.CLASSES), self._spread():
+            for place in range(dsl.CLASSES):
+                own = dsl.where(indices[dim] == place, gradient, -0.0)
+                self._accumulate(own, False, functools.partial(credit, place))
+        return few
 
     def _keep(self, gradient: Tile, total: Total, load: dsl.Load) -> None:
         """Sum the gradient of one element over the steps."""

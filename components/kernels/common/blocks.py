@@ -217,7 +217,9 @@ class Blocks:
         solved = dsl.intervals(visible, streamed, self.order(site.q_len, site.kv_len)[1], held, (top, bottom - 1))
         start, stop = solved.may
         if self.keys_held:
-            start = start // ROW_ALIGNMENT * ROW_ALIGNMENT
+            signature = variant.request.signature
+            alignment = max(dsl.SQUARES) if signature.fewest_fetches < signature.fetches else ROW_ALIGNMENT
+            start = start // alignment * alignment
         if self.keys_held or variant.sequences.packed("query"):
             stop = dsl.where(seen & (top < bottom), stop, 0)
         return solved._replace(may=(start, stop))

@@ -9,13 +9,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from attnkit import dsl
 from attnkit.blueprint import Blueprint
 from attnkit.components.kernels.common.blocks import Blocks
 from attnkit.components.kernels.common.passes import ALIGNED, DISTINCT
-from attnkit.components.kernels.common.tables import from_table
+from attnkit.components.kernels.common.tables import by_class, from_table
 from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.readers.offsets import clamp
 from attnkit.dsl import Lookup, Tile
@@ -93,21 +93,26 @@ class Pairs:
         """Take a step's tiles of the signature's `pairs` from stage memory."""
         self._landed = [tiles[name] for name in self._variant.request.signature.pair_streams if name in tiles]
 
-    def serving(self, site: Site, staged: bool = False) -> contextlib.AbstractContextManager[object]:
-        """Serve the hooks that are traced at a step's site. Only scores are `staged`, and have their tables served."""
+    def serving(
+        self, site: Site, scores: Sequence[Axis] = (), few: bool = False
+    ) -> contextlib.AbstractContextManager[object]:
+        """Serve the hooks that are traced at a step's site.
+
+        Only `scores`, over these axes, are staged and have their tables served. `few` says that it `has_few_classes`.
+        """
         met: list[Tile] = []
 
         def serve(lookup: Lookup) -> Tile | None:
             if (dims := _dims(self._variant, lookup, site)) is None:
-                axes = [axis for each in self._blocks.order(site.q_idx, site.kv_idx) for axis in each.axes]
-                serves = staged and len(axes) == 2 and _pays(self._variant.request)
-                return from_table(lookup, *axes) if serves else None
+                if few and (tile := by_class(lookup, *scores)) is not None:
+                    return tile
+                return from_table(lookup, *scores) if scores and _pays(self._variant.request) else None
             if _packs(lookup):
                 return self._bit(lookup, dims, self._blocks.order(site.q_idx, site.kv_idx)[1])
             if not _is_boxed(lookup, dims):
                 return None
             box = _rows(lookup, site.q_idx, site.kv_idx)
-            if staged and self._landed:
+            if scores and self._landed:
                 held, streamed = self._blocks.order(site.q_idx, site.kv_idx)
                 return self._landed[_number(met, box)].load(*held.axes, *streamed.axes)
             return box
@@ -205,17 +210,29 @@ def stageable_pairs(blueprint: Blueprint, request: Request) -> tuple[DType, ...]
         return tuple(each.dtype for each in boxes) if dsl.known(start) == 0 else ()
 
 
-def fetches_of_score(blueprint: Blueprint, request: Request) -> int:
-    """See `Signature.fetches`."""
-    if not blueprint.score or request.target.vendor == "cpu":
-        return 0
+def fetches_of_score(blueprint: Blueprint, request: Request) -> tuple[int, int]:
+    """See `Signature.fetches` and `Signature.fewest_fetches`."""
+    if not blueprint.score:
+        return 0, 0
     with dsl.kernel("probe", request.target, 1), dsl.valid_where(lambda: False):
-        variant, axes = Variant(blueprint, request), [Axis(name, [register(2)]) for name in ("query", "key")]
-        q_idx, kv_idx = (dsl.iota(axis) + dsl.cube_index() for axis in axes)
-        site = _anywhere(variant).at(q_idx=q_idx, kv_idx=kv_idx)
-        with dsl.serving_lookups(lambda x: dsl.scalar("tile", x.tensor.dtype) if _dims(variant, x, site) else None):
-            score = variant.score(site, dsl.Variable("products", variant.dtype, *axes).get(), checked=False)
-        return dsl.fetches(score, *axes)
+        variant = Variant(blueprint, request)
+        anywhere, axes = _anywhere(variant), (Axis("query", [lane(8), register(2)]), Axis("key", [register(128)]))
+
+        def count(alignment: int, few: bool) -> int:
+            q_idx, kv_idx = (dsl.iota(axis) + dsl.cube_index() * alignment for axis in axes)
+            site = anywhere.at(q_idx=q_idx, kv_idx=kv_idx)
+
+            def serve(lookup: Lookup) -> Tile | None:
+                chosen = few and dsl.Terms(*axes).class_dim(lookup.positions) is not None
+                return dsl.scalar("tile", lookup.tensor.dtype) if chosen or _dims(variant, lookup, site) else None
+
+            with dsl.serving_lookups(serve):
+                score = variant.score(site, dsl.Variable("products", variant.dtype, *axes).get(), checked=False)
+            return dsl.fetches(score, *axes)
+
+        aligned = dsl.known(Blocks(2, 2).band(variant, anywhere, dsl.cube_index()).may[0]) == 0
+        most = count(1, False)
+        return most, max(count(max(dsl.SQUARES) if aligned else 1, True), 1) if most > 1 else most
 
 
 def mask_has_bits(variant: Variant) -> bool:

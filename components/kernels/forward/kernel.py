@@ -147,8 +147,8 @@ class _ForwardJob:
             return self._walk.whole_scores(rows.site.at(kv_idx=keys(step)), products, config.keys, watch=watch)
 
         def ordinary(step: Tile) -> Tile:
-            level = self._walk.on_plateau(rows.site.at(kv_idx=keys(step)), config.queries, config.keys)
-            whole = ~self._walk.partial(step + self._skipped) & (level is None or level)
+            easy = self._walk.easy_case(rows.site.at(kv_idx=keys(step)), config.queries, config.keys)
+            whole = ~self._walk.partial(step + self._skipped) & (easy is None or easy[1])
             return whole & self._scales.moderate(rows.site, keys(step))
 
         def prefetch_mask(step: Tile) -> None:

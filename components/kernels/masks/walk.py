@@ -15,19 +15,22 @@ import attrs
 from attnkit import dsl
 from attnkit.components.kernels.common.blocks import Blocks
 from attnkit.components.kernels.common.pairs import Pairs
+from attnkit.components.kernels.common.tables import has_few_classes
 from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.kernels.masks.selection import SelectedList
 from attnkit.components.kernels.masks.table_format import FIRST_PATTERN, WHOLE, WORD, TableFormat
 from attnkit.components.readers.offsets import spread_over_plane
 from attnkit.dsl import Tile
 from attnkit.layout import Axis, Owner
-from attnkit.targets import DType
+from attnkit.targets import DType, Feature
 from attnkit.traits import Scores, Site, Work
 
 Watch = Callable[[Sequence[dsl.Requirement]], None]
 """Is told what a tile's scores require. The backward pass needs none, as it meets only what the forward pass did."""
 Masking = Literal["branch", "bits", "last"]
 """Partial tiles take a branch. Or what follows goes by strips, and tests bits in every tile, or is hidden last."""
+_Case = Literal["near", "far", "few"]
+"""What a branch has found: that a tile lies off or on a plateau of distances, or that its tables have few classes."""
 
 
 def by_length(variant: Variant, blocks: Blocks, work: Work) -> Work:
@@ -192,22 +195,30 @@ class Walk:
         number = dsl.maximum(self._entry(step) % self._form.radix - FIRST_PATTERN, 0)
         return self._table.load(*self._row, self._form.word_at(number, dsl.iota(streamed) // WORD, dsl.iota(held)))
 
-    def on_plateau(self, site: Site, *axes: Axis) -> Tile | None:
-        """Whether a tile's lookups by distance are scalars, or None if no tile's are."""
-        variant = self._variant
-        if not variant.blueprint.score or variant.request.target.vendor != "nvidia":
-            return None
-        with dsl.postponed():
-            return dsl.on_plateau(lambda: variant.score(site, dsl.full(0, variant.dtype), checked=False), *axes)
+    def easy_case(self, site: Site, *axes: Axis) -> tuple[_Case, Tile] | None:
+        """The way in which a tile's lookups may cost less, if there is one, and whether it applies."""
+        variant, signature, vendor = self._variant, self._variant.request.signature, self._variant.request.target.vendor
+
+        def trace() -> Tile:
+            with dsl.postponed():
+                return variant.score(site, dsl.full(0, variant.dtype), checked=False)
+
+        if signature.fetches and vendor == "nvidia" and (far := dsl.on_plateau(trace, *axes)) is not None:
+            return "far", far
+        chooses = signature.fewest_fetches < signature.fetches and vendor != "amd" and not signature.few_queries
+        return ("few", few) if chooses and (few := has_few_classes(trace, *axes)) is not None else None
 
     def _traced(
-        self, site: Site, products: Tile, axes: Sequence[Axis], watch: Watch | None, level: bool | None = None
+        self, site: Site, products: Tile, axes: Sequence[Axis], watch: Watch | None, case: _Case | None = None
     ) -> Tile:
-        """`level` says whether the tile is on a plateau, if a branch has found that out."""
-        with dsl.hoisting(*axes, seldom=level is False) if self._variant.blueprint.score else contextlib.nullcontext():
-            with dsl.postponed() as required, self.pairs.serving(site, staged=True):
+        # Going forward, a group that waits for its turn can meanwhile load its lines.
+        request, (held, streamed) = self._variant.request, axes
+        waits = watch is not None and Feature.ROLES in request.target.features and not request.signature.few_queries
+        timing: dsl.Timing = "in place" if case == "near" else "first" if waits else "early"
+        with dsl.hoisting(held, streamed, timing) if self._variant.blueprint.score else contextlib.nullcontext():
+            with dsl.postponed() as required, self.pairs.serving(site, axes, few=case == "few"):
                 values = self._variant.factored_score(site, products)
-            if level and (found := dsl.plateaus(values, axes[0], axes[1])):
+            if case == "far" and (found := dsl.plateaus(values, held, streamed)):
                 values = dsl.levelled(values, found)
                 required = [attrs.evolve(x, surely=dsl.levelled(x.surely, found)) for x in required]
             if watch:
@@ -215,19 +226,21 @@ class Walk:
         return values
 
     def _score(self, site: Site, products: Tile, axes: Sequence[Axis], watch: Watch | None, branches: bool) -> Tile:
-        if not branches or (level := self.on_plateau(site, *axes)) is None:
+        if not branches or (easy := self.easy_case(site, *axes)) is None:
             return self._traced(site, products, axes, watch)
+        cases: list[tuple[_Case | None, Tile]] = [("near" if easy[0] == "far" else None, ~easy[1]), easy]
         values = dsl.Variable.of("values", products)  # in place, or the products would outlive the first branch
-        for holds, is_level in (~level, False), (level, True):
+        for case, holds in cases:
             with dsl.when(holds):
-                values.set(self._traced(site, values.get(), axes, watch, is_level))
+                values.set(self._traced(site, values.get(), axes, watch, case))
         return dsl.standing_for(values.get(), self._traced(site, products, axes, None))
 
     def whole_scores(self, site: Site, products: Tile, keys: Axis, *, watch: Watch) -> Scores:
-        """The scores of a tile that is not partial, and is on a plateau if any is."""
+        """The scores of a tile that is not partial, and is of the `easy_case` if there is one."""
         axes = sorted(products.axes, key=lambda axis: axis == keys)
+        easy = self.easy_case(site, *axes)
         return Scores(
-            values=self._traced(site, products, axes, watch, self.on_plateau(site, *axes) is not None or None),
+            values=self._traced(site, products, axes, watch, easy[0] if easy else None),
             site=site,
             hide=lambda tile, fill: dsl.as_tile(tile).broadcast(*products.axes),
             total=lambda tile: dsl.reduce_sum(dsl.as_tile(tile).broadcast(*products.axes), keys, partial=True),
