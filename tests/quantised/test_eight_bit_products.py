@@ -167,6 +167,18 @@ def test_any_scale_is_honoured(quick, gain, grouping):
     assert_accurate(out, attend, *tensors, inputs=inputs)
 
 
+@on("gpu")
+@pytest.mark.parametrize("mask", [None, Causal(), lambda b, h, q_idx, kv_idx: kv_idx // 256 % 3 != 1])
+def test_int8_keys_on_a_full_chip_are_right_and_repeat_exactly(family, mask):
+    length, formats = 2100 if family.large else 300, [torch.int8, torch.int8, torch.bfloat16]
+    tensors, fields = coded(family, formats, ["token", "block", None], length, length, heads=24, kv_heads=12, head=128)
+    fields["inputs"]["key"][..., 0] *= 8  # the last step then rescales
+    check(family, tensors, mask=mask, **fields)
+    inputs = fields.pop("inputs")
+    first, *others = (ak.Attention(mask=mask, **fields)(*tensors, inputs=inputs) for _ in range(10))
+    assert all(torch.equal(first, each) for each in others)
+
+
 def test_a_nan_in_a_query_shows_in_its_row_alone(quick):
     tensors, _ = coded(quick, [native(quick)] * 3, [None] * 3, 20, 200)
     tensors[0][0, 0, 3] = math.nan

@@ -66,6 +66,17 @@ def test_zeros_stay_zeros_and_nan_shows(quick, format, per):
     assert quantise(x[:, :, :0], format, per=per, smooth=True).dequantise().shape == (1, 3, 0, 6)
 
 
+@pytest.mark.slow(most=2)
+@on("cpu", "interpret-sm_90", "gpu")
+@pytest.mark.parametrize("smooth", [False, True])
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
+def test_what_is_not_finite_spoils_the_channel_that_shares_its_scale(family, smooth, bad):
+    x = family.randn(1, 1, 40, 8, dtype=torch.bfloat16)
+    x[0, 0, 5, 1] = bad
+    spoilt = quantise(x, per="channel", smooth=smooth).dequantise().isnan()
+    assert spoilt[..., 1].all() and spoilt.sum() == 40
+
+
 def test_a_fitted_codebook_beats_even_steps_and_a_given_one_may_be_in_any_order():
     x = torch.randn(1, 2, 256, 64, generator=torch.Generator().manual_seed(0))
     even = torch.arange(-8.0, 8)

@@ -85,6 +85,8 @@ def test_a_race_is_found_only_before_the_wait(instruction, is_race):
 
 
 LATENT = {"head_dim": 576, "value_dim": 512, "shared_values": True, "q_len": 1, "kv_len": 4096, "sequences": "paged"}
+INT8 = {"kv_dtype": torch.int8, "value_dtype": torch.bfloat16, "inputs": {"scale": torch.ones(1, 1, 8)}}
+BY_BLOCK = c.Dequantise(per="token", token_group=128)
 KERNELS = {
     "causal": ({"mask": c.Causal()}, {}),
     "full": ({}, {}),
@@ -96,6 +98,7 @@ KERNELS = {
     "head-64": ({"mask": c.Causal()}, {"head_dim": 64}),
     "head-256": ({"mask": c.Causal()}, {"head_dim": 256}),
     "fp8": ({}, {"q_dtype": torch.float8_e4m3fn, "kv_dtype": torch.float8_e4m3fn}),
+    "int8": ({"query_reader": c.Quantise(), "key_reader": BY_BLOCK, "mask": c.Causal()}, INT8),
     "latent": ({"mask": c.Causal()}, LATENT | {"page_size": 64}),
     "latent-variant": ({"score": c.Softcap(30.0), "mask": c.SlidingWindow(512), "state": c.Softpick()}, LATENT),
     "latent-fp8": ({"mask": c.Causal()}, LATENT | {"kv_dtype": torch.float8_e4m3fn}),
