@@ -79,8 +79,15 @@ class Shared:
         current().emit("shared_store", [self._slot, value], self.dtype, tile.axes, buffer=self._buffer)
 
     def copy_async(self, tile: Tile) -> None:
-        """Start the load that `tile` stands for, into this buffer instead. See `commit_copies` and `wait_copies`."""
-        load = self._plain_load(tile)
+        """Start the load that `tile` stands for, into this buffer instead. See `commit_copies` and `wait_copies`.
+
+        On NVIDIA's chips its last axis may be longer than the buffer's. The units that hold the excess copy nothing.
+        """
+        *rows, columns = tile.axes
+        size = self.layout.shape.get(columns.name, 0)
+        if current().kernel.target.vendor == "nvidia" and 0 < size < columns.size:
+            columns = Axis(columns.name, [register(size)])
+        load = self._plain_load(tile, (*rows, columns))
         current().emit(
             "copy_async",
             [*load.args, self._slot],
@@ -115,15 +122,15 @@ class Shared:
             self._bulk_load(piece(Tile(number)), signal, number, count)
 
     def _bulk_load(self, tile: Tile, signal: Signal, number: ir.Node, pieces: int) -> None:
-        load = self._plain_load(tile, pieces)
+        rows, *others = tile.axes
+        load = self._plain_load(tile, (Axis(rows.name, [*rows.digits, register(pieces)]), *others))
         starts, dims = _box(load)
         attributes = {"tensor": load.attrs["tensor"], "buffer": self._buffer, "signal": signal._spec}
         attributes |= {"dims": dims, "pieces": pieces, "begins": "begin" in load.attrs}
         current().emit("bulk_load", [*starts, number, self._slot], self.dtype, **attributes)
 
-    def _plain_load(self, tile: Tile, pieces: int = 1) -> ir.Node:
-        rows, *others = tile.axes
-        self._require_shape((Axis(rows.name, [*rows.digits, register(pieces)]), *others))
+    def _plain_load(self, tile: Tile, filled: tuple[Axis, ...]) -> ir.Node:
+        self._require_shape(filled)
         if tile._node.op != "load" or tile.dtype is not self.dtype or self.layout.split:
             raise fail("an asynchronous copy cannot compute or convert what it loads. Stage it through registers.")
         return tile._node

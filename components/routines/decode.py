@@ -59,6 +59,8 @@ class _Decode:
         row_bytes = (signature.head_dim + signature.value_dim) * request.dtype("key").bytes
         # Wide values are divided among planes, whose registers could not each hold a whole row.
         planes = 4 if signature.value_dim > 256 and signature.value_dim % 64 == 0 else 1
+        if copied and not signature.selected and signature.head_dim <= 256 and 240 < signature.value_dim <= 256:
+            planes = 2
         # Widening takes registers, so a second tile fits only as codes, and only if a unit's share of a row is short.
         quantised, short = filter(signature.stored, ("key", "value")), row_bytes <= 16 * target.plane_size
         light = all(short and only_scales_rows(request, blueprint, role) for role in quantised)
@@ -68,10 +70,10 @@ class _Decode:
         # Long steps must leave shared memory for a plane on each of a compute unit's four SIMDs.
         cramped_simds = target.vendor == "amd" and 4 * 32 * (row_bytes + 64) > target.shared_bytes * planes
         # So many keep a processor's memory busy, with few splits to merge.
-        rings = 2 if row_bytes > 256 else 4
+        rings = min(max(-(-1024 // row_bytes), 2), 4)
         stage = LatentStage(value_planes=planes, query="shared" if signature.head_dim > 256 or cramped else "registers")
         for columns in (16,) if cramped or cramped_simds else (32, 16):
-            buffers = 3 if copied and planes == 1 and row_bytes <= 2560 else 2 if copied else 1
+            buffers = 3 if copied and planes <= 2 and row_bytes <= 2560 else 2 if copied else 1
             resident = min(
                 max(target.shared_bytes // (buffers * columns * (row_bytes + 64)), 1),
                 rings if copied else 8 // planes,

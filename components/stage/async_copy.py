@@ -12,7 +12,7 @@ from attnkit.components._validators import whole
 from attnkit.components.stage.register_staged import StagedRing
 from attnkit.components.stage.ring import Slots, require_engine, shared_bytes
 from attnkit.components.stage.wave_order import in_memory_order
-from attnkit.layout import Axis
+from attnkit.layout import Axis, spread
 from attnkit.targets import Feature
 from attnkit.traits import Buffers, InvalidConfig, Read, Request, Stream
 
@@ -54,8 +54,15 @@ class _AsyncRing(Slots):
     def copy_axes(self) -> tuple[Axis, Axis]:
         if self.request.target.vendor == "amd":
             return in_memory_order(self.stream, dsl.plane_count(), self.request.target.plane_size)
-        scattered = self._decodes_pages() and self.request.signature.page_size % 4
-        return self.gather_axes() if scattered else super().copy_axes()
+        signature = self.request.signature
+        if self._decodes_pages() and signature.page_size % 4:
+            return self.gather_axes()
+        (name, size), vector, lanes = self.stream.columns, 16 // self.stream.dtype.bytes, self.request.target.plane_size
+        span = 1 << (size - 1).bit_length()
+        if not signature.few_queries or signature.selected or size % (8 * vector) == 0 or span > lanes * vector:
+            return super().copy_axes()
+        # An instruction that took a piece of many rows would fetch their sectors twice. So some lanes idle instead.
+        return spread(self.stream.tokens, (name, span), planes=dsl.plane_count(), lanes=lanes, vector=vector)
 
     def _decodes_pages(self) -> bool:
         return self.request.signature.few_queries and self.request.signature.keys == "paged" and not self.stream.held

@@ -28,6 +28,24 @@ def test_any_number_of_splits_gives_the_whole(family, splits):
     batch.check(CAUSAL, batch.paged(), num_splits=splits)
 
 
+@pytest.mark.slow(most=2)
+@on("interpret-sm_90", "gpu")
+@pytest.mark.parametrize("head", [40, 72, 96, 136, 200, 248])
+def test_decoding_copies_whole_rows_of_any_head_size(family, head):
+    """Lanes beyond a row must leave the next one alone, and those in its padding must clear it."""
+    batch = Batch(family, [1, 3, 1], [400, 70, 33], head=head)
+    batch.check(CAUSAL, batch.paged())
+    family.check(*family.tensors(2, 333, heads=4, kv_heads=2, head=head), mask=Causal() & SlidingWindow(200))
+
+
+@pytest.mark.slow(most=1)
+@pytest.mark.parametrize("head", [200, 256])
+def test_decoding_wide_heads_hardly_spills(head):
+    """A hundred spilled registers made head size 256 take 2.5 times as long."""
+    pytest.importorskip("cuda.bindings")
+    assert CAUSAL.emit("sm_90", head_dim=head, dtype=torch.bfloat16, q_len=1).main.compile().resources.spills < 16
+
+
 def test_prefill_can_be_split_too(family):
     batch = Batch(family, [21, 1], [200, 70])
     batch.check(CAUSAL, batch.paged(), num_splits=3)

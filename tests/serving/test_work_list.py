@@ -203,6 +203,26 @@ def counting(shapes):
     return kernel
 
 
+@pytest.mark.parametrize(
+    ("batch", "keys", "head", "splits"),
+    [
+        (1, 2**17, 128, 33),
+        (18, 8192, 128, 7),
+        (25, 1024, 128, 1),
+        (64, 4096, 128, 1),
+        (70, 4096, 128, 2),
+        (40, 8192, 64, 1),
+    ],
+)
+def test_dense_decoding_is_split_finely_where_one_round_would_leave_the_memory_idle(batch, keys, head, splits):
+    q, k = (torch.empty(batch, *x, head, dtype=torch.bfloat16, device="meta") for x in ((32, 1), (8, keys)))
+    blueprint, target = ak.Blueprint(), get_target("sm_90")
+    call = describe_call(blueprint, q, k, torch.empty_like(k), {}, None, target=target, processors=132)
+    kernel = counting(tile_shapes(expand(blueprint, target, call.signature), None))
+    (counts,), _ = Sizing([kernel])(call.views, call.scalars, 132)
+    assert counts.view.shape[1] == splits
+
+
 def planned(step, target, processors):
     """Each tile shape of a step, with its work list, or else the splits that all its sequences have."""
     lengths = {"kv_lens": indices(step.keys, "cpu")}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from attnkit._errors import Unavailable
 from attnkit.backends.gpu import direct, split
 from attnkit.backends.gpu.global_memory import GlobalAccess
-from attnkit.backends.gpu.indices import Counter, Index, each_register, first_copy
+from attnkit.backends.gpu.indices import Counter, Index, UnitPart, each_register, first_copy
 from attnkit.backends.gpu.matrices import matrix_access
 from attnkit.backends.gpu.shared_access import SharedAccess, SharedMemory
 from attnkit.backends.gpu.spelling import memory_type
@@ -172,8 +172,13 @@ def copy_async(memory: SharedMemory, node: Node) -> None:
         f'      :: "r"(to), "l"(from), "r"(present ? {size} : 0) : "memory");\n}}',
     )
     owner = " && ".join(first_copy(node.axes, values.kernel.target.plane_size, values.planes))
+    columns = node.axes[-1]
     with code.block(f"if ({owner})" if owner else ""):
         for first in target.firsts():
             present = " & ".join(source.conditions(first)) or "true"
-            address = target.address(first, "copy")
-            code.line(f"{name}(ak_shared_address + {address}, {source.pointer(first)}, {present});")
+            copy = f"{name}(ak_shared_address + {target.address(first, 'copy')}, {source.pointer(first)}, {present});"
+            size = node.attrs["buffer"].layout.shape[columns.name]
+            if size < columns.size:
+                room = size - columns.coordinate(first[columns.name].offset)
+                copy = f"if ({UnitPart.of(columns).text(code, columns.name)} < {room}) {copy}"
+            code.line(copy)

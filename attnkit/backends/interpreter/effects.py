@@ -125,9 +125,10 @@ def _bins(node: Node) -> Step:
 
 def _copy_async(node: Node) -> Step:
     load, names = _load(node), [axis.name for axis in node.axes]
+    kept = tuple(slice(node.attrs["buffer"].layout.shape[name]) for name in names)
 
     def run(frame: Frame) -> None:
-        slot, value = frame.slot(node, node.attrs["buffer"], node.args[-1]), load(frame)
+        slot, value = frame.slot(node, node.attrs["buffer"], node.args[-1]), load(frame)[kept]
         slot.start_write(node, frame.role, node.axes)
         frame.copies[-1].append(lambda event=None: slot.land(event or frame.role.event(node, node.axes), value, names))
 

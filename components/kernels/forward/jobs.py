@@ -98,7 +98,7 @@ class Jobs:
                 self._queue = dsl.Queue(f"queue{shape.suffix}", dsl.where(self.listed, self._pieces, 0))
 
     def _even_splits(self, steps: Tile) -> Tile:
-        """As many as fill the chip once: a second round would start only as the first drains."""
+        """Those of every sequence, where no list is made."""
         pace, sequences, blocks, extent = self._pace, self._variant.sequences, self._shape.blocks, self._tiles
         if self._variant.selected and self._signature.selection.by_blocks:
             return self._variant.selected.size(3)
@@ -109,7 +109,7 @@ class Jobs:
         if sequences.packed("query"):  # the extent allows for the worst
             site = self._variant.site(dsl.as_tile(0), dsl.as_tile(0)).at(q_len=sequences.longest_query)
             tiles = extent.heads * dsl.maximum(blocks.tiles(self._variant, site), sequences.batches)
-        return pace.limited(pace.cubes // dsl.maximum(tiles, 1), steps, sequences.longest_query)
+        return pace.limited(pace.even(dsl.maximum(tiles, 1), steps), steps, sequences.longest_query)
 
     def _most_tiles(self) -> Tile:
         """Beside a wide shape, a narrow one takes few of each sequence's queries, however many the call has."""

@@ -16,6 +16,8 @@ FINEST = 7
 _MOST_SPLITS = 128
 _JOB, _SPLIT = 2.0, 1.5
 """The cost of starting and ending any job, and the further cost of storing and merging a partial result."""
+_MERGE, _FINE_STEPS = 6, 16
+"""The cost of the kernel that merges, and the fewest steps of a job that is split only to even out the rounds."""
 _READING = 1.5
 """A wide step's keys take this much longer to read from memory than to multiply."""
 _NOMINAL_PROCESSORS = 128
@@ -45,6 +47,8 @@ class Pace:
         by_registers = target.processor_registers // (launch.planes * target.plane_size * target.unit_registers)
         self._held = dsl.processors() * max(min(target.shared_bytes // config.shared_bytes, by_registers), 1)
         self._held = dsl.maximum(self._held, self.cubes)
+        alike = self._signature.keys == "dense" and not self._signature.selected
+        self._small = target.vendor == "nvidia" and self._signature.few_queries and launch.planes == 1 and alike
         overlaps = shape.border is not None and Feature.OVERLAPPED_LAUNCH in target.features
         self._fills_in, self._makes_room = shape.fills_in, overlaps and not shape.fills_in
         self.forced = dsl.scalar("num_splits", DType.int32, low=0) if self._signature.splits else dsl.as_tile(1)
@@ -68,6 +72,21 @@ class Pace:
             least = 4 + 32 * rows // self._blocks.columns
         useful = dsl.maximum(dsl.minimum(dsl.minimum(wanted, steps // least), _MOST_SPLITS), 1)
         return dsl.where(self.forced > 0, self.forced, useful)
+
+    def even(self, tiles: Tile, steps: Tile) -> Tile:
+        """The splits of equal tiles: as many as fill the chip once, since a second round starts as the first drains.
+
+        Where that would leave the memory idle for long, small cubes take so many that the last round matters little.
+        """
+        once = dsl.maximum(self.cubes // tiles, 1)
+        if not self._small:
+            return once
+        jobs, enough = tiles * once, dsl.processors() * (self._resident + 5) // 4  # fewer fall behind the memory
+        last = dsl.minimum(self.cubes - 1 - (jobs - 1) % self._held, self.cubes // 2)
+        idle = dsl.where(jobs > self._held, last, enough - jobs)
+        lost = (idle - jobs // 16).to(DType.int64) * (steps // once)
+        fine = dsl.minimum(dsl.ceil_div(FINEST * self.cubes // 2, tiles), steps // _FINE_STEPS)
+        return dsl.maximum(once, dsl.where(lost > _MERGE * self.cubes, fine, 1))
 
     def splits(self, measure: Measure, rate: Tile) -> Tile:
         """Each sequence's, at `rate` jobs for each step. A batch-invariant one has those that would suit it alone."""
