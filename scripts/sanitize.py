@@ -121,7 +121,7 @@ def main() -> int:
     parser.add_argument(
         "--seconds", type=float, default=math.inf, help="start no test after this long, and end soon after"
     )
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as queue:
         environment = os.environ | {

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import attnkit as ak
+from attnkit.blueprint import Implementation
 from attnkit.components import Alibi, Causal, SlidingWindow, Softcap, Softpick, StickBreaking
 from attnkit.ops.call import short_jobs
 from attnkit.testing import assert_accurate, assert_accurate_gradients
@@ -103,6 +104,15 @@ def test_only_many_short_jobs_get_them(fields, sizes, small, passes):
     program = emitted(fields, **sizes)
     assert (program.config.schedule_config.resident_cubes > 1) == small
     assert sum(kernel.role == "attend" for kernel in program.backward.kernels) == passes
+
+
+@pytest.mark.slow(most=1)
+@pytest.mark.parametrize("head", [32, 96])
+def test_planes_that_add_up_dq_themselves_send_whole_panels(quick, head):
+    stage = ak.components.GradientStage(held="shared", fused=True)
+    backward = Implementation(stage=stage, schedule=ak.components.Prefetch(), memory=ak.components.RegisterStaged())
+    assert "ak_bulk_add" in emitted({"backward": backward}, head_dim=head).backward.source
+    quick.train(*quick.tensors(140, head=head), backward=backward)
 
 
 def test_a_head_of_72_is_multiplied_as_80():

@@ -41,7 +41,8 @@ class Code:
 
     def helper(self, name: str, definition: str) -> str:
         """Define a function before the kernel, once, and return its name."""
-        self.helpers.setdefault(name, definition)
+        known = self.helpers.setdefault(name, definition)
+        assert known == definition, f"two functions are named {name}"
         return name
 
     def constant(self, stem: str, expression: str) -> str:

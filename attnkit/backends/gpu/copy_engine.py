@@ -12,6 +12,7 @@ from attnkit.backends.gpu.signals import PROXY_FENCE, signal_address
 from attnkit.backends.gpu.values import Values
 from attnkit.backends.signature import tensor_maps_of
 from attnkit.dsl import ir
+from attnkit.dsl.builder import fail
 from attnkit.dsl.ir import Node
 from attnkit.layout import Owner
 
@@ -69,6 +70,10 @@ def bulk_write(memory: SharedMemory, node: Node) -> None:
     tensor_map = tensor_maps_of(node)[0].tensor_map
     assert tensor_map is not None
     box = dict(zip(node.attrs["dims"], tensor_map.box, strict=True))
+    if any(axis.plane_run % box[axis.name] for axis in node.axes):
+        raise fail(
+            f"each plane's part of {buffer.name!r} must be whole boxes of {box}. Use narrower panels.", node.origin
+        )
     corners = [
         sorted({axis.coordinate(r) // box[axis.name] * box[axis.name] for r in range(axis.registers)})
         for axis in node.axes

@@ -15,10 +15,6 @@ from attnkit.layout import Axis, Owner, register
 from attnkit.targets import DType
 
 _CHAINS = 4
-_ADD_IF = """AK_DEVICE float ak_add_if(float sum, bool counts, float term) {
-  asm("{.reg .pred p; setp.ne.b32 p, %1, 0; @p add.f32 %0, %0, %2;}" : "+f"(sum) : "r"((int)counts), "f"(term));
-  return sum;
-}"""
 
 
 def _by_words(dtype: DType, value: str, move: Callable[[str], str]) -> str:
@@ -76,7 +72,7 @@ def _fused_sum(values: Values, node: Node, index: Index, so_far: str) -> str | N
     if node.op != "select" or node.args[0].static or not any(zeros):
         return None
     counts, term = (values.element(node.args[place], index) for place in (0, 1 + zeros[0]))
-    return f"{values.code.helper('ak_add_if', _ADD_IF)}({so_far}, {'!' * zeros[0]}{counts}, {term})"
+    return values.dialect.add_if("!" * zeros[0] + counts, so_far, term)
 
 
 def reduce(values: Values, node: Node) -> None:

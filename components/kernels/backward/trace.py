@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import cast
 
@@ -14,6 +15,7 @@ from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.stage.gradient import PARTNERS
 from attnkit.components.stage.ring import Position, SignalledSlots
 from attnkit.dsl import Tile
+from attnkit.layout import MemoryLayout
 from attnkit.targets import DType
 from attnkit.traits import (
     BatchMembers,
@@ -64,8 +66,10 @@ class PassTrace:
                 continue
             if loop.schedule_config.runs_side_tasks:
                 self.handed[name] = SignalledSlots(config.request, each, 1, readers=1, writers=config.planes)
-            else:
-                self.add_buffers[name] = dsl.SharedBuffer(each.name, each.dtype, each.layout)[0]
+            else:  # each plane sends off its own columns, which must be whole panels
+                panel = math.gcd(gradient.width.plane_run, each.layout.digits[0].size)
+                layout = MemoryLayout.panels(each.tokens, each.columns, panel, 16 // each.dtype.bytes)
+                self.add_buffers[name] = dsl.SharedBuffer(each.name, each.dtype, layout)[0]
 
     def present(self, *streams: str) -> tuple[str, ...]:
         """Those of these streams that it has."""
