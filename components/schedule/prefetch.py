@@ -45,8 +45,7 @@ class Prefetch(Sequential):
             produce(late, step, True)
             for number, phase in enumerate(phases):
                 if number == cut:
-                    if late:
-                        runner.drain()
+                    runner.drain()
                     runner.wait(late)
                     produce(early, step + ahead, step + ahead < job.steps)
                 runner.run(phase, step)

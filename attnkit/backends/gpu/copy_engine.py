@@ -71,9 +71,7 @@ def bulk_write(memory: SharedMemory, node: Node) -> None:
     assert tensor_map is not None
     box = dict(zip(node.attrs["dims"], tensor_map.box, strict=True))
     if any(axis.plane_run % box[axis.name] for axis in node.axes):
-        raise fail(
-            f"each plane's part of {buffer.name!r} must be whole boxes of {box}. Use narrower panels.", node.origin
-        )
+        raise fail(f"each plane's part of {buffer.name!r} must be whole panels. Use narrower ones.", node.origin)
     corners = [
         sorted({axis.coordinate(r) // box[axis.name] * box[axis.name] for r in range(axis.registers)})
         for axis in node.axes
