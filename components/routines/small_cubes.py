@@ -53,7 +53,7 @@ def small_backward(
         columns = 48 if head > 96 and work and work.keys_held else 64  # so that two cubes fit
         memory = BulkCopy(held_buffers=1 + (head <= 64))
         yield proposal.replace(stage=stage, memory=memory, columns=columns, batch=Persistent(paired=masked))
-    elif signature.few_keys and head > 192:
+    elif signature.few_keys and signature.head_dim + signature.value_dim > 320:  # usual cubes take three passes too
         yield proposal.replace(stage=stage, memory=BulkCopy())
     elif signature.short_jobs and 32 < head <= 64:
         stage = attrs.evolve(stage, fused=True, chores=signature.queries == "dense")

@@ -48,6 +48,6 @@ def _is_quicker(head: int, rows: int, walk: int, even: bool) -> bool:
         keys = -(-walk // tile_keys) * tile_keys if even else walk + (tile_rows + tile_keys - _KEYS) // 2
         return -(-rows // tile_rows) * tile_rows * (keys + _START_AND_END)
 
-    # Heads of 65 to 96 are copied in short rows, and each small cube copies all the keys for itself.
-    large_rows, slowdown = (192, 1.17) if head <= 64 else (128, 1.6 if head <= 96 else 1.35)
+    # Each small cube copies all the keys for itself, which takes longest where rows are short or end within a panel.
+    large_rows, slowdown = (128, 1.7 if head <= 96 else 1.35) if head > 64 else (192, 1.95 if head % 32 else 1.17)
     return slowdown * scores(_ROWS, _KEYS) < scores(large_rows, 128)

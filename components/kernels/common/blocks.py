@@ -56,7 +56,7 @@ def with_band(blueprint: Blueprint, request: Request) -> Signature:
         band = dsl.intervals(visible, kv_idx, length, q_idx, (middle, middle))
         width = dsl.known(band.may[1] - band.may[0])
     head = max(signature.head_dim, signature.value_dim)
-    narrow = width is not None and width <= (512 if head <= 64 else 1024 if head > 192 else 64 if head > 96 else 0)
+    narrow = width is not None and width <= (512 if head in (32, 64) else 1024 if head > 192 else 64 * (head > 96))
     return attrs.evolve(signature, short_jobs=signature.short_jobs or narrow, irregular=not band.tight)
 
 
