@@ -48,11 +48,14 @@ class _CopiedRing(SignalledSlots):
 
 class _StoredRing(SignalledSlots):
     def acquire(self) -> None:
-        """Loads need no buffer, so `fill` starts them first."""
+        """Floats that are split start loading before they have a buffer."""
+        if not self.stream.layout.split:
+            super().acquire()
 
     def fill(self, read: Read) -> None:
         tile = read(*self.copy_axes())
-        super().acquire()
+        if self.stream.layout.split:
+            super().acquire()
         self.memory[self.head.slot].store(tile)
         self.full.arrive(self.head.slot, stored=True)
         self.head.advance()

@@ -90,6 +90,8 @@ def test_products_that_stop_within_a_panel_are_accurate(quick, head, value):
     [
         ({}, {"q_len": 197}, True, 2),
         ({}, {"q_len": 197, "batch": 1}, False, 1),
+        ({}, {"q_len": 46, "kv_len": 16000, "batch": 20}, True, 1),
+        ({"mask": Causal()}, {"q_len": 1024, "head_dim": 40}, False, 1),
         ({}, {"q_len": 4096}, False, 1),
         ({}, {"q_len": 4096, "kv_len": 77}, False, 2),
         ({"mask": Causal()}, {"q_len": 1024}, True, 1),

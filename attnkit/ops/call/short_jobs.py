@@ -9,8 +9,8 @@ _ROWS = _KEYS = 64
 """Of a small cube's tile."""
 _START_AND_END = 128
 """Of a job, in the keys that it could have met meanwhile."""
-LEAST_JOBS = 256
-"""With fewer, the time that is saved is not worth another kernel."""
+LEAST_JOBS, _LONG_WALK = 256, 2048
+"""With fewer jobs, and fewer keys in each, the time that is saved is not worth another kernel."""
 _WIDE_WALK = 1024
 """Keys, up to which the way that a head above 192 stores its output counts for more than the length of its steps."""
 _FEW_KEYS, _FEW_PACKED_KEYS = 256, 96
@@ -35,7 +35,8 @@ def shortened(target: Target, call: Call, even: bool) -> Call:
         short = _is_quicker(head, rows, walk, even) or (head > 192 and walk <= _WIDE_WALK)
         # Cubes of wide heads cannot share a processor, so they gain only by having less padding.
         few = keys <= _FEW_KEYS and (head <= 128 or -keys % (2 * _KEYS) >= _KEYS)
-    if batch * heads * -(-queries // _ROWS) < LEAST_JOBS and not signature.splits:
+    long = signature.splits or (signature.keys == "dense" and queries <= _ROWS and keys >= _LONG_WALK)
+    if batch * heads * -(-queries // _ROWS) < LEAST_JOBS and not long:
         return call
     few &= (call.options.gradients or head > 192) and not signature.few_key_tiles
     return attrs.evolve(call, signature=attrs.evolve(signature, short_jobs=short, few_keys=few))
