@@ -19,25 +19,30 @@ def table(heading: str) -> list[list[str]]:
 
 def panels() -> dict[str, dict[str, float]]:
     """How many times as fast as its peer each case is."""
-    training, variants = {}, {}
-    for shape, *rates in table("### `forward` and `backward`, in TFLOP/s")[1:]:
-        causal = [float(each.split("/")[1]) for each in rates]
-        *_, length, head_dim = shape.split(", ")
-        for direction, first in (("forward", 0), ("backward", 3)):
-            training[f"{length} × {head_dim}, {direction}"] = causal[first] / max(causal[first + 1 : first + 3])
-    for name, *rates in zip(*(row[1:-1] for row in table("### `variants`, in TFLOP/s")), strict=True):
-        for direction, first in (("forward", 0), ("backward", 2)):
-            variants[f"{name.split()[0]}, {direction}"] = float(rates[first]) / float(rates[first + 1])
-    serving = {step: float(peer) / float(ours) for step, ours, peer, *_ in table("### `serving`")[1:] if peer}
-    for heads, tokens, _, ours, peer, _ in table("### `latent`")[1:]:
-        if peer:
-            serving[f"Latent, {heads} heads, {tokens} new"] = float(peer) / float(ours)
-    return {"Causal training × cuDNN": training, "Variants × FlexAttention": variants, "Serving × FA3": serving}
+
+    def both_passes(heading: str) -> dict[str, float]:
+        return {
+            f"{name}, {direction}": float(ratio)
+            for name, *_, ratios in table(heading)[1:]
+            for direction, ratio in zip(("forward", "backward"), ratios.split("/"), strict=True)
+        }
+
+    serving = {}
+    for heading, prefix in ("### `serving`", ""), ("### `latent`", "Latent, "):
+        for name, *_, times in table(heading)[1:]:
+            if times:
+                ours, peer = map(float, times.split("/"))
+                serving[prefix + name] = peer / ours
+    return {
+        "Training × PyTorch's best, H200": both_passes("### `models` and `short`"),
+        "Variants × FlexAttention, H200": both_passes("### `variants` and `sparse`"),
+        "Serving × FA3, H100": serving,
+    }
 
 
 def draw(file: Path) -> None:
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "attnkit", "font.size": 8, "font.family": "sans-serif"}
-    figure, axes = plt.subplots(1, 3, figsize=(11, 3.2), layout="constrained")
+    figure, axes = plt.subplots(1, 3, figsize=(12, 5), layout="constrained")
     for axis, (title, ratios) in zip(axes, panels().items(), strict=True):
         values = list(ratios.values())
         colours = ["#c2410c" if each >= 1 else "#94a3b8" for each in values]
