@@ -82,7 +82,8 @@ def test_millions_of_tokens_of_documents_train_in_linear_memory(target):
     ]
     short, long = ([x.backward.workspace_bytes, *(each.grid for each in x.backward.kernels)] for x in programs)
     assert all(b <= 8.1 * a for a, b in zip(short, long, strict=True))
-    assert programs[1].workspace_bytes <= 8.1 * programs[0].workspace_bytes <= 8.1 * 2**27
+    headers = 48 * 2**20 // 128  # Hopper's entries and bits alone fill the 128 MiB, and each row also has a few counts
+    assert programs[1].workspace_bytes <= 8.1 * programs[0].workspace_bytes <= 8.1 * (2**27 + headers)
 
 
 @pytest.mark.slow(most=0)
