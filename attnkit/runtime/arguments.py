@@ -1,6 +1,7 @@
 """Packs a kernel's arguments in the form that CUDA, HIP and the simulator all take."""
 
 import ctypes
+import functools
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -71,27 +72,46 @@ def _encode(argument: Argument, value: float) -> bytes:
     return bytes(torch.tensor([value], dtype=getattr(torch, dtype.name), device="cpu").view(torch.uint8).tolist())
 
 
-class ArgumentBlock:
-    """One launch's arguments in memory. Drivers copy them during the call, so the next launch may reuse the block."""
+class Given:
+    """The addresses and numbers of one call, where all of its kernels find them.
 
-    def __init__(self, arguments: Sequence[Argument], binding: Binding, packed: bytes) -> None:
-        self._memory = (ctypes.c_uint64 * (len(packed) // 8 + _ALIGNMENT // 8 + 1))()
-        padding = -ctypes.addressof(self._memory) % _ALIGNMENT
-        self.address = ctypes.addressof(self._memory) + padding
-        ctypes.memmove(self.address, packed, len(packed))
-        self.parameters = (ctypes.c_void_p * len(arguments))(*[self.address + each.offset for each in arguments])
-        """The address of each argument: the drivers' `kernelParams`."""
-        self._words = memoryview(self._memory).cast("B").cast("Q")
-        self._pointers = pointer_places(arguments, binding, padding)
-        self._numbers = [
-            (kind.from_address(self.address + offset), index)
-            for kind, offset, index in number_places(arguments, binding)
-        ]
+    Drivers copy a kernel's arguments as it is launched, so the next call may use the same memory.
+    """
 
-    def point_at(self, addresses: Sequence[Any]) -> None:
-        """Fill in the pointers and the numbers."""
-        words = self._words
-        for word, index in self._pointers:
-            words[word] = addresses[index]
-        for number, index in self._numbers:
+    def __init__(self, binding: Binding) -> None:
+        self._count = 1 + max((each.index for each in binding.tensors.values()), default=-1)
+        self._addresses = (ctypes.c_uint64 * self._count)()
+        self._pack = functools.partial(struct.Struct(f"{self._count}Q").pack_into, self._addresses, 0)
+        self._numbers: dict[tuple[Any, int], Any] = {}
+
+    def address(self, index: int) -> ctypes.c_void_p:
+        """That of a tensor, whatever it is at the time."""
+        return ctypes.c_void_p.from_buffer(self._addresses, 8 * index)
+
+    def number(self, kind: Any, index: int) -> Any:
+        return self._numbers.setdefault((kind, index), kind())
+
+    def fill(self, addresses: Sequence[Any]) -> None:
+        """From a launch's list."""
+        self._pack(*addresses[: self._count])
+        for (_, index), number in self._numbers.items():
             number.value = addresses[index]
+
+
+class ArgumentBlock:
+    """One kernel's arguments in memory."""
+
+    def __init__(self, arguments: Sequence[Argument], binding: Binding, packed: bytes, given: Given) -> None:
+        self._memory, self._given = (ctypes.c_char * (len(packed) + _ALIGNMENT))(), given
+        self.address = -(-ctypes.addressof(self._memory) // _ALIGNMENT) * _ALIGNMENT
+        ctypes.memmove(self.address, packed, len(packed))
+
+        def place(each: Argument) -> int:
+            if each.kind == "pointer":
+                return ctypes.addressof(given.address(binding.tensors[each.source].index))
+            if each.kind == "scalar" and each.source in binding.numbers:
+                return ctypes.addressof(given.number(_C_TYPES[each.dtype], binding.numbers[each.source]))
+            return self.address + each.offset
+
+        self.parameters = (ctypes.c_void_p * len(arguments))(*map(place, arguments))
+        """The address of each argument: the drivers' `kernelParams`."""

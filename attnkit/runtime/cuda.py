@@ -6,21 +6,23 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import attrs
 import torch
 
 from attnkit._errors import Unavailable
+from attnkit.backends.signature import Argument
 from attnkit.backends.source import KernelSource
 from attnkit.dsl import Kernel
 from attnkit.runtime import torch_private
-from attnkit.runtime.arguments import ArgumentBlock, pack
+from attnkit.runtime.arguments import ArgumentBlock, Given, pack
 from attnkit.runtime.compilers import compile_source
 from attnkit.runtime.compilers.meanwhile import source_of
 from attnkit.runtime.driver import Driver
-from attnkit.runtime.executor import Binding, Launch
+from attnkit.runtime.executor import Binding, Geometry, Launch, one_by_one
 from attnkit.runtime.failures import Failures
-from attnkit.runtime.tensor_maps import TensorMapSlot, point_maps
+from attnkit.runtime.tensor_maps import encode_map
 from attnkit.targets import Target, get_target
 
 LIBRARY = "libcuda.so.1"
@@ -66,6 +68,8 @@ class CudaExecutor:
     def __init__(self, device_index: int) -> None:
         self.index = device_index
         self.driver = _open_driver()
+        self._holding = ctypes.PyDLL(LIBRARY)
+        """For functions that never wait, and so are not worth giving up the GIL."""
         self.failures = Failures(self._mapped_word)
         self._device = ctypes.c_int()
         self.driver.call("cuDeviceGet", ctypes.byref(self._device), device_index)
@@ -96,6 +100,45 @@ class CudaExecutor:
             self.driver.call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED_BYTES, source.shared_bytes)
         return CudaFunction(self, source, handle)
 
+    def bind_all(self, kernels: Sequence[tuple[CudaFunction, Binding]]) -> Launch:
+        """Between a model's operators the host's caches are cold, so the kernels share all that they can."""
+        if not kernels:
+            return one_by_one(kernels)
+        # Each launch takes one for itself, so threads need no lock. There are as many as have ever run at once.
+        spare = [self._prepared(kernels)]
+        index, context, current_stream = self.index, self.context.value, torch_private.stream_getter()
+        get_context, readdress = self._holding.cuCtxGetCurrent, self._holding.cuTensorMapReplaceAddress
+        launch_kernel = self.driver.library.cuLaunchKernelEx
+
+        def launch(addresses: Sequence[Any]) -> None:
+            try:
+                own = spare.pop()
+            except IndexError:
+                own = self._prepared(kernels)
+            if get_context(own.context_address) or own.context.value != context:
+                spare.append(own)
+                with self.current():
+                    return launch(addresses)
+            own.given.fill(addresses)
+            for address, place, shift in own.shifted:
+                address.value = addresses[place] - shift
+            for tensor_map, address in own.maps:
+                if status := readdress(tensor_map, address):
+                    raise self.driver.error("cuTensorMapReplaceAddress", status)
+            if (stream := current_stream(index)) != own.stream:
+                for config in own.configs:
+                    config.stream = own.stream = stream
+            for name, config, handle, parameters in own.launches:
+                if status := launch_kernel(config, handle, parameters, None):
+                    raise self.driver.error(f"launching {name}", status)
+            spare.append(own)
+
+        return launch
+
+    def _prepared(self, kernels: Sequence[tuple[CudaFunction, Binding]]) -> _Prepared:
+        with self.current():
+            return _Prepared(self, kernels)
+
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
         """Make this device's context the thread's own, for the block."""
@@ -107,7 +150,7 @@ class CudaExecutor:
 
     @functools.cached_property
     def placeholder(self) -> int:
-        """An address on the device, for the tensor maps of empty tensors."""
+        """An address on the device, for tensor maps that have no other."""
         address = ctypes.c_uint64()
         with self.current(), self.driver.outside_capture():
             self.driver.call("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(256))
@@ -143,48 +186,35 @@ class CudaFunction:
     handle: ctypes.c_void_p
 
     def bind(self, binding: Binding) -> Launch:
-        device, source, handle = self.device, self.source, self.handle
-        packed = pack(source.arguments, device.failures.watching(source, binding))
-        mapped = [(each, binding.tensors[each.source]) for each in source.arguments if each.kind == "tensor_map"]
-        placeholder = device.placeholder if any(0 in geometry.shape for _, geometry in mapped) else 0
-        # Each launch takes a block for itself, so threads need no lock. There are as many as have ever run at once.
-        spare = [_Block(source, binding, packed, placeholder)]
-
-        index, context, driver = device.index, device.context.value, device.driver
-        get_context, launch_kernel = driver.library.cuCtxGetCurrent, driver.library.cuLaunchKernelEx
-        current_stream = torch_private.stream_getter()
-
-        def launch(addresses: Sequence[int]) -> None:
-            try:
-                block = spare.pop()
-            except IndexError:
-                block = _Block(source, binding, packed, placeholder)
-            if get_context(block.context_address) or block.context.value != context:
-                spare.append(block)
-                with device.current():
-                    return launch(addresses)
-            block.point_at(addresses)
-            if block.maps:
-                point_maps(block.maps, addresses, driver)
-            block.config.stream = current_stream(index)
-            if status := launch_kernel(block.config_address, handle, block.parameters, None):
-                raise driver.error(f"launching {source.name}", status)
-            spare.append(block)
-
-        return launch
+        return self.device.bind_all([(self, binding)])
 
 
-class _Block(ArgumentBlock):
-    """The arguments, and the other ctypes values that a launch would otherwise create each time."""
+class _Prepared:
+    """The arguments of a call's kernels, and the other ctypes values that a launch would otherwise create each time."""
 
-    def __init__(self, source: KernelSource, binding: Binding, packed: bytes, placeholder: int) -> None:
-        super().__init__(source.arguments, binding, packed)
-        self.maps = [
-            TensorMapSlot(argument, binding.tensors[argument.source], self.address, placeholder)
-            for argument in source.arguments
-            if argument.kind == "tensor_map"
-        ]
-        sizes = binding.cubes, 1, 1, source.block, 1, 1, source.shared_bytes
-        self.config = _LaunchConfig(sizes, None, ctypes.addressof(_LAUNCH_EARLY), int(source.follows))
-        self.context = ctypes.c_void_p()
-        self.config_address, self.context_address = ctypes.byref(self.config), ctypes.byref(self.context)
+    def __init__(self, device: CudaExecutor, kernels: Sequence[tuple[CudaFunction, Binding]]) -> None:
+        self.given, self.context, self.stream = Given(kernels[0][1]), ctypes.c_void_p(), 0
+        self.context_address = ctypes.byref(self.context)
+        self.maps: list[tuple[ctypes.c_void_p, ctypes.c_void_p]] = []
+        """Each tensor map, and the address that it must be given."""
+        self.shifted: list[tuple[ctypes.c_void_p, int, int]] = []
+        """Those addresses that lie before their tensors: the tensor's index, and how far."""
+        self.launches: list[tuple[Any, ...]] = []
+        self.configs: list[_LaunchConfig] = []
+        self._blocks: list[ArgumentBlock] = []
+        for function, binding in kernels:
+            source = function.source
+            packed = pack(source.arguments, device.failures.watching(source, binding))
+            self._blocks.append(block := ArgumentBlock(source.arguments, binding, packed, self.given))
+            for argument in (each for each in source.arguments if each.kind == "tensor_map"):
+                self._map(device, block.address + argument.offset, argument, binding.tensors[argument.source])
+            sizes = binding.cubes, 1, 1, source.block, 1, 1, source.shared_bytes
+            self.configs.append(config := _LaunchConfig(sizes, None, ctypes.addressof(_LAUNCH_EARLY), source.follows))
+            self.launches.append((source.name, ctypes.byref(config), function.handle, block.parameters))
+
+    def _map(self, device: CudaExecutor, place: int, argument: Argument, geometry: Geometry) -> None:
+        shift = encode_map(device.driver, place, argument, geometry, device.placeholder)
+        if shift is not None:
+            address = ctypes.c_void_p() if shift else self.given.address(geometry.index)
+            self.maps.append((ctypes.c_void_p(place), address))
+            self.shifted += [(address, geometry.index, shift)] if shift else []

@@ -60,3 +60,18 @@ class Executor(Protocol):
 
     def load(self, kernel: Kernel) -> Loaded:
         """Compile a kernel, or fetch it from the cache."""
+
+    def bind_all(self, kernels: Sequence[tuple[Any, Binding]]) -> Launch:
+        """Run some that it has loaded, in order. Their bindings differ only in `cubes`."""
+        return one_by_one(kernels)
+
+
+def one_by_one(kernels: Sequence[tuple[Loaded, Binding]]) -> Launch:
+    """Launch kernels that share nothing."""
+    launches = [loaded.bind(binding) for loaded, binding in kernels]
+
+    def launch(addresses: Sequence[Any]) -> None:
+        for each in launches:
+            each(addresses)
+
+    return launches[0] if len(launches) == 1 else launch

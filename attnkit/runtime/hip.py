@@ -14,11 +14,11 @@ import torch
 from attnkit.backends.source import KernelSource
 from attnkit.dsl import Kernel
 from attnkit.runtime import torch_private
-from attnkit.runtime.arguments import ArgumentBlock, pack
+from attnkit.runtime.arguments import ArgumentBlock, Given, pack
 from attnkit.runtime.compilers import compile_source
 from attnkit.runtime.compilers.meanwhile import source_of
 from attnkit.runtime.driver import Driver
-from attnkit.runtime.executor import Binding, Launch
+from attnkit.runtime.executor import Binding, Launch, one_by_one
 from attnkit.runtime.failures import Failures
 from attnkit.runtime.first_launch import require_sound
 from attnkit.runtime.hip_library import runtime_of
@@ -88,6 +88,9 @@ class HipExecutor:
                 self.trusted = True
         return self._load(kernel)
 
+    def bind_all(self, kernels: Sequence[tuple[HipFunction, Binding]]) -> Launch:
+        return one_by_one(kernels)
+
     def _load(self, kernel: Kernel) -> HipFunction:
         return self.load_source(source_of(kernel))
 
@@ -127,8 +130,13 @@ class HipFunction:
     def bind(self, binding: Binding) -> Launch:
         device, source, handle = self.device, self.source, self.handle
         packed = pack(source.arguments, device.failures.watching(source, binding))
+
+        def new_block() -> tuple[Given, ArgumentBlock]:
+            given = Given(binding)
+            return given, ArgumentBlock(source.arguments, binding, packed, given)
+
         # Each launch takes a block for itself, so threads need no lock. There are as many as have ever run at once.
-        spare = [ArgumentBlock(source.arguments, binding, packed)]
+        spare = [new_block()]
 
         index, cubes, units = device.index, binding.cubes, source.block
         launch_kernel = device.driver.library.hipModuleLaunchKernel
@@ -142,15 +150,15 @@ class HipFunction:
 
         def launch(addresses: Sequence[int]) -> None:
             try:
-                block = spare.pop()
+                given, block = spare.pop()
             except IndexError:
-                block = ArgumentBlock(source.arguments, binding, packed)
-            block.point_at(addresses)
+                given, block = new_block()
+            given.fill(addresses)
             if current_device() == index:
                 enqueue(block)
             else:
                 with device.current():
                     enqueue(block)
-            spare.append(block)
+            spare.append((given, block))
 
         return launch

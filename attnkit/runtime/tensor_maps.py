@@ -21,48 +21,36 @@ _FILL_WITH_ZEROS = 0
 _STRIDE_ALIGNMENT = 16
 
 
-class TensorMapSlot:
-    """One tensor map within an argument block."""
+def encode_map(driver: Driver, place: int, argument: Argument, geometry: Geometry, placeholder: int) -> int | None:
+    """Describe a tensor as if it lay at `placeholder`. A context must be current.
 
-    def __init__(self, argument: Argument, geometry: Geometry, block_address: int, placeholder: int) -> None:
-        """An empty tensor has no address and no legal sizes, so its map describes an element at `placeholder`."""
-        assert argument.tensor_map is not None
-        rank, empty, self.shift = len(argument.tensor_map.box), 0 in geometry.shape, 0
-        if rank > len(geometry.shape):  # a leading dimension moves the end of the rows; see `Shared.bulk_load`
-            rows = geometry.shape[-2]
-            step = geometry.strides[-2] if rows > 1 else geometry.shape[-1]
-            geometry = Geometry(geometry.index, (rows + 1, *geometry.shape), (step, *geometry.strides))
-            self.shift = rows * step * argument.dtype.bytes * argument.tensor_map.shifted
-        sizes = [1] * rank if empty else geometry.shape[::-1]
-        self.index = geometry.index
-        self.placeholder = placeholder if empty else 0
-        self.map = ctypes.c_void_p(block_address + argument.offset)
-        self.address: int | None = None
-        self.pointer = ctypes.c_void_p()
-        self.element = (_FLOAT32 if argument.dtype is DType.float32 else _DATA_TYPES[argument.dtype.bytes], rank)
-        self.layout = (
-            (ctypes.c_uint64 * rank)(*sizes),
-            (ctypes.c_uint64 * rank)(*_byte_strides(argument, sizes, geometry.strides[::-1])),
-            (ctypes.c_uint32 * rank)(*argument.tensor_map.box[::-1]),
-            (ctypes.c_uint32 * rank)(*[1] * rank),
-            _INTERLEAVE_NONE,
-            _SWIZZLES[argument.tensor_map.swizzle_bytes],
-            _L2_PROMOTION_128_BYTES,
-            _FILL_WITH_ZEROS,
-        )
-
-
-def point_maps(slots: Sequence[TensorMapSlot], addresses: Sequence[int], driver: Driver) -> None:
-    """Encode each map on first use, and afterwards change only its address. A context must be current."""
-    for slot in slots:
-        address = slot.placeholder or addresses[slot.index] - slot.shift
-        if address != slot.address:
-            slot.pointer.value = address
-            if slot.address is None:
-                driver.call("cuTensorMapEncodeTiled", slot.map, *slot.element, slot.pointer, *slot.layout)
-            elif status := driver.library.cuTensorMapReplaceAddress(slot.map, slot.pointer):
-                raise driver.error("cuTensorMapReplaceAddress", status)
-            slot.address = address
+    The result is how many bytes before the tensor the map must be made to start. An empty tensor has no address and no
+    legal sizes, so its map describes one element, stays where it is, and gives None.
+    """
+    assert argument.tensor_map is not None
+    rank, empty, shift = len(argument.tensor_map.box), 0 in geometry.shape, 0
+    if rank > len(geometry.shape):  # a leading dimension moves the end of the rows; see `Shared.bulk_load`
+        rows = geometry.shape[-2]
+        step = geometry.strides[-2] if rows > 1 else geometry.shape[-1]
+        geometry = Geometry(geometry.index, (rows + 1, *geometry.shape), (step, *geometry.strides))
+        shift = rows * step * argument.dtype.bytes * argument.tensor_map.shifted
+    sizes = [1] * rank if empty else geometry.shape[::-1]
+    driver.call(
+        "cuTensorMapEncodeTiled",
+        ctypes.c_void_p(place),
+        _FLOAT32 if argument.dtype is DType.float32 else _DATA_TYPES[argument.dtype.bytes],
+        rank,
+        ctypes.c_void_p(placeholder),
+        (ctypes.c_uint64 * rank)(*sizes),
+        (ctypes.c_uint64 * rank)(*_byte_strides(argument, sizes, geometry.strides[::-1])),
+        (ctypes.c_uint32 * rank)(*argument.tensor_map.box[::-1]),
+        (ctypes.c_uint32 * rank)(*[1] * rank),
+        _INTERLEAVE_NONE,
+        _SWIZZLES[argument.tensor_map.swizzle_bytes],
+        _L2_PROMOTION_128_BYTES,
+        _FILL_WITH_ZEROS,
+    )
+    return None if empty else shift
 
 
 def _byte_strides(argument: Argument, sizes: Sequence[int], strides: Sequence[int]) -> list[int]:

@@ -5,7 +5,7 @@ import torch
 
 from attnkit._errors import InvalidInput
 from attnkit.backends.signature import Argument
-from attnkit.runtime.arguments import ArgumentBlock, pack
+from attnkit.runtime.arguments import pack
 from attnkit.runtime.compilers import compile_source
 from attnkit.runtime.simulator.launch import SimulatedFunction
 from attnkit.targets import DType
@@ -36,12 +36,8 @@ def test_every_kind_of_argument_reaches_the_kernel():
 
 @pytest.mark.parametrize("chip", ["gfx90a", "gfx942", "gfx950"])
 def test_packed_offsets_are_those_in_the_code_object(chip):
-    source, bound = (
-        hip_source(BODY, ARGUMENTS, target=chip),
-        binding(1, SCALARS, x=torch.zeros(1, 1), out=torch.zeros(1)),
-    )
-    block = ArgumentBlock(source.arguments, bound, pack(source.arguments, bound))
-    assert tuple(place - block.address for place in block.parameters) == argument_offsets(compile_source(source))
+    source = hip_source(BODY, ARGUMENTS, target=chip)
+    assert tuple(each.offset for each in source.arguments) == argument_offsets(compile_source(source))
 
 
 def test_a_size_beyond_its_type_is_refused():

@@ -225,13 +225,28 @@ def test_strides_that_the_copy_engine_cannot_follow_are_refused(driver):
         run(keys(2, 3, 60))
 
 
-def test_a_tensor_map_is_encoded_once_and_readdressed_only_when_it_moves(driver):
+def test_a_tensor_map_is_encoded_once_and_then_readdressed(driver):
     bound = cuda.CudaExecutor(0).load_source(SOURCE).bind(binding(k=keys(2, 300, 64), out=torch.zeros(1)))
     addresses = [ALLOCATION + step * 4096 for step in (1, 1, 2, 2, 1)]
     for address in addresses:
         bound([address, 0])
     assert [each[-3] for each in driver.launches] == addresses
-    assert (len(driver.encodings), driver.replacements) == (1, 2)
+    assert (len(driver.encodings), driver.replacements) == (1, 5)
+
+
+def test_the_kernels_of_a_call_share_its_addresses_and_numbers_and_follow_the_stream(driver, monkeypatch):
+    executor, (k, out, _) = cuda.CudaExecutor(0), SOURCE.arguments
+    function = executor.load_source(attrs.evolve(SOURCE, arguments=placed(k, out, Argument("scalar", "size"))))
+    one = attrs.evolve(binding(1, {"size": 0}, k=keys(2, 300, 64), out=torch.zeros(1)), numbers={"size": -1})
+    streams = []
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: streams[-1])
+    bound = executor.bind_all([(function, one), (function, attrs.evolve(one, cubes=2))])
+    calls = [(stream, ALLOCATION + 4096 * size, 64 * size, size) for size, stream in enumerate((0, STREAM, 0), 1)]
+    for stream, *given in calls:
+        streams.append(stream)
+        bound(given)
+    expected = [(stream, cubes, *given) for stream, *given in calls for cubes in (1, 2)]
+    assert [(*each[:2], *each[-3:]) for each in driver.launches] == expected
 
 
 def test_a_failed_launch_is_explained(driver):

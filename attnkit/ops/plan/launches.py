@@ -20,7 +20,7 @@ from attnkit.ops.call.views import View
 from attnkit.ops.plan.aliases import alias_views, aliases_of
 from attnkit.ops.plan.mask_tables import KeptTables, TableKey, digest, kept_tables, table_built_by
 from attnkit.runtime.devices import memory_of
-from attnkit.runtime.executor import Binding, Executor, Geometry, Loaded
+from attnkit.runtime.executor import Binding, Executor, Geometry, Launch, Loaded
 from attnkit.runtime.huge_pages import advised
 from attnkit.runtime.torch_private import allocator, is_watched
 
@@ -176,17 +176,27 @@ class Plan:
             **{workspace.name: workspace.view for workspace in self._workspaces},
         }
         tensors = {name: Geometry(index, *view) for index, (name, view) in enumerate(every.items())}
-        self._launches = []
+        self._kernels: list[tuple[str | None, Loaded, Binding]] = []
+        """Each with the mask table that it builds, if any."""
         self._keys: dict[str, TableKey] = {}
         for kernel, loaded, cubes in zip(runnable.kernels, runnable.load(), counts, strict=True):
             binding = Binding(tensors, scalars, runnable.executor.processors(), cubes, places)
             table = table_built_by(kernel)
             if cubes > 0:
-                self._launches.append((loaded.bind(binding), table))
+                self._kernels.append((table, loaded, binding))
                 if table in kernel.workspaces:
                     self._keys[table] = TableKey(table, kernel, runnable.digests[table], binding)
+        self._launches: dict[frozenset[str], Launch] = {}
+        self._launch_all = self._without(frozenset())
         self.takes_addresses = not (self._sized_by or self._aliases or self._keys)
         """Whether `launch_at` can stand for `run`."""
+
+    def _without(self, tables: frozenset[str]) -> Launch:
+        """Launches every kernel but those that build these."""
+        if tables not in self._launches:
+            needed = [(loaded, binding) for table, loaded, binding in self._kernels if table not in tables]
+            self._launches[tables] = self._runnable.executor.bind_all(needed)
+        return self._launches[tables]
 
     def run(
         self,
@@ -235,8 +245,7 @@ class Plan:
                 workspace = allocator(self._device)((self.workspace_bytes,), (1,), torch.uint8)
             addresses += map((0 if workspace is None else workspace.data_ptr()).__add__, self._offsets)
         addresses += numbers
-        for launch, _ in self._launches:
-            launch(addresses)
+        self._launch_all(addresses)
 
     def _launch_with_tables(
         self, addresses: list[int], numbers: Sequence[Any], tables: KeptTables, keys: Mapping[str, Hashable]
@@ -245,9 +254,7 @@ class Plan:
         found = {name: kept for name, key in keys.items() if (kept := tables.get(key)) is not None}
         scratch = {x.name: found[x.name] if x.name in found else x.allocate(self._device) for x in self._workspaces}
         addresses += [*map(torch.Tensor.data_ptr, scratch.values()), *numbers]
-        for launch, table in self._launches:
-            if table not in found:
-                launch(addresses)
+        self._without(frozenset(found))(addresses)
         for name, key in keys.items():
             tables.keep(key, scratch[name])
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from attnkit._errors import LaunchError, Unavailable
 from attnkit.backends.source import KernelSource
-from attnkit.runtime.arguments import ArgumentBlock, pack
+from attnkit.runtime.arguments import ArgumentBlock, Given, pack
 from attnkit.runtime.executor import Binding, Geometry, Launch
 from attnkit.runtime.failures import Failures
 from attnkit.runtime.simulator import build
@@ -68,8 +68,9 @@ class SimulatedFunction:
 
         def launch(addresses: Sequence[int]) -> None:
             failures = Failures(_ordinary_word, preface="")  # its own, so that this very launch raises
-            block = ArgumentBlock(arguments, binding, pack(arguments, failures.watching(self.source, binding)))
-            block.point_at(addresses)
+            given = Given(binding)
+            block = ArgumentBlock(arguments, binding, pack(arguments, failures.watching(self.source, binding)), given)
+            given.fill(addresses)
             self.run(ctypes.addressof(block.parameters), binding.cubes, binding.tensors, addresses)
             failures.raise_any()
 
