@@ -180,6 +180,7 @@ class SignalSpec:
     name: str
     slots: int
     arrivals: int
+    by_units: bool = False
 
 
 @attrs.frozen

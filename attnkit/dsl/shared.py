@@ -189,8 +189,9 @@ def wait_copies(pending: int = 0) -> None:
 class Signal:
     """`slots` counting barriers, each of which completes a phase after `arrivals` planes or bulk loads."""
 
-    def __init__(self, name: str, slots: int, arrivals: int) -> None:
-        self._spec = ir.SignalSpec(name, slots, arrivals)
+    def __init__(self, name: str, slots: int, arrivals: int, *, by_units: bool = False) -> None:
+        """One lane arrives for its plane, unless `by_units`. That is slower, and is not for copies to arrive at."""
+        self._spec = ir.SignalSpec(name, slots, arrivals, by_units)
         current().kernel.signals.append(self._spec)
 
     def arrive(self, slot: Value, *, stored: bool = False) -> None:

@@ -106,7 +106,12 @@ class SignalledSlots(Slots):
     ) -> None:
         super().__init__(request, stream, buffers, held_buffers)
         self.full = dsl.Signal(f"{stream.name}_full", self.slots, arrivals=writers)
-        self._free = dsl.Signal(f"{stream.name}_free", self.slots, arrivals=readers)
+        self._free = dsl.Signal(f"{stream.name}_free", self.slots, arrivals=readers, by_units=self.freed_by_units)
+
+    @property
+    def freed_by_units(self) -> bool:
+        """Whether each unit says that it has read a buffer, and not one for its plane."""
+        return False
 
     def acquire(self) -> None:
         self._free.wait(self.head.slot, self.head.lap ^ 1)

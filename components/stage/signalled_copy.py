@@ -37,6 +37,11 @@ class SignalledCopy:
 
 
 class _CopiedRing(SignalledSlots):
+    @property
+    def freed_by_units(self) -> bool:
+        """Where lanes read for themselves. ptxas drops a converged plane's own barrier, which racecheck then misses."""
+        return not self.stream.layout.swizzle
+
     def copy_axes(self) -> tuple[Axis, Axis]:
         return self.gather_axes()
 

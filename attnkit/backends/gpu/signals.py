@@ -25,24 +25,29 @@ def initialise_signals(memory: SharedMemory) -> None:
     )
     with code.block("if (unit == 0)"):
         for signal in memory.values.kernel.signals:
+            arrivals = signal.arrivals * (memory.values.kernel.target.plane_size if signal.by_units else 1)
             for slot in range(signal.slots):
-                code.line(f"ak_signal_init({signal_address(memory, signal, str(slot))}, {signal.arrivals});")
+                code.line(f"ak_signal_init({signal_address(memory, signal, str(slot))}, {arrivals});")
         code.line(PROXY_FENCE)
     code.line("__syncthreads();")
 
 
 def arrive(memory: SharedMemory, node: Node) -> None:
     values = memory.values
+    signal = signal_address(memory, node.attrs["signal"], values.element(node.args[0], {}))
+    if node.attrs["stored"]:
+        values.code.line(PROXY_FENCE)
+    if node.attrs["signal"].by_units:
+        values.code.line(f'asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"({signal}) : "memory");')
+        return
     values.code.helper(
         "ak_arrive",
         "AK_DEVICE void ak_arrive(u32 signal) {\n"
         '  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0];}"\n'
         '      :: "r"(signal) : "memory");\n}',
     )
-    if node.attrs["stored"]:
-        values.code.line(PROXY_FENCE)
     values.code.line("__syncwarp();")  # one lane arrives for all
-    values.code.line(f"ak_arrive({signal_address(memory, node.attrs['signal'], values.element(node.args[0], {}))});")
+    values.code.line(f"ak_arrive({signal});")
 
 
 def arrive_copies(memory: SharedMemory, node: Node) -> None:
