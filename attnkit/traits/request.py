@@ -61,7 +61,9 @@ class Signature:
     head_dim: int
     value_dim: int
     aligned: bool = True
-    """Whether every row of every tensor starts on a 16-byte boundary."""
+    """Whether every row from which tiles are copied starts on a 16-byte boundary."""
+    grain: int = 0
+    """If some of the caller's rows do not, the elements that still divide the address of each."""
     narrow: bool = True
     """Whether the rows of one tile lie within 2 GiB."""
     positive_scale: bool = True
@@ -137,7 +139,12 @@ class Signature:
     @property
     def in_place(self) -> Signature:
         """The same call, as that pass sees it."""
-        return attrs.evolve(self, read_ahead=()) if self.read_ahead else self
+        return attrs.evolve(self, read_ahead=(), aligned=self.aligned and not self.grain) if self.read_ahead else self
+
+    @property
+    def realigned(self) -> bool:
+        """Whether the tensors are read ahead, and the output's gradient too, so that their rows are aligned."""
+        return self.aligned and self.grain > 0
 
     def stored(self, name: str) -> Stored | None:
         """How the tensor that a kernel reads or writes under this name is stored, if specially."""
@@ -151,8 +158,8 @@ class Signature:
 
     @property
     def alignment(self) -> int:
-        """The elements that divide every row's address."""
-        return 16 // self.dtype.bytes if self.aligned else 1
+        """The elements that divide the address of every row of the caller's."""
+        return self.grain or (16 // self.dtype.bytes if self.aligned else 1)
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)

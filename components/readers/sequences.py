@@ -80,13 +80,15 @@ class Sequences:
 
         A workspace stands in for one that is read ahead, and for its gradient.
         """
-        columns = columns or self.columns(name)
-        if name.removesuffix("_gradient") not in self._signature.read_ahead:
-            self._tensors[name] = self._of_caller(name, columns, writable)
+        signature = self._signature
+        if name.removesuffix("_gradient") not in signature.read_ahead:
+            self._tensors[name] = self._of_caller(name, columns or self.columns(name), writable)
         elif writable:
             self._tensors[name] = self.declare_workspace(f"read_{name}")
         else:
-            self._tensors[name] = self._of_caller(f"read_{name}", columns)
+            columns, alignment = self._workspace_row(name)
+            shape, promises = (None, None, None, columns), {"unit_stride": True, "narrow": signature.narrow}
+            self._tensors[name] = dsl.Tensor(f"read_{name}", signature.dtype, shape, alignment=alignment, **promises)
         return self._tensors[name]
 
     def _of_caller(self, name: str, columns: int, writable: bool = False) -> dsl.Tensor:
@@ -97,19 +99,24 @@ class Sequences:
             dtype,
             (None, None, None, stored.columns if stored else columns),
             unit_stride=True,
-            alignment=16 // dtype.bytes if signature.aligned else 1,
+            alignment=signature.grain or (16 // dtype.bytes if signature.aligned else 1),
             narrow=signature.narrow,
             writable=writable,
         )
 
+    def _workspace_row(self, name: str) -> tuple[int, int]:
+        """Its columns, which are padded to be aligned if tiles count on that, and the elements that divide them."""
+        alignment = 16 // self._signature.dtype.bytes if self._signature.aligned else self._signature.alignment
+        return -(-self.columns(name) // alignment) * alignment, alignment
+
     def declare_workspace(self, name: str) -> dsl.Tensor:
         """Add a workspace with a row for each query, or for each key. For a cache, each sequence has its own pages."""
-        signature = self._signature
-        shape: list[dsl.Value] = [*self.shape(side_of(name)), self.columns(name)]
+        signature, (columns, alignment) = self._signature, self._workspace_row(name)
+        shape: list[dsl.Value] = [*self.shape(side_of(name)), columns]
         if self.cached(side_of(name)):
             shape[0] = self.batches * self._pages.size(1) if signature.keys == "paged" else self.batches
         self._tensors[name] = dsl.Tensor.workspace(
-            name, signature.dtype, shape, alignment=signature.alignment, narrow=signature.narrow
+            name, signature.dtype, shape, alignment=alignment, narrow=signature.narrow
         )
         return self._tensors[name]
 

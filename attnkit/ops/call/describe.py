@@ -20,7 +20,15 @@ from attnkit.ops.call.inputs import describe_inputs
 from attnkit.ops.call.overlap import repeats_elements
 from attnkit.ops.call.short_jobs import shortened
 from attnkit.ops.call.tensors import FLOAT8, check_tensors, dtype_name, result_dtype
-from attnkit.ops.call.tiles import choose_tiles, filling, filling_backward, roles_read_ahead, sorting_by_blocks, unmixed
+from attnkit.ops.call.tiles import (
+    choose_tiles,
+    filling,
+    filling_backward,
+    realigning,
+    roles_read_ahead,
+    sorting_by_blocks,
+    unmixed,
+)
 from attnkit.ops.call.views import View, like_queries, row_facts
 from attnkit.ops.sequences import wide_indices
 from attnkit.runtime.torch_private import is_view_of
@@ -77,8 +85,8 @@ def describe_call(
     views["output"], output = _output(floats, q.device, like_queries(views["query"], value_dim), arrangement)
     out = torch.empty(0, dtype=floats, device="meta") if arrangement.out is None else arrangement.out
     rows = zip(views.values(), (q, k, v, out), strict=True)
-    facts = [row_facts([view], [x.data_ptr()], DType.int8 if x.itemsize == 1 else dtype) for view, x in rows]
-    aligned, narrow = (all(each) for each in zip(*facts, strict=True))
+    boundary, narrow = map(min, zip(*(row_facts(view, x.data_ptr(), x.itemsize) for view, x in rows), strict=True))
+    grain = 0 if boundary == 16 else 1 if query or key or value or output else boundary // dtype.bytes
     if arrangement.ranking:
         views["output"] = lists_view(q, k, *arrangement.ranking)
     scalars: dict[str, float] = {"scale": float(scale), "group": max(q.shape[1] // max(k.shape[1], 1), 1)}
@@ -97,7 +105,8 @@ def describe_call(
         dtype=dtype,
         head_dim=head_dim,
         value_dim=value_dim,
-        aligned=aligned,
+        aligned=not grain,
+        grain=grain,
         narrow=narrow,
         dropout=options.dropout,
         positive_scale=_LEAST_FOLDED <= scale <= 1 / _LEAST_FOLDED,
@@ -130,7 +139,7 @@ def describe_call(
 
 
 def _fitted(blueprint: Blueprint, call: Call, target: Target, processors: int) -> Call:
-    call = sorting_by_blocks(call)
+    call = sorting_by_blocks(realigning(target, call))
     even = blueprint.mask is None
     if call.options.gradients and target.vendor != "cpu":
         return shortened(target, filling_backward(processors, call, even), even)

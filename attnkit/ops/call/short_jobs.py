@@ -22,7 +22,8 @@ def shortened(target: Target, call: Call, even: bool) -> Call:
     signature, (batch, heads, queries, _), keys = call.signature, call.views["query"].shape, call.views["key"].shape[2]
     head = max(signature.head_dim, signature.value_dim)
     shaped = signature.few_queries or signature.selected or signature.invariant or call.scalars["num_splits"]
-    if Feature.BULK_COPY not in target.features or shaped or signature.keys not in ("dense", "packed"):
+    copied = Feature.BULK_COPY in target.features and signature.aligned
+    if not copied or shaped or signature.keys not in ("dense", "packed"):
         return call
     if signature.keys == "packed":
         batch = max(call.views["cu_seqlens_q"].shape[0] - 1, 1)

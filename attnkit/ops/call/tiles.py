@@ -25,6 +25,8 @@ _KEYS_TO_A_ROW = 8
 """A cache that is read ahead takes at most this many times the memory of the queries."""
 LEAST_GATHERED = 2**22
 """Keys that a selection's queries would read in all. Fewer take no longer than sorting the lists by block does."""
+LEAST_REALIGNED = 2**23
+"""Scores. Fewer take no longer on misaligned rows than three more kernels do to launch."""
 _ROOM = 2**32
 """Bytes of partial results that a moderate gain is worth."""
 _DECODES = 8
@@ -81,6 +83,19 @@ def roles_read_ahead(
     costly = any(HookMembers.of(blueprint.reader(role, signature)).gain_block is None for role in roles[1:])
     affordable = abs(sizes["keys"]) <= _KEYS_TO_A_ROW * rows and not signature.invariant
     return converted if converted == ("query",) or (reread and costly and affordable) else ()
+
+
+def realigning(target: Target, call: Call) -> Call:
+    """The same call, with misaligned tensors read ahead if a GPU would otherwise copy each in small pieces, often."""
+    signature, (outer, heads, queries, _), keys = call.signature, call.views["query"].shape, call.views["key"].shape[2]
+    special = signature.few_queries or signature.invariant or any(map(signature.in_place.stored, _OPERANDS))
+    if signature.aligned or special or target.vendor == "cpu" or signature.keys not in ("dense", "packed"):
+        return call
+    sequences = max(call.views["cu_seqlens_q"].shape[0] - 1, 1) if signature.keys == "packed" else 1
+    reread = call.options.gradients or queries * call.scalars["group"] > _HALF_A_TILE * sequences
+    if not reread or outer * heads * queries * keys < LEAST_REALIGNED * sequences:
+        return call
+    return attrs.evolve(call, signature=attrs.evolve(signature, aligned=True, read_ahead=_OPERANDS))
 
 
 def sorting_by_blocks(call: Call) -> Call:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from attnkit.blueprint.expansion import LONGEST_STAGE
-from attnkit.targets import DType
 
 
 class View(NamedTuple):
@@ -44,9 +42,9 @@ def like_queries(q: View, columns: int) -> View:
     return View(shape, (*(strides[order.index(dim)] for dim in range(3)), 1))
 
 
-def row_facts(views: Collection[View], addresses: Iterable[int], dtype: DType) -> tuple[bool, bool]:
-    """Whether some [batch, heads, tokens, columns] tensors are aligned, and whether narrow, as `Signature` means."""
-    steps = [step for shape, strides in views for size, step in zip(shape[:3], strides, strict=False) if size > 1]
-    offsets = [step * dtype.bytes for step in (*steps, *(view.shape[3] for view in views))]
-    reach = max(view.strides[2] * min(view.shape[2], LONGEST_STAGE) for view in views)
-    return not any(offset % 16 for offset in (*offsets, *addresses)), reach * dtype.bytes < 2**31 - 2**16
+def row_facts(view: View, address: int, itemsize: int) -> tuple[int, bool]:
+    """Of a [batch, heads, tokens, columns] tensor: the bytes, up to 16, on which its rows start and end; and whether it
+    is narrow, as `Signature` means. Plans know of an address only whether 16 divides it."""
+    steps = [step for size, step in zip(view.shape[:3], view.strides, strict=False) if size > 1]
+    boundary = itemsize if address % 16 else math.gcd(16, itemsize * math.gcd(view.shape[3], *steps))
+    return boundary, view.strides[2] * min(view.shape[2], LONGEST_STAGE) * itemsize < 2**31 - 2**16

@@ -112,8 +112,9 @@ def _is_readable(forward: ForwardPlan, d_output: torch.Tensor) -> bool:
     """Whether the kernels can take an upstream gradient as it is laid out."""
     key, signature = (d_output.stride(), d_output.data_ptr() % 16), forward.call.signature
     if (known := forward.backward_plans.get(key)) is None:
-        aligned, narrow = row_facts([View.of(d_output)], [d_output.data_ptr()], signature.dtype)
-        readable = d_output.stride(3) == 1 and aligned >= signature.aligned and narrow >= signature.narrow
+        boundary, narrow = row_facts(View.of(d_output), d_output.data_ptr(), d_output.itemsize)
+        aligned = boundary >= signature.alignment * d_output.itemsize
+        readable = d_output.stride(3) == 1 and aligned and narrow >= signature.narrow
         known = forward.backward_plans.keep(key, readable)
     return known
 

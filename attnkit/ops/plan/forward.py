@@ -196,7 +196,7 @@ class ForwardPlan:
     def restore(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """A tensor laid out as the kernels were told that it is."""
         shape, strides = self.views[name]
-        aligned = not self.call.signature.aligned or name not in _WITH_ROWS or tensor.data_ptr() % 16 == 0
+        aligned = self.call.signature.alignment == 1 or name not in _WITH_ROWS or tensor.data_ptr() % 16 == 0
         if aligned and (
             tensor.stride() == strides or _steps(View.of(tensor.expand(shape))) == _steps(self.views[name])
         ):

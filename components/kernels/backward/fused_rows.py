@@ -50,6 +50,7 @@ class FusedRowsConfig:
             and any(each.add_buffer for each in stage.streamed_gradients.values())
             and all(stream.verbatim for stream in stage.streams)
             and HookMembers.of(config.blueprint.writer).verbatim
+            and not stage.request.signature.realigned  # as with a writer, preparing rows would also copy dO
         )
 
     def first_kernel(self) -> dsl.Kernel:

@@ -162,6 +162,7 @@ def prepare(
     if variant.has_writer:
         output = dsl.watch(output)
         gradient = _through_writer(strip, output, gradient, wanted)
+    if variant.has_writer or variant.request.signature.realigned:
         sequences.declare_workspace("attended_gradient")
         sequences.store("attended_gradient", gradient, *strip.at)
     delta = dsl.reduce_sum((output * gradient).broadcast(strip.tokens, strip.columns), strip.columns)

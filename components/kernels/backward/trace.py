@@ -50,8 +50,9 @@ class PassTrace:
         self.state, self.foreseen, self.cleared = cast(DifferentiableState, forward.state), forward.foreseen, cleared
         self.variant, self.config, self.blocks = variant, config, blocks
         self.fields, self.wanted, self.fused_rows = fields, wanted, fused_rows
-        self.gradient = "attended_gradient" if variant.has_writer else "output_gradient"
-        if variant.has_writer:
+        prepared = variant.has_writer or request.signature.realigned
+        self.gradient = "attended_gradient" if prepared else "output_gradient"
+        if prepared:
             variant.sequences.declare_workspace(self.gradient)
         self.turn = Position("crossing", min((each.slots for each in config.streamed_gradients.values()), default=2))
         self.factors = {

@@ -87,6 +87,7 @@ class Operands(NamedTuple):
         signature = attrs.evolve(
             setting.signature.for_any_strides,
             aligned=setting.signature.aligned and not any(each.head_dim * q.itemsize % 16 for each in further),
+            grain=0,
             queries=arrangement.queries,
             keys=arrangement.keys,
             page_size=max(int(k.shape[2]), 1) if arrangement.keys == "paged" else 0,

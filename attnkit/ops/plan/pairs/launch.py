@@ -105,8 +105,8 @@ def _readable(tensor: Tensor, spec: TensorSpec | None) -> Tensor:
         return tensor
     fits = tensor.stride(-1) == 1 or tensor.shape[-1] == 1
     if fits and tensor.ndim == 4:
-        aligned, narrow = row_facts([View.of(tensor)], [tensor.data_ptr()], spec.dtype)
-        fits = narrow and (aligned or spec.alignment == 1)
+        boundary, narrow = row_facts(View.of(tensor), tensor.data_ptr(), tensor.itemsize)
+        fits = narrow and boundary >= spec.alignment * tensor.itemsize
     return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)
 
 
