@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import attrs
+
 from attnkit.blueprint import Blueprint, Implementation, Proposal
 from attnkit.components.batch.grid import Grid
 from attnkit.components.schedule.prefetch import Prefetch
@@ -23,6 +25,11 @@ _COMPONENTS = Implementation(
 )
 USUAL = Proposal(components=_COMPONENTS, rows=16, columns=16, planes=4)
 """What any GPU with a matrix instruction can run. A routine replaces what its chip does better."""
+
+
+def leaves_components(forced: Implementation) -> bool:
+    """Whether a blueprint forces none. Whatever it does force was chosen for a routine's usual cubes."""
+    return attrs.evolve(forced, routine=None, precision=None, backward=None) == Implementation()
 
 
 def as_stored(request: Request, blueprint: Blueprint, role: str) -> bool:

@@ -101,7 +101,8 @@ class _Hopper:
         produced = ScheduleMembers.of(proposal.components.schedule).has_producer
         light = produced and not (signature.fetches or signature.dropout or signature.pairs or signature.irregular)
         padded = sum(-(-size // 32) * 32 for size in (signature.head_dim, signature.value_dim))
-        fused, split = (32 if produced else 64) < head <= 128, head > 128 and not (light and padded <= 320)
+        least = 64 if not produced else 32 if signature.short_jobs else 0
+        fused, split = least < head <= 128, head > 128 and not (light and padded <= 320)
         chores = fused and signature.queries == "dense"  # each chore on packed tokens would search for its sequence
         if produced:
             # Jobs that hold keys are long and uneven, so the hardware deals them better than a fixed order does.

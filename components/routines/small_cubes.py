@@ -7,7 +7,7 @@ import attrs
 from attnkit.blueprint import Blueprint, Implementation, Proposal
 from attnkit.components.batch.grid import Grid
 from attnkit.components.batch.persistent import Persistent
-from attnkit.components.routines._common import USUAL, copies_verbatim, widest_head
+from attnkit.components.routines._common import USUAL, copies_verbatim, leaves_components, widest_head
 from attnkit.components.schedule.producer_consumer import ProducerConsumer
 from attnkit.components.stage.attention import PartitionedStage
 from attnkit.components.stage.bulk_copy import BulkCopy
@@ -18,10 +18,8 @@ _SMALL = USUAL.replace(rows=64, columns=64, planes=4)
 
 
 def _suit(request: Request, forced: Implementation, blueprint: Blueprint) -> bool:
-    """Whatever is forced was chosen for the usual cubes."""
-    free = attrs.evolve(forced, routine=None, precision=None, backward=None) == Implementation()
     plain = request.dtype("key").bytes == request.dtype("value").bytes == 2 and copies_verbatim(request, blueprint)
-    return free and plain and not request.signature.pairs
+    return leaves_components(forced) and plain and not request.signature.pairs
 
 
 def small_forward(request: Request, forced: Implementation, blueprint: Blueprint) -> Iterator[Proposal]:
@@ -55,6 +53,6 @@ def small_backward(
         yield proposal.replace(stage=stage, memory=memory, columns=columns, batch=Persistent(paired=masked))
     elif signature.few_keys and signature.head_dim + signature.value_dim > 320:  # usual cubes take three passes too
         yield proposal.replace(stage=stage, memory=BulkCopy())
-    elif signature.short_jobs and 32 < head <= 64:
+    elif head <= 64 and (signature.queries == "packed" or (signature.short_jobs and head > 32)):
         stage = attrs.evolve(stage, fused=True, chores=signature.queries == "dense")
         yield proposal.replace(stage=stage, memory=BulkCopy())

@@ -49,7 +49,7 @@ class _Split:
         if _by_warpgroups(request, forced):
             signature = request.signature
             stage = PartitionedStage(query="shared", value_planes=1 + (signature.value_dim > 256))
-            batch = Persistent(paired=blueprint.mask is not None and not signature.splits, look_ahead=True)
+            batch = Persistent(paired=blueprint.mask is not None and not signature.splits)
             yield from (
                 each.replace(stage=stage, batch=batch)
                 for each in _of_warpgroups(request, widest_head(request) <= 96, stage.value_planes)
