@@ -67,6 +67,11 @@ def widest_head(request: Request) -> int:
     return max(request.signature.head_dim, request.signature.value_dim)
 
 
+def sums_both(request: Request) -> bool:
+    """Whether a warpgroup has registers for the sums of dK and dV at once."""
+    return sum(-(-size // 32) * 32 for size in (request.signature.head_dim, request.signature.value_dim)) <= 320
+
+
 def narrowest_backward(
     request: Request, forced: Implementation, work: Pass | None, last: Proposal
 ) -> Iterator[Proposal]:

@@ -8,7 +8,7 @@ from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, regist
 from attnkit.blueprint.block_fit import mask_blocks
 from attnkit.components.batch.grid import Grid
 from attnkit.components.batch.persistent import Persistent
-from attnkit.components.routines._common import USUAL, copies_verbatim, matrix_instruction, widest_head
+from attnkit.components.routines._common import USUAL, copies_verbatim, matrix_instruction, sums_both, widest_head
 from attnkit.components.routines.small_cubes import small_backward, small_forward
 from attnkit.components.schedule.prefetch import Prefetch
 from attnkit.components.schedule.producer_consumer import ProducerConsumer
@@ -100,9 +100,8 @@ class _Hopper:
         memories: Sequence[StageMemory | None] = [proposal.components.memory]
         produced = ScheduleMembers.of(proposal.components.schedule).has_producer
         light = produced and not (signature.fetches or signature.dropout or signature.pairs or signature.irregular)
-        padded = sum(-(-size // 32) * 32 for size in (signature.head_dim, signature.value_dim))
         least = 64 if not produced else 32 if signature.short_jobs else 0
-        fused, split = least < head <= 128, head > 128 and not (light and padded <= 320)
+        fused, split = least < head <= 128, head > 128 and not (light and sums_both(request))
         chores = fused and signature.queries == "dense"  # each chore on packed tokens would search for its sequence
         if produced:
             # Jobs that hold keys are long and uneven, so the hardware deals them better than a fixed order does.

@@ -7,7 +7,7 @@ import attrs
 from attnkit.blueprint import Blueprint, Implementation, Proposal
 from attnkit.components.batch.grid import Grid
 from attnkit.components.batch.persistent import Persistent
-from attnkit.components.routines._common import USUAL, copies_verbatim, leaves_components, widest_head
+from attnkit.components.routines._common import USUAL, copies_verbatim, leaves_components, sums_both, widest_head
 from attnkit.components.schedule.producer_consumer import ProducerConsumer
 from attnkit.components.stage.attention import PartitionedStage
 from attnkit.components.stage.bulk_copy import BulkCopy
@@ -51,7 +51,7 @@ def small_backward(
         columns = 48 if head > 96 and work and work.keys_held else 64  # so that two cubes fit
         memory = BulkCopy(held_buffers=1 + (head <= 64))
         yield proposal.replace(stage=stage, memory=memory, columns=columns, batch=Persistent(paired=masked))
-    elif signature.few_keys and signature.head_dim + signature.value_dim > 320:  # usual cubes take three passes too
+    elif signature.few_keys and not sums_both(request):  # usual cubes take three passes too
         yield proposal.replace(stage=stage, memory=BulkCopy())
     elif head <= 64 and (signature.queries == "packed" or (signature.short_jobs and head > 32)):
         stage = attrs.evolve(stage, fused=True, chores=signature.queries == "dense")

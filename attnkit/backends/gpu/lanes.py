@@ -61,18 +61,20 @@ def across_lanes(values: Values, kind: str, storage: Storage, axis: Axis) -> Non
             values.code.line(f"{entry} = {_combine(values, kind, storage.dtype, entry, other)};")
 
 
-def _fused_sum(values: Values, node: Node, index: Index, so_far: str) -> str | None:
-    """A sum with one more addend, where NVIDIA's chips can add that in the instruction that makes it."""
-    kernel = values.kernel
-    if kernel.target.vendor != "nvidia" or node.dtype is not DType.float32 or node not in values.placement.inlined:
+def _fused_sum(values: Values, node: Node, index: Index, is_first: str, entry: str) -> str | None:
+    """A sum with one more addend, where the instruction that makes it can add it too."""
+    nvidia = values.kernel.target.vendor == "nvidia"
+    if node.dtype is not DType.float32 or node not in values.placement.inlined:
         return None
-    if node.op == "mul" and node.loose and kernel.half_precision:
-        return f"fmaf({', '.join(values.element(arg, index) for arg in node.args)}, {so_far})"
+    if nvidia and node.op == "mul" and node.loose and values.kernel.half_precision:
+        return f"fmaf({', '.join(values.element(arg, index) for arg in node.args)}, ({is_first} ? 0.0f : {entry}))"
     zeros = [arg.op == "const" and arg.attrs["value"] == 0 for arg in node.args[1:]]
-    if node.op != "select" or node.args[0].static or not any(zeros):
+    by_condition = node.op == "select" and (node.args[0].op == "expand" or (nvidia and not node.args[0].static))
+    if not (by_condition and any(zeros)):
         return None
     counts, term = (values.element(node.args[place], index) for place in (0, 1 + zeros[0]))
-    return values.dialect.add_if("!" * zeros[0] + counts, so_far, term)
+    zero = node.args[2 - zeros[0]].attrs["value"]  # its sign is that of a sum of nothing
+    return values.dialect.add_if("!" * zeros[0] + counts, f"({is_first} ? {zero:.1f}f : {entry})", term)
 
 
 def reduce(values: Values, node: Node) -> None:
@@ -90,11 +92,8 @@ def reduce(values: Values, node: Node) -> None:
     with each_register(values.code, source.axes, {axis.name: run}) as index:
         entry, value = storage.entry({**index, axis.name: Counter()}), values.code.fresh("term")
         is_first = f"{index[axis.name]} == 0"
-        following = _fused_sum(values, source, index, f"({is_first} ? 0.0f : {entry})") if kind == "sum" else None
-        if kind == "sum" and source in values.placement.inlined and _leaves_out(source):
-            holds, term = (values.element(arg, index) for arg in source.args[:2])
-            following = values.dialect.add_if(holds, f"({is_first} ? -0.0f : {entry})", term)
-        elif following is None:
+        following = _fused_sum(values, source, index, is_first, entry) if kind == "sum" else None
+        if following is None:
             terms = [values.element(source, each) for each in shifted(index, axis, run)]
             term = functools.reduce(functools.partial(_combine, values, kind, node.dtype), terms)
             values.code.line(f"const {C_TYPES[node.dtype]} {value} = {term};")
@@ -105,13 +104,6 @@ def reduce(values: Values, node: Node) -> None:
     if not node.axes and node.dtype is DType.int32 and values.dialect.buffer_flags:
         # Or AMD's compiler takes all that follows from it, such as a page's number, to differ between lanes.
         values.code.line(f"{storage.name} = {values.dialect.uniform(storage.name)};")
-
-
-def _leaves_out(node: Node) -> bool:
-    """Whether it is a term where a column's condition holds, and elsewhere the zero that changes no sum."""
-    if node.op != "select" or node.args[0].op != "expand" or node.args[2].op != "const":
-        return False
-    return node.dtype is DType.float32 and repr(node.args[2].attrs["value"]) == "-0.0"
 
 
 def vote(values: Values, node: Node) -> None:

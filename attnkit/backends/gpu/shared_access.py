@@ -19,6 +19,7 @@ from attnkit.backends.gpu.values import Values
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
 from attnkit.layout import Axis
+from attnkit.targets import Target, amd
 
 
 class Touch(NamedTuple):
@@ -31,6 +32,15 @@ class Touch(NamedTuple):
     in_loop: bool
     addresses: Addresses
     added: Mapping[str, int]
+
+    def degree(self, target: Target) -> int:
+        """The most turns that one of its phases takes: 1 means no bank conflict."""
+        line, reading, width = amd.generation(target), self.operation.endswith("read"), max(self.bytes // 4, 1)
+        banks = line.read_banks if reading and width > 1 else 32
+        words = self.addresses.by_lane(self.added)[..., None] // 4 + np.arange(width)
+        if reading and width == 4 and line.wide_read_phases:
+            words = words.reshape(-1, 8, 4 * width)[:, np.ravel(line.wide_read_phases)]
+        return max(int(np.bincount(np.unique(phase) % banks).max()) for phase in words.reshape(-1, banks))
 
 
 class SharedMemory:

@@ -13,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from attnkit.backends.gpu.indices import Index, UnitPart
-from attnkit.backends.gpu.shared_access import Addresses, SharedAccess, SharedMemory
+from attnkit.backends.gpu.shared_access import Addresses, SharedAccess, SharedMemory, Touch
 from attnkit.dsl import ir
 from attnkit.dsl.ir import Node
 from attnkit.layout import lane
 from attnkit.targets import DType
 
-_BYTES, _PHASE = 8, 16
-"""Of a lane's run; and the lanes whose runs are served together."""
+_BYTES = 8
+"""Of a lane's run."""
 
 
 class Trade(NamedTuple):
@@ -51,7 +51,12 @@ def find_trade(memory: SharedMemory, buffer: ir.Buffer, slot: Node | None, acces
     suited = buffer.dtype is DType.float32 and access.width * buffer.dtype.bytes == _BYTES and memory.in_loop
     if not suited or memory.values.kernel.target.vendor != "nvidia":
         return None
-    if _is_free(Addresses(memory, buffer, slot, units), dict.fromkeys(units, 0)):
+
+    def is_free(addresses: Addresses) -> bool:
+        touch = Touch(buffer, "write", _BYTES, True, addresses, dict.fromkeys(units, 0))
+        return touch.degree(memory.values.kernel.target) == 1
+
+    if is_free(Addresses(memory, buffer, slot, units)):
         return None
     for bit, registers in itertools.product((1, 2, 4, 8), (2, 4, 8)):
         if axis.registers % (2 * registers):
@@ -60,11 +65,6 @@ def find_trade(memory: SharedMemory, buffer: ir.Buffer, slot: Node | None, acces
         apart, *others = set((columns[:, 1] - columns[:, 0]).flat)
         moved = (UnitPart((*units[axis.name].terms, (lane(2, bit), int(by)))) for by in (apart, -apart))
         addresses = [Addresses(memory, buffer, slot, units | {axis.name: each}) for each in moved]
-        if not others and _is_free(addresses[0], dict.fromkeys(units, 0)):
+        if not others and is_free(addresses[0]):
             return Trade(access, bit, registers, addresses)
     return None
-
-
-def _is_free(addresses: Addresses, added: dict[str, int]) -> bool:
-    phases = addresses.by_lane(added).reshape(-1, _PHASE) // _BYTES
-    return all(len(set(phase % _PHASE)) == len(set(phase)) for phase in phases)

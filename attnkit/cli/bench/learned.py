@@ -77,8 +77,10 @@ def learned(settings: Settings) -> Iterator[Row]:
                 yield row
 
 
-def _verify(ours: Contender, formula: Formula, tensors: Tensors, _: Sequence[Tensor]) -> None:
+def _verify(ours: Contender, formula: Formula, tensors: Tensors, results: Sequence[Tensor]) -> None:
     """Only the slice that is checked gets an upstream gradient, so that it accounts for all of the parameters'."""
+    if len(results) == 1:
+        return reference.check(formula, tensors, results)
     group, upstream = tensors.q.shape[1] // tensors.k.shape[1], torch.zeros_like(tensors.upstream)
     upstream[-1, -group:] = tensors.upstream[-1, -group:]
     output, *found = ours.results(tensors._replace(upstream=upstream), backward=True)

@@ -1,9 +1,12 @@
-"""Tells, from the lengths that the host knows, when Hopper does better with several small cubes than with one large."""
+"""Tells, from a call's lengths and its mask, when Hopper does better with several small cubes than with one large."""
 
 import attrs
 
+from attnkit.blueprint import Blueprint
+from attnkit.components.kernels.common.blocks import band_of
 from attnkit.ops.call.call import Call
 from attnkit.targets import Feature, Target
+from attnkit.traits import Request, Signature
 
 _ROWS = _KEYS = 64
 """Of a small cube's tile."""
@@ -41,6 +44,18 @@ def shortened(target: Target, call: Call, even: bool) -> Call:
         return call
     few &= (call.options.gradients or head > 192) and not signature.few_key_tiles
     return attrs.evolve(call, signature=attrs.evolve(signature, short_jobs=short, few_keys=few))
+
+
+def with_band(blueprint: Blueprint, request: Request) -> Signature:
+    """The signature, with what its mask means to Hopper's tiles: `irregular`, or `short_jobs` at any length."""
+    signature = request.signature
+    usual = signature.keys in ("dense", "packed") and not (signature.splits or signature.selected)
+    if blueprint.mask is None or not usual or Feature.BULK_COPY not in request.target.features:
+        return signature
+    (width, tight), head = band_of(blueprint, request), max(signature.head_dim, signature.value_dim)
+    widest = 512 if head in (32, 64) else _WIDE_WALK if head > 192 else _KEYS * (head > 96)
+    narrow = width is not None and width <= widest
+    return attrs.evolve(signature, short_jobs=signature.short_jobs or narrow, irregular=not tight)
 
 
 def _is_quicker(head: int, rows: int, walk: int, even: bool) -> bool:

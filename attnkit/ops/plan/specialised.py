@@ -16,12 +16,12 @@ from attnkit.blueprint.registry import is_standard
 from attnkit.blueprint.selection import selection_key
 from attnkit.components import Softmax
 from attnkit.components.kernels.backward.kernel import backward_passes
-from attnkit.components.kernels.common.blocks import with_band
 from attnkit.components.kernels.common.pairs import fetches_of_score, stageable_pairs
 from attnkit.components.kernels.common.passes import KernelPass, Kind, kernels_of, outputs_of
 from attnkit.components.kernels.forward.kernel import forward_passes
 from attnkit.components.kernels.ranking.kernel import ranking_passes
 from attnkit.ops.call.call import Call
+from attnkit.ops.call.short_jobs import with_band
 from attnkit.ops.captures.hooks import Snapshot
 from attnkit.ops.captures.tensors import Captures
 from attnkit.ops.modes import choose_executor

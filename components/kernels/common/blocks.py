@@ -12,8 +12,8 @@ from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.readers.sequences import Side
 from attnkit.dsl import Tile
 from attnkit.layout import Axis
-from attnkit.targets import DType, Feature
-from attnkit.traits import Extent, Request, Signature, Site, Work
+from attnkit.targets import DType
+from attnkit.traits import Extent, Request, Site, Work
 
 _T = TypeVar("_T")
 ROW_ALIGNMENT = 8
@@ -42,22 +42,16 @@ def window_of(variant: Variant) -> int | None:
     return int(width) if len(widths) == 1 and (width := widths.pop()) else None
 
 
-def with_band(blueprint: Blueprint, request: Request) -> Signature:
-    """The signature, with what its mask means to Hopper's tiles: `irregular`, or `short_jobs` at any length."""
-    signature, middle = request.signature, 2**27
-    usual = signature.keys in ("dense", "packed") and not (signature.splits or signature.selected)
-    if blueprint.mask is None or not usual or Feature.BULK_COPY not in request.target.features:
-        return signature
+def band_of(blueprint: Blueprint, request: Request) -> tuple[float | None, bool]:
+    """How many keys a query amid a long sequence may see, if that is known; and whether the mask is just a band."""
+    middle = 2**27
     with dsl.kernel("probe", request.target, 1), dsl.valid_where(lambda: False), dsl.postponed():
         variant, q_idx, kv_idx = Variant(blueprint, request), dsl.symbol("query"), dsl.symbol("key")
         length = dsl.as_tile(2 * middle)
         site = variant.site(dsl.cube_index(), dsl.symbol("head")).at(q_len=length, kv_len=length)
         visible = variant.mask(site.at(q_idx=q_idx, kv_idx=kv_idx))
         band = dsl.intervals(visible, kv_idx, length, q_idx, (middle, middle))
-        width = dsl.known(band.may[1] - band.may[0])
-    head = max(signature.head_dim, signature.value_dim)
-    narrow = width is not None and width <= (512 if head in (32, 64) else 1024 if head > 192 else 64 * (head > 96))
-    return attrs.evolve(signature, short_jobs=signature.short_jobs or narrow, irregular=not band.tight)
+        return dsl.known(band.may[1] - band.may[0]), band.tight
 
 
 @attrs.frozen
