@@ -16,7 +16,7 @@ from attnkit.cli.bench.workloads import Addressing, Instance, Workload
 from attnkit.runtime.devices import executor_for
 
 _HEADS = (1, 1), (3, 3), (8, 1), (8, 8), (12, 12), (14, 2), (16, 4), (16, 16), (24, 24), (32, 8), (40, 8), (64, 8)
-_HEAD_DIMS = 32, 40, 48, 64, 64, 64, 72, 80, 96, 112, 128, 128, 128, 160, 192, 256
+_HEAD_DIMS = 20, 32, 40, 48, 64, 64, 64, 72, 80, 96, 100, 112, 128, 128, 128, 160, 192, 256, 512
 _CAUSAL = "causal", "causal", "causal", "window", "softcap", "ALiBi"
 _ANY = *_CAUSAL, "full", "full", "relative table"
 _DENSE_ONLY = "documents", "padding", "prefix"

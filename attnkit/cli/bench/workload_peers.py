@@ -14,6 +14,7 @@ from attnkit.runtime.torch_private import flash_attention
 
 _MOST_PAIRS = 1 << 30
 """The elements of a mask or a bias that SDPA is given."""
+_WIDEST_FLASH = 256
 _FLASH_ATTENTION_3 = "flash_attn_interface"
 
 
@@ -38,7 +39,10 @@ def _sdpa(instance: Instance, sequence: int, batch: int) -> list[Contender]:
     w, settings, formula = instance.workload, instance.settings, instance.formula(sequence)
     q_len, kv_len = w.queries[sequence], w.keys[sequence]
     if w.variant == "full" or (w.variant == "causal" and q_len in (1, kv_len)):
-        return peers.all_peers(settings, causal=w.variant == "causal" and q_len > 1)
+        causal = w.variant == "causal" and q_len > 1
+        if settings.nvidia and w.head_dim > _WIDEST_FLASH:
+            return peers.masking_peers(settings, is_causal=causal)
+        return peers.all_peers(settings, causal)
     repeats = w.heads if formula.score else batch if w.variant == "documents" else 1
     if not instance.pattern.additive or (w.backward and instance.pattern.learned):
         return []
