@@ -24,7 +24,9 @@ from attnkit.compat._model_masks import ModelMask, at_offsets, same_document, un
 from attnkit.compat._model_positions import DROPPED, after_dropped_keys, dropped_by_pages
 from attnkit.components import Bias, Causal, SlidingWindow, Softcap, Softmax, TensorMask, Window
 from attnkit.ops.attention import Attention, repeater_of
+from attnkit.ops.recent import Recent
 from attnkit.ops.sequences import Packed, Selected
+from attnkit.ops.warm import Repeater
 from attnkit.traits import StateMembers
 from attnkit.traits.hooks import keywords
 
@@ -51,6 +53,9 @@ _built = types.SimpleNamespace()
 _collector = output_capturing._active_collector
 _blueprints: list[Blueprint] = []
 _names: dict[tuple[Any, ...], str] = {}
+_repeaters: Recent[Repeater] = Recent(64)
+_Layer = tuple[Any, Any]
+"""A layer's settings; and its keywords, which are kept because the settings have the ids of their values."""
 
 
 def register(name: str = "attnkit", blueprint: Blueprint | None = None) -> None:
@@ -112,7 +117,7 @@ class _Implementation:
         attention_mask: ModelMask | Tensor | None,
         dropout: float,
         scaling: float | None,
-        layer: tuple[Any, Any] | None,
+        layer: _Layer | None,
         /,
         *,
         is_causal: bool | None = None,
@@ -165,13 +170,16 @@ class _Implementation:
         if mask.function is not None:
             attend = self._with_function(attend, name, mask)
             inputs.update(mask.offsets)
+        alone = not (packed or inputs or asked or weighs or self._inputs or self._dropout) and mask.written is None
+        layer = layer if alone and mask is attention_mask else None
+        if layer is not None and (output := _repeat(mask, layer, name, query, key, value, call["scale"])) is not None:
+            return output, None
         run = attend_packed if packed else functools.partial(attend_under, mask)
         output, weights = run(attend, query, key, value, call, asked.get("sinks"), weighs)
         if weights is not None and s_aux is not None and weighs_before_sinks(type(module)):
             weights = torch.nn.functional.normalize(weights, 1, -1, torch.finfo(weights.dtype).tiny)
-        alone = not (packed or inputs or asked or weighs or self._inputs or self._dropout) and mask.written is None
-        if layer is not None and alone and mask is attention_mask:
-            _remember(mask, *layer, attend, query, key, value, call["scale"])
+        if layer is not None:
+            _remember(mask, layer, name, query, key, value, call["scale"])
         return output, weights
 
     def _asked(self, module: torch.nn.Module, others: dict[str, Any], mask: Any) -> dict[str, Any]:
@@ -265,10 +273,18 @@ def _compose(
 
 
 @torch.compiler.disable
-def _remember(mask: ModelMask, settings: Any, keywords: Any, attend: Attention, *call: Any) -> None:
-    """The settings have the ids of the keywords' values, so those are kept too."""
-    if (again := repeater_of(attend, *call)) is not None:
-        mask.latest = settings, again, keywords
+def _remember(mask: ModelMask, layer: _Layer, name: str, q: Tensor, k: Tensor, v: Tensor, scale: Any) -> None:
+    if (again := repeater_of(getattr(_built, name), q, k, v, scale)) is not None:
+        mask.latest = layer[0], _repeaters.keep((name, scale), again), layer[1]
+
+
+@torch.compiler.disable
+def _repeat(mask: ModelMask, layer: _Layer, name: str, q: Tensor, k: Tensor, v: Tensor, scale: Any) -> Tensor | None:
+    """The first layer of a pass has a new mask, but may make the call that it made in the pass before."""
+    if (again := _repeaters.get((name, scale))) is None or (output := again(q, k, v)) is None:
+        return None
+    mask.latest = layer[0], again, layer[1]
+    return output
 
 
 def _dense(mask: Any, keys: int) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import attnkit as ak
 from attnkit.components import Alibi, Sigmoid
+from attnkit.ops.recent import Recent
 from tests.compat.model_keywords import using
 
 transformers = pytest.importorskip("transformers")
@@ -101,10 +102,11 @@ def test_padded_batches_train_as_with_eager_attention(interpreted, kind, side):
 
 
 @pytest.mark.slow(most=1)
-@pytest.mark.parametrize(("change", "long_ways"), [(None, 1), ("scale", 3), ("checkpoints", 8)])
+@pytest.mark.parametrize(("change", "long_ways"), [(None, [1, 0, 1]), ("scale", [2, 0, 2]), ("checkpoints", [8, 8, 8])])
 def test_a_layer_repeats_the_call_before_it_only_if_that_is_the_same(interpreted, monkeypatch, change, long_ways):
     calls, forward = [], ak.Attention.forward
     monkeypatch.setattr(ak.Attention, "forward", lambda *args, **named: calls.append(1) or forward(*args, **named))
+    monkeypatch.setattr("attnkit.compat.transformers._repeaters", Recent(64))
     models = twins("llama", num_hidden_layers=4)
     for model in models:
         if change == "scale":
@@ -112,8 +114,10 @@ def test_a_layer_repeats_the_call_before_it_only_if_that_is_the_same(interpreted
         elif change == "checkpoints":
             for layer in model.model.layers:
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-    assert_train_alike(models, {"input_ids": torch.randint(50, (2, 9)), "use_cache": False}, ...)
-    assert len(calls) == long_ways
+    for tokens, expected in zip((9, 9, 10), long_ways, strict=True):
+        calls.clear()
+        assert_train_alike(models, {"input_ids": torch.randint(50, (2, tokens)), "use_cache": False}, ...)
+        assert len(calls) == expected
 
 
 @pytest.mark.slow
