@@ -29,6 +29,8 @@ _SMOLLM2: dict[str, Any] = {
 _TINY = {"vocab_size": 256, "intermediate_size": 64, "num_hidden_layers": 1}
 _CHECKED_TOKENS = 256
 _PEER = "sdpa"
+_STEPS = 8
+"""Of one turn, on a GPU."""
 
 
 def model(settings: Settings) -> Iterator[Row]:
@@ -41,20 +43,17 @@ def model(settings: Settings) -> Iterator[Row]:
     length = 128 if settings.tiny else 4096
     for batch in (1, 4) if settings.gpu and not settings.tiny else (1,):
         row = Row(f"SmolLM2-135M b{batch} s{length} {'training step' if settings.gpu else 'prefill'}")
-        models = {name: _network(name, settings) for name in (OURS, _PEER)}
-        shape, generator = (batch, length), torch.Generator().manual_seed(0)
-        tokens = torch.randint(models[OURS].config.vocab_size, shape, generator=generator).to(settings.device)
+        network, generator = _network(_PEER, settings), torch.Generator().manual_seed(0)
+        tokens = torch.randint(network.config.vocab_size, (batch, length), generator=generator).to(settings.device)
+        with row.attempt(OURS):
+            _check(network, tokens[:1, :_CHECKED_TOKENS], settings)
+        step = _training(network, tokens, settings) if settings.gpu else functools.partial(_last, network, tokens)
         calls: dict[str, Call] = {}
-        for name, network in models.items():
+        for name in (each for each in (OURS, _PEER) if each not in row.problems):
             with row.attempt(name, ours=name == OURS):
-                if name == OURS:
-                    _check(network, models[_PEER], tokens[:1, :_CHECKED_TOKENS], settings)
-                call = (
-                    _training(network, tokens, settings) if settings.gpu else functools.partial(_last, network, tokens)
-                )
-                call()
-                calls[name] = call
-        seconds = median_host_seconds(calls, settings, count=3 if settings.gpu else 1)
+                _under(name, network, step)
+                calls[name] = functools.partial(_under, name, network, step)
+        seconds = median_host_seconds(calls, settings, count=_STEPS if settings.gpu else 1)
         row.figures = {name: tokens.numel() / each for name, each in seconds.items()}
         yield row.compared()
 
@@ -69,14 +68,21 @@ def _network(implementation: str, settings: Settings) -> Any:
     return network.to(settings.device).eval()
 
 
+def _under(implementation: str, network: Any, call: Call) -> Any:
+    """Both sides share one network: the steps of two that are alike differ by more than their attention does."""
+    network.config._attn_implementation = implementation
+    return call()
+
+
 @torch.no_grad()
 def _last(network: Any, tokens: Tensor, count: int = 1) -> Tensor:
     return network(tokens, logits_to_keep=count).logits
 
 
-def _check(ours: Any, peer: Any, tokens: Tensor, settings: Settings) -> None:
+def _check(network: Any, tokens: Tensor, settings: Settings) -> None:
     exact = _last(_network("eager", settings).double(), tokens, tokens.shape[1])
-    error, usual = ((_last(each, tokens, tokens.shape[1]) - exact).abs().max().item() for each in (ours, peer))
+    logits = functools.partial(_last, network, tokens, tokens.shape[1])
+    error, usual = ((_under(name, network, logits) - exact).abs().max().item() for name in (OURS, _PEER))
     if not error <= 2 * usual + 4 * torch.finfo(settings.dtype).eps * exact.abs().max().item():
         raise WrongResult(f"the logits are {error:.3g} from float64, and {_PEER}'s {usual:.3g}")
 
