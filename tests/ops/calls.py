@@ -25,7 +25,11 @@ _MOST_KEYS = 320
 _LOWERED = {
     "components.kernels.masks.classifier": {"LONG": 0, "MOST_ENTRIES": 3, "RUN": 2},
     "components.kernels.masks.summaries": {"RUN": 2},
-    "ops.call.tiles": {"LEAST_GATHERED": 0, "_LONG_JOB": 16, "_VERY_LONG_JOB": 64, "_SHORT_WALK": 64},
+    "ops.call.tiles": {
+        **dict.fromkeys(("LEAST_GATHERED", "LEAST_PACKED", "LEAST_REALIGNED"), 0),
+        **{"_LONG_JOB": 16, "_VERY_LONG_JOB": 64, "_SHORT_WALK": 64},
+    },
+    "ops.call.short_jobs": {"LEAST_JOBS": 0},
 }
 _CACHES = ["ops.plan.forward._PLANS", "ops.plan.specialised._KNOWN", "ops.plan.pairs.loaded._KNOWN"]
 

@@ -36,7 +36,7 @@ def squashed(value, b, h, token, column):
         (35, 6, torch.float16, 0),
         (64, 64, torch.bfloat16, 1),
         (132, 250, torch.bfloat16, 4),
-        (22, 22, torch.float32, 0),
+        (22, 22, torch.float32, 0),  # in place
     ],
 )
 def test_realigned_calls_train(family, head, value, dtype, shift):

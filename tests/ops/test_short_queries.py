@@ -1,10 +1,11 @@
-"""A few queries against many keys, for which the CPU packs a group's heads into its tiles."""
+"""A few queries against many keys, for which a group's heads are packed into the tiles."""
 
 import pytest
 import torch
 
 import attnkit as ak
 from attnkit.components import Alibi, Causal
+from attnkit.ops.call import tiles
 from tests.serving.batches import on
 
 
@@ -20,6 +21,28 @@ def test_tiles_fit_the_rows_of_a_group(family, queries, group, rows):
     assert stage.queries.size == rows
     tensors = family.tensors(queries, 300, heads=2 * group, kv_heads=2, head=24, dtype=torch.float32)
     family.check(*tensors, mask=Causal(), score=Alibi(), inputs={"slopes": torch.rand(2 * group)})
+
+
+@pytest.mark.slow(most=1)
+@pytest.mark.parametrize(("queries", "keys"), [(9, 300), (40, 40), (64, 100)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@on("interpret-sm_90", "simulate-gfx942", "gpu")
+def test_a_gpu_packs_them_over_short_keys_too_if_the_batch_is_large(family, queries, keys, dtype, monkeypatch):
+    sizes = {"head_dim": 64, "dtype": dtype, "heads": 6, "kv_heads": 2, "q_len": queries, "kv_len": keys}
+    packs = [ak.Attention().emit("sm_90", batch=batch, **sizes).config.request.signature.splits for batch in (1, 64)]
+    assert packs == [False, True]
+    monkeypatch.setattr(tiles, "LEAST_PACKED", 0)
+    batch = 64 if family.large else 2
+    family.check(*family.tensors(queries, keys, batch=batch, heads=6, kv_heads=2, dtype=dtype), mask=Causal())
+
+
+@pytest.mark.slow(most=1)
+@pytest.mark.parametrize(("head", "value"), [(160, 160), (256, 64), (576, 512), (1024, 1024)])
+def test_wide_float32_heads_decode_with_few_rows_to_a_cube(quick, head, value):
+    sizes = {"head_dim": head, "value_dim": value, "dtype": torch.float32, "q_len": 1}
+    assert ak.Attention().emit("sm_90", **sizes).config.stage_config.queries.size == 4
+    tensors = quick.tensors(2, 150, heads=6, kv_heads=2, head=head, value=value, dtype=torch.float32)
+    quick.check(*tensors, mask=Causal())
 
 
 def test_training_keeps_the_tiles_that_its_backward_pass_has():

@@ -31,9 +31,10 @@ def random_call(kind, group, rng=None):
     batch, queries, keys, heads = size(512), size(rng.choice([8, 64, 4096]) if rng else 2), size(2**17), 2 * group
     tokens = max(batch * queries - (rng.choice([0, 1, rng.randrange(batch * queries)]) if rng else 0), 0)
     q, offsets = rows(tokens, heads, 64), indices(batch + 1)
+    head = 20 if kind == "odd" else 64
     call = {"inputs": {"slopes": rows(batch, heads, dtype=torch.float32)}}
-    if kind == "dense":
-        return call | {"q": rows(batch, heads, queries, 64), **dict.fromkeys("kv", rows(batch, 2, keys, 64))}
+    if kind in ("dense", "odd"):
+        return call | {"q": rows(batch, heads, queries, head), **dict.fromkeys("kv", rows(batch, 2, keys, head))}
     if kind == "packed":
         k, v = (rows(tokens if keys % 2 else batch * keys, 2, 64) for _ in "kv")
         return call | {"q": q, "k": k, "v": v, "sequences": ak.Packed(offsets, offsets)}
@@ -64,6 +65,7 @@ class Found(Exception):
         ("unpacked", 4),
         ("packed", 1),
         ("dense", 4),
+        ("odd", 4),
     ],
 )
 def test_random_batches_have_the_prepared_signatures(kind, group, target, monkeypatch):

@@ -143,7 +143,7 @@ def _fitted(blueprint: Blueprint, call: Call, target: Target, processors: int) -
     even = blueprint.mask is None
     if call.options.gradients and target.vendor != "cpu":
         return shortened(target, filling_backward(processors, call, even), even)
-    call = filling(processors, unmixed(blueprint, target, processors, call))
+    call = filling(target, processors, unmixed(blueprint, target, processors, call))
     return fitted_to(target, processors, shortened(target, call, even), even=even)
 
 

@@ -25,8 +25,10 @@ _KEYS_TO_A_ROW = 8
 """A cache that is read ahead takes at most this many times the memory of the queries."""
 LEAST_GATHERED = 2**22
 """Keys that a selection's queries would read in all. Fewer take no longer than sorting the lists by block does."""
-LEAST_REALIGNED = 2**23
+LEAST_REALIGNED = 2**25
 """Scores. Fewer take no longer on misaligned rows than three more kernels do to launch."""
+LEAST_PACKED = 2 * _NOMINAL_PROCESSORS
+"""Heads of all sequences. Packing fewer over short keys would only leave processors idle."""
 _ROOM = 2**32
 """Bytes of partial results that a moderate gain is worth."""
 _DECODES = 8
@@ -89,7 +91,8 @@ def realigning(target: Target, call: Call) -> Call:
     """The same call, with misaligned tensors read ahead if a GPU would otherwise copy each in small pieces, often."""
     signature, (outer, heads, queries, _), keys = call.signature, call.views["query"].shape, call.views["key"].shape[2]
     special = signature.few_queries or signature.invariant or any(map(signature.in_place.stored, _OPERANDS))
-    if signature.aligned or special or target.vendor == "cpu" or signature.keys not in ("dense", "packed"):
+    gains = target.vendor != "cpu" and signature.dtype.bytes == 2  # float32 goes through registers anyway
+    if signature.aligned or special or not gains or signature.keys not in ("dense", "packed"):
         return call
     sequences = max(call.views["cu_seqlens_q"].shape[0] - 1, 1) if signature.keys == "packed" else 1
     reread = call.options.gradients or queries * call.scalars["group"] > _HALF_A_TILE * sequences
@@ -134,17 +137,19 @@ def unmixed(blueprint: Blueprint, target: Target, processors: int, call: Call) -
     return attrs.evolve(call, signature=alone)
 
 
-def filling(processors: int, call: Call) -> Call:
+def filling(target: Target, processors: int, call: Call) -> Call:
     """The same call, with splits and packed heads if it is dense and would leave most cubes, or most rows, idle."""
     signature, (batch, heads, queries, _) = call.signature, call.views["query"].shape
-    if signature.keys != "dense" or call.options.gradients or call.views["key"].shape[2] < _SHORT_WALK:
+    if signature.keys != "dense" or call.options.gradients:
         return call
     if signature.invariant:
         batch, processors = 1, _NOMINAL_PROCESSORS
-    short = queries <= _HALF_A_TILE and call.scalars["group"] > 1
-    if not short and batch * heads * max(queries, 2 * _HALF_A_TILE) > processors * _HALF_A_TILE:
-        return call
-    return attrs.evolve(call, signature=attrs.evolve(signature, splits=True))
+    keys, short = call.views["key"].shape[2], queries <= _HALF_A_TILE and call.scalars["group"] > 1
+    if keys >= _SHORT_WALK:
+        fills = short or batch * heads * max(queries, 2 * _HALF_A_TILE) <= processors * _HALF_A_TILE
+    else:
+        fills = short and target.vendor != "cpu" and batch * heads >= LEAST_PACKED
+    return attrs.evolve(call, signature=attrs.evolve(signature, splits=True)) if fills else call
 
 
 def filling_backward(processors: int, call: Call, even: bool) -> Call:

@@ -57,11 +57,13 @@ def _strips(
     target, on_cpu = request.target, request.target.vendor == "cpu"
     planes, vector = (1, 1) if on_cpu else (4, 2 if scatters else 16 // request.signature.dtype.bytes)
     with dsl.kernel(name, target, planes) as kernel:
-        side, step = side_of(role), target.plane_size if on_cpu else max(8 * vector, 32)
+        side = side_of(role)
         variant, cube = Variant(config.blueprint, request, side), dsl.cube_index()
+        step = target.plane_size if on_cpu else 32 if variant.columns(role) <= 32 else max(8 * vector, 32)
         size = -(-variant.columns(role) // step) * step
-        axes = spread(("token", _ROWS), ("column", size), planes=planes, lanes=target.plane_size, vector=vector)
-        (outer, down), heads = variant.sequences.tiles(side, _ROWS), variant.sequences.shape(side)[1]
+        rows = _ROWS if on_cpu or scatters else _ROWS * max(16 * vector // size, 1)  # enough loads in flight
+        axes = spread(("token", rows), ("column", size), planes=planes, lanes=target.plane_size, vector=vector)
+        (outer, down), heads = variant.sequences.tiles(side, rows), variant.sequences.shape(side)[1]
         dsl.launch(outer.to(DType.int64) * heads * down)
         yield kernel, Strip.of(variant, role, Work(cube // down // heads, cube // down % heads, cube % down), *axes)
 

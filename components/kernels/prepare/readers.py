@@ -48,7 +48,7 @@ class _Patch:
         self.workspaces = Sequences(request.signature, side, filled=role)
         sequences, on_cpu = self.variant.sequences, request.target.vendor == "cpu"
         self.size, vector = self.variant.columns(role), 1 if on_cpu else 16 // request.signature.dtype.bytes
-        step = lanes if on_cpu else 8 * vector
+        step = lanes if on_cpu else 32 if self.size <= 32 else 8 * vector
         padded = -(-self.size // step) * step
         rows = 32 if on_cpu else max(_ELEMENTS >> (padded - 1).bit_length(), _PLANES)
         self.axes = spread(("token", rows), ("column", padded), planes=_planes(request), lanes=lanes, vector=vector)
