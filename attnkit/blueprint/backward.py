@@ -140,7 +140,7 @@ def _expand_pass(
 ) -> PassConfig:
     chosen, signature = overlay(forced, proposal.components), request.signature
     assert isinstance(chosen.stage, GradientAttention) and chosen.memory and chosen.schedule and chosen.batch
-    step = head_multiple(request, chosen)
+    step = math.lcm(head_multiple(request, chosen), proposal.width_multiple)
     head, value = (-(-columns // step) * step for columns in (signature.head_dim, signature.value_dim))
     tile, partitions, tiling = settle_tiling(request, chosen, proposal, (head, value))
     stage = chosen.stage.expand_config(request, work, tile, partitions, tiling, verbatim, fields)

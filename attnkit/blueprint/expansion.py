@@ -197,7 +197,8 @@ def _expand(
     if not isinstance(chosen.stage, StageAttention):
         raise InvalidConfig(f"stage: {chosen.stage!r} serves the backward pass. Set it under `backward`.")
     assert chosen.memory and chosen.schedule and chosen.batch
-    tile, partitions, tiling = settle_tiling(request, chosen, proposal, (signature.head_dim, signature.value_dim))
+    value_dim = signature.value_dim + -signature.value_dim % proposal.width_multiple
+    tile, partitions, tiling = settle_tiling(request, chosen, proposal, (signature.head_dim, value_dim))
     stage = chosen.stage.expand_config(request, tile, partitions, tiling, verbatim_tensors(blueprint, request))
     schedule = chosen.schedule.expand_config(request, chosen.memory, stage.planes)
     output = [stage.output_memory] if stage.output_memory else []

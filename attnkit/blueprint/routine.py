@@ -24,6 +24,8 @@ class Proposal:
     columns: int
     """Streamed tokens in one step. For a GEMM, the columns of one partition."""
     planes: int
+    width_multiple: int = 1
+    """The columns of an output or a gradient are padded to a multiple of this, for several owners to divide."""
     column_planes: int = 1
     """For a GEMM: how many times the `planes` are repeated, side by side."""
     depth: int = 64

@@ -1,6 +1,6 @@
 """What several routines ask."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import attrs
 
@@ -8,6 +8,7 @@ from attnkit.blueprint import Blueprint, Implementation, Proposal
 from attnkit.components.batch.grid import Grid
 from attnkit.components.schedule.prefetch import Prefetch
 from attnkit.components.stage.attention import PartitionedStage
+from attnkit.components.stage.gradient import GradientStage
 from attnkit.components.stage.partitioners import PlanePartitioner
 from attnkit.components.stage.register_staged import RegisterStaged
 from attnkit.components.tile.matrix import MatrixTile
@@ -70,6 +71,16 @@ def widest_head(request: Request) -> int:
 def sums_both(request: Request) -> bool:
     """Whether a warpgroup has registers for the sums of dK and dV at once."""
     return sum(-(-size // 32) * 32 for size in (request.signature.head_dim, request.signature.value_dim)) <= 320
+
+
+def dividing_gradients(
+    proposals: Iterable[Proposal], forced: Implementation, work: Pass | None, value_planes: int
+) -> Iterator[Proposal]:
+    """Those that leave room for it, with so many owners to a gradient's columns. Eight planes fill the registers."""
+    if work and work.kept and leaves_components(forced):
+        stage = GradientStage(held="shared", split=True, value_planes=value_planes)
+        roomy = (each for each in proposals if each.planes * value_planes <= 8)
+        yield from (each.replace(stage=stage, width_multiple=32 * value_planes) for each in roomy)
 
 
 def narrowest_backward(

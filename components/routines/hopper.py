@@ -143,10 +143,15 @@ def engine_follows_pages(request: Request) -> bool:
     return request.signature.page_size % 16 == 0
 
 
+def page_producers(request: Request, columns: int) -> int:
+    """How many planes can divide the pages of a step of so many keys."""
+    return min(columns // math.gcd(request.signature.page_size, columns), 4)
+
+
 def _rings(request: Request, columns: int, forced: Implementation) -> list[StageMemory]:
     """Rings for the copy engine to fill, the deepest first."""
-    relays, page = 2 * request.coded("value"), request.signature.page_size
-    producers = min(columns // math.gcd(page, columns), 4 - relays) if page and forced.tiling is None else 1
+    relays = 2 * request.coded("value")
+    producers = min(page_producers(request, columns), 4 - relays) if forced.tiling is None else 1
     depths = [(3, 2), (3, 1), (2, 2), (2, 1)][0 if request.coded("key") else 2 :]
     return [BulkCopy(depth, held_buffers=held, producers=producers, relays=relays) for depth, held in depths]
 

@@ -1,5 +1,6 @@
 """float32 on NVIDIA's matrix units, each operand split into three bfloat16 terms."""
 
+import itertools
 from collections.abc import Iterator
 
 from attnkit.blueprint import Blueprint, Implementation, Proposal, Scope, register_routine
@@ -8,6 +9,7 @@ from attnkit.components.batch.persistent import Persistent
 from attnkit.components.routines._common import (
     USUAL,
     copies_verbatim,
+    dividing_gradients,
     matrix_instruction,
     widest_head,
 )
@@ -51,7 +53,7 @@ class _Split:
             stage = PartitionedStage(query="shared", value_planes=1 + (signature.value_dim > 256))
             batch = Persistent(paired=blueprint.mask is not None and not signature.splits)
             yield from (
-                each.replace(stage=stage, batch=batch)
+                each.replace(stage=stage, batch=batch, width_multiple=32 * stage.value_planes)
                 for each in _of_warpgroups(request, widest_head(request) <= 96, stage.value_planes)
             )
         elif request.signature.few_queries:
@@ -73,7 +75,8 @@ class _Split:
                 for each in _of_warpgroups(request, head <= 64)
             )
         stage = GradientStage(held="shared", split=head > (128 if grouped else 64))
-        return (each.replace(stage=stage) for each in proposals)
+        divided = dividing_gradients(proposals, forced, work, 2 if head <= 384 else 4) if head > 256 else ()
+        return itertools.chain(divided, (each.replace(stage=stage) for each in proposals))
 
 
 def _by_warpgroups(request: Request, forced: Implementation) -> bool:

@@ -57,6 +57,8 @@ class GradientStage:
     `Grid` of `ProducerConsumer` cubes with no reader or writer."""
     split: bool = attrs.field(default=False, validator=flag)
     """Find dK and dV in a kernel each, where both would not fit in registers."""
+    value_planes: int = attrs.field(default=1, validator=one_of(1, 2, 4, 8))
+    """How many planes, or warpgroups, divide the columns of each partition's gradients. They all compute its scores."""
 
     def passes(self, request: Request, gradients: frozenset[str], inputs: bool, ordered: bool) -> Sequence[Pass]:
         of_queries, of_keys = gradients & {"query"}, gradients - {"query"}
@@ -145,13 +147,16 @@ class GradientStage:
             name: (axis, multiplied(request, tile, size, real[name in ("value", "gradient")]))
             for name, (axis, size) in columns.items()
         }
-        widths = {name: tile.width(*size) for name, size in used.items()}
+        if divides := self.value_planes > 1 and bool(work.kept):
+            widths = {name: self._divided(work, tile, partitions, columns[name]) for name in work.kept}
+        else:
+            widths = {name: tile.width(*size) for name, size in used.items()}
         leaving = [name for name in sorted(work.kept) if name in verbatim and self.output == "shared"]
         return GradientConfig(
             request=request,
             work=work,
             tile=tile,
-            planes=partitions.planes,
+            planes=partitions.planes * (self.value_planes if divides else 1),
             held=held,
             streamed=streamed,
             depths={name: tile.depth(*size) for name, size in used.items()},
@@ -160,6 +165,17 @@ class GradientStage:
             streamed_gradients=added,
             exits={name: exit_stream("exit", request.signature.dtype, held, widths[name]) for name in leaving},
         )
+
+    def _divided(self, work: Pass, tile: TileConfig, partitions: PartitionConfig, columns: tuple[str, int]) -> Axis:
+        """A gradient's columns. Anything else that a pass sums would be counted by each owner of some."""
+        share, rest = divmod(columns[1], self.value_planes)
+        if work.added or work.inputs or self.output == "shared" or rest or share % (tile.size.val_dim or 1):
+            raise InvalidConfig(
+                f"stage: {self.value_planes} planes can divide only a multiple of that many tiles, each stored from "
+                "registers, in a pass that is not fused and finds no input's gradient. Leave value_planes out."
+            )
+        owners = layout.plane(self.value_planes, partitions.planes)
+        return Axis(columns[0], [*tile.width(columns[0], share).digits, owners])
 
 
 def _dealt(

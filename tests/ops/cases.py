@@ -14,7 +14,8 @@ from . import hooks
 from . import strategies as s
 
 SHARDS = int(os.environ.get("ATTNKIT_TEST_SHARDS", 1))
-HEADS = st.sampled_from([64, 16, 32, 40, 128, 24, 5, 96])
+HEADS = st.sampled_from([64, 16, 32, 40, 128, 24, 5, 96, 20])
+_WIDE_HEADS = st.sampled_from([(288, 288), (512, 512), (512, 64), (96, 400), (640, 640)])
 CODES = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.int8, torch.uint8]
 _FAITHFUL = [s.contiguous, s.tokens_first, s.packed, s.in_a_cache, s.every_second_column, s.misaligned]
 _REPEATING = [s.shared_by_the_batch, s.shared_by_the_heads]
@@ -126,6 +127,8 @@ def cases(draw, backend, *, trains=None, forces=True, longest=300):
     codes = None if trains else draw(s.sometimes(st.sampled_from(CODES), 3))
     head, variant = draw(HEADS), draw(s.variants)
     value = draw(st.just(head) | HEADS)
+    if backend.target.vendor == "nvidia" and draw(_one_in(8)):
+        head, value = draw(_WIDE_HEADS)
     latent = value <= head and draw(_one_in(4))
     if wide := latent and not trains and dtype.itemsize == 2 and draw(st.booleans()):
         head, value = draw(st.sampled_from([(320, 256), (576, 512)]))

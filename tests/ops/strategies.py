@@ -145,7 +145,9 @@ def implementations(draw, target, dtype, backward=False):
     stages = st.one_of(st.builds(kind, **options) for kind in (c.PartitionedStage, c.LatentStage))
     if backward:
         flags = dict.fromkeys(("fused", "chores", "split"), st.booleans())
-        stages = st.builds(c.GradientStage, held=places, output=places, **flags)
+        stages = st.builds(
+            c.GradientStage, held=places, output=places, value_planes=st.sampled_from([1, 1, 2]), **flags
+        )
     batches = st.builds(c.Grid, level=st.booleans()) | st.builds(c.Chiplets)
     batches |= st.builds(c.Persistent, paired=st.booleans(), look_ahead=st.booleans())
     return Implementation(
