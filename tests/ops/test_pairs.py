@@ -86,6 +86,16 @@ def test_an_index_out_of_range_in_a_tile_is_reported(quick, unchecked):
     assert attend(q, k, v)[0, 0, 21].isnan().all() and unchecked.take()
 
 
+def test_an_empty_gate_is_not_read(quick):
+    def gated(value, b, h, token, column, *, gate):
+        return value * gate[b, h, token, column].sigmoid()
+
+    q, k, v = (each[0].transpose(0, 1).requires_grad_() for each in quick.tensors(0, 30, head=16))
+    sequences = ak.Packed(*torch.tensor([[0, 0], [0, 30]], dtype=torch.int32, device=quick.device))
+    out = ak.Attention(writer=gated)(q, k, v, sequences=sequences, inputs={"gate": quick.randn(1, 2, 0, 16)})
+    assert not any(each.any() for each in torch.autograd.grad(out.sum(), (k, v)))
+
+
 @pytest.mark.slow
 def test_a_writers_gate_is_read_in_rows(quick):
     def gated(value, b, h, token, column, *, gate, shift):

@@ -60,13 +60,14 @@ def _distinct(name: str, dtype: DType, rank: int) -> dsl.Tensor:
     return dsl.Tensor(f"{DISTINCT}{name}", dtype, [None] * rank)
 
 
-def _rows(lookup: Lookup, down: Tile, across: Tile) -> Tile:
-    """A box of a tensor; zero outside it."""
+def _rows(lookup: Lookup, down: Tile, across: Tile, clamped: bool = False) -> Tile:
+    """A box of a tensor; zero outside it. An index that is `clamped` to an empty tensor lies before it."""
     dtype, rank = lookup.tensor.dtype, lookup.tensor.ndim
     vector = 16 // dtype.bytes
     name = f"{ALIGNED}{lookup.tensor.name}"
     tensor = dsl.Tensor(name, dtype, [None] * rank, unit_stride=True, alignment=vector, multiple=vector, narrow=True)
-    return tensor.load(*_leading(tensor, lookup), down, across, bounded=(rank - 2, rank - 1))
+    there = not clamped or _is_filled(tensor)
+    return tensor.load(*_leading(tensor, lookup), down, across, where=there, bounded=(rank - 2, rank - 1))
 
 
 def by_rows(request: Request, token: Tile, column: Tile) -> contextlib.AbstractContextManager[object]:
@@ -77,7 +78,7 @@ def by_rows(request: Request, token: Tile, column: Tile) -> contextlib.AbstractC
         has_both = any(lookup.is_at(dim, token) for dim in others) and lookup.is_at(-1, column)
         if not (has_both and lookup.tensor.dtype.is_float and _pays(request)):
             return None
-        return _rows(lookup, lookup.positions[-2], column)
+        return _rows(lookup, lookup.positions[-2], column, clamped=True)
 
     return dsl.serving_lookups(serve)
 
