@@ -32,6 +32,8 @@ class BulkCopy:
 
     def expand_config(self, request: Request, streams: Sequence[Stream]) -> int:
         require_engine("BulkCopy", Feature.BULK_COPY, request, streams)
+        if request.signature.selected:
+            raise InvalidConfig("memory: BulkCopy moves whole boxes, and cannot gather `selected` keys. Use AsyncCopy.")
         relayed = [stream for stream in streams if self._is_relayed(stream)]
         if self.producers + self.relays > 4:
             raise InvalidConfig(f"memory: producers and relays share 4 planes; got {self.producers} and {self.relays}.")

@@ -215,7 +215,7 @@ def streamed_gradient(
         columns = Axis(columns.name, sorted(columns.digits, key=lambda digit: digit.owner is not Owner.LANE))
     add_buffer, wide = None, request.dtype("accumulator")
     by_engine = Feature.BULK_COPY in request.target.features and not request.deterministic and tile.planes > 1
-    if by_engine and name == "query":
+    if by_engine and name == "query" and not request.signature.selected:  # listers are no box
         placed = MemoryLayout.panels(extent(streamed), width, 128 // wide.bytes, 16 // wide.bytes)
         add_buffer = Stream(name=f"d_{name}", dtype=wide, tokens=extent(streamed), columns=width, layout=placed)
     return StreamedGradient(

@@ -296,8 +296,10 @@ def test_packed_padding_s_upstream_gradient_goes_nowhere(quick):
     assert not any(each.any() for each in torch.autograd.grad(out, (q, k, v), upstream))
 
 
-def test_a_backward_pass_that_is_forced_to_a_copy_engine_is_refused():
-    attend = ak.Attention(backward=ak.blueprint.Implementation(memory=ak.components.BulkCopy()))
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_copy_engine_is_refused(backward):
+    forced = {"tile": c.MatrixTile("16x8x16"), "memory": c.BulkCopy(), "schedule": c.Sequential()}
+    attend = ak.Attention(**{"backward": ak.blueprint.Implementation(**forced)} if backward else forced)
     q, k, v = torch.randn(3, 1, 2, 4, 64, dtype=torch.bfloat16, requires_grad=True)
-    with ak.interpret("sm_90"), pytest.raises(ak.InvalidConfig, match=r"backward\.memory"):
+    with ak.interpret("sm_90"), pytest.raises(ak.InvalidConfig, match=r"memory: .* `selected` keys"):
         attend(q, k, v, selected=ak.Selected(torch.zeros(1, 1, 4, 1, dtype=torch.int32), block=64))

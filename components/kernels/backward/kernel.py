@@ -20,7 +20,7 @@ from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.kernels.masks.listers import walk_extent
 from attnkit.components.kernels.masks.table import table_kernels
 from attnkit.components.kernels.prepare.readers import reader_gradient_kernel, reader_kernels
-from attnkit.traits import GradientConfig, InvalidConfig, Job, Work
+from attnkit.traits import GradientConfig, Job, Work
 
 _GRADIENT_PRODUCTS = {
     "query": Product("d_query", "d_scores", "key"),
@@ -43,8 +43,6 @@ def backward_passes(
     delivered, tables = [], set[Blocks]()
     for index, each in enumerate(expand(len(fields))):
         stage = each.stage_config
-        if request.signature.selected and not each.memory.cooperative:
-            raise InvalidConfig("backward.memory: the planes that use `selected` keys gather them. Use AsyncCopy.")
         packed = request.signature.selected and not stage.work.keys_held
         blocks = Blocks(stage.held.size, stage.streamed.size, stage.work.keys_held, heads_packed=packed)
         if blocks not in tables:
