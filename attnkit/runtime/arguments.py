@@ -83,6 +83,7 @@ class Given:
         self._addresses = (ctypes.c_uint64 * self._count)()
         self._pack = functools.partial(struct.Struct(f"{self._count}Q").pack_into, self._addresses, 0)
         self._numbers: dict[tuple[Any, int], Any] = {}
+        self._latest: Sequence[int] | None = None
 
     def address(self, index: int) -> ctypes.c_void_p:
         """That of a tensor, whatever it is at the time."""
@@ -91,11 +92,14 @@ class Given:
     def number(self, kind: Any, index: int) -> Any:
         return self._numbers.setdefault((kind, index), kind())
 
-    def fill(self, addresses: Sequence[Any]) -> None:
-        """From a launch's list."""
-        self._pack(*addresses[: self._count])
+    def fill(self, addresses: Sequence[Any]) -> bool:
+        """Take a launch's list, and say whether any tensor has moved since the last."""
         for (_, index), number in self._numbers.items():
             number.value = addresses[index]
+        if moved := (tensors := addresses[: self._count]) != self._latest:
+            self._pack(*tensors)
+            self._latest = tensors
+        return moved
 
 
 class ArgumentBlock:

@@ -119,12 +119,12 @@ class CudaExecutor:
                 spare.append(own)
                 with self.current():
                     return launch(addresses)
-            own.given.fill(addresses)
-            for address, place, shift in own.shifted:
-                address.value = addresses[place] - shift
-            for tensor_map, address in own.maps:
-                if status := readdress(tensor_map, address):
-                    raise self.driver.error("cuTensorMapReplaceAddress", status)
+            if own.given.fill(addresses):
+                for address, place, shift in own.shifted:
+                    address.value = addresses[place] - shift
+                for tensor_map, address in own.maps:
+                    if status := readdress(tensor_map, address):
+                        raise self.driver.error("cuTensorMapReplaceAddress", status)
             if (stream := current_stream(index)) != own.stream:
                 for config in own.configs:
                     config.stream = own.stream = stream

@@ -225,13 +225,13 @@ def test_strides_that_the_copy_engine_cannot_follow_are_refused(driver):
         run(keys(2, 3, 60))
 
 
-def test_a_tensor_map_is_encoded_once_and_then_readdressed(driver):
+def test_a_tensor_map_is_encoded_once_and_readdressed_only_when_a_tensor_moves(driver):
     bound = cuda.CudaExecutor(0).load_source(SOURCE).bind(binding(k=keys(2, 300, 64), out=torch.zeros(1)))
     addresses = [ALLOCATION + step * 4096 for step in (1, 1, 2, 2, 1)]
     for address in addresses:
         bound([address, 0])
     assert [each[-3] for each in driver.launches] == addresses
-    assert (len(driver.encodings), driver.replacements) == (1, 5)
+    assert (len(driver.encodings), driver.replacements) == (1, 3)
 
 
 def test_the_kernels_of_a_call_share_its_addresses_and_numbers_and_follow_the_stream(driver, monkeypatch):
