@@ -69,8 +69,8 @@ class Signature:
     positive_scale: bool = True
     """Whether the scale lies between 2⁻²⁰ and 2²⁰, so that it can be folded into an exponent."""
     few_queries: bool = False
-    """Whether the tile is the narrow one of decoding: at most four queries a sequence, on average. On the CPU it may
-    be more."""
+    """Whether the tile is the narrow one of decoding: at most four queries a sequence, on average. It may be more
+    on the CPU, or where a GPU's wide tile is slow."""
     mixed: bool = False
     """Whether a second kernel, with the other tile, takes the sequences that suit it."""
     splits: bool = False

@@ -24,7 +24,7 @@ def test_tiles_fit_the_rows_of_a_group(family, queries, group, rows):
 
 
 @pytest.mark.slow(most=1)
-@pytest.mark.parametrize(("queries", "keys"), [(9, 300), (40, 40), (64, 100)])
+@pytest.mark.parametrize(("queries", "keys"), [(11, 300), (16, 40)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @on("interpret-sm_90", "simulate-gfx942", "gpu")
 def test_a_gpu_packs_them_over_short_keys_too_if_the_batch_is_large(family, queries, keys, dtype, monkeypatch):
@@ -34,6 +34,18 @@ def test_a_gpu_packs_them_over_short_keys_too_if_the_batch_is_large(family, quer
     monkeypatch.setattr(tiles, "LEAST_PACKED", 0)
     batch = 64 if family.large else 2
     family.check(*family.tensors(queries, keys, batch=batch, heads=6, kv_heads=2, dtype=dtype), mask=Causal())
+
+
+@pytest.mark.slow(most=1)
+@pytest.mark.parametrize(
+    ("queries", "group", "head", "dtype"),
+    [(6, 1, 192, torch.float32), (10, 3, 64, torch.float32), (16, 1, 20, torch.float16), (5, 3, 100, torch.bfloat16)],
+)
+def test_the_narrow_tile_takes_a_few_rows_for_which_the_wide_one_is_slow(quick, queries, group, head, dtype):
+    sizes = {"head_dim": head, "dtype": dtype, "heads": 2 * group, "kv_heads": 2, "kv_len": 300}
+    signatures = (ak.Attention().emit("sm_90", q_len=n, **sizes).config.request.signature for n in (queries, 33))
+    assert [each.few_queries for each in signatures] == [True, False]
+    quick.check(*quick.tensors(queries, 300, heads=2 * group, kv_heads=2, head=head, dtype=dtype), mask=Causal())
 
 
 @pytest.mark.slow(most=1)

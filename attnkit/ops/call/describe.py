@@ -24,6 +24,7 @@ from attnkit.ops.call.tiles import (
     choose_tiles,
     filling,
     filling_backward,
+    narrowing,
     realigning,
     roles_read_ahead,
     sorting_by_blocks,
@@ -139,7 +140,7 @@ def describe_call(
 
 
 def _fitted(blueprint: Blueprint, call: Call, target: Target, processors: int) -> Call:
-    call = sorting_by_blocks(realigning(target, call))
+    call = sorting_by_blocks(realigning(target, narrowing(target, call)))
     even = blueprint.mask is None
     if call.options.gradients and target.vendor != "cpu":
         return shortened(target, filling_backward(processors, call, even), even)

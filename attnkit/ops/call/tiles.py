@@ -17,6 +17,8 @@ from attnkit.targets import Feature, Target
 from attnkit.traits import HookMembers, Signature
 
 _FEW, _FEW_RANKED = 4, 16
+_NARROW_ROWS = 16
+"""Of the tile that decodes on a GPU."""
 _SHORT_WALK = 2048
 """Keys. Against no more, a further kernel takes about as long to launch as it could save."""
 _HALF_A_TILE = 64
@@ -101,6 +103,18 @@ def realigning(target: Target, call: Call) -> Call:
     return attrs.evolve(call, signature=attrs.evolve(signature, aligned=True, read_ahead=_OPERANDS))
 
 
+def narrowing(target: Target, call: Call) -> Call:
+    """The same call with the narrow tile, if that holds a group's rows and a wide one would not keep up with memory."""
+    signature, rows = call.signature, call.views["query"].shape[2] * call.scalars["group"]
+    special = call.options.gradients or signature.invariant or signature.read_ahead or signature.query
+    if special or target.vendor != "nvidia" or signature.queries != "dense" or signature.few_queries:
+        return call
+    split = signature.dtype.bytes == 4 and max(signature.head_dim, signature.value_dim) <= 128
+    if (signature.aligned and signature.dtype.bytes == 2) or rows > _NARROW_ROWS * (1 + split):
+        return call
+    return attrs.evolve(call, signature=attrs.evolve(signature, few_queries=True, splits=True))
+
+
 def sorting_by_blocks(call: Call) -> Call:
     """The same call, by blocks if a query's few heads would read its blocks for longer than partial results take."""
     signature, selection = call.signature, call.signature.selection
@@ -148,7 +162,7 @@ def filling(target: Target, processors: int, call: Call) -> Call:
     if keys >= _SHORT_WALK:
         fills = short or batch * heads * max(queries, 2 * _HALF_A_TILE) <= processors * _HALF_A_TILE
     else:
-        fills = short and target.vendor != "cpu" and batch * heads >= LEAST_PACKED
+        fills = short and queries <= _NARROW_ROWS and target.vendor != "cpu" and batch * heads >= LEAST_PACKED
     return attrs.evolve(call, signature=attrs.evolve(signature, splits=True)) if fills else call
 
 

@@ -48,7 +48,7 @@ class Pace:
         self._held = dsl.processors() * max(min(target.shared_bytes // config.shared_bytes, by_registers), 1)
         self._held = dsl.maximum(self._held, self.cubes)
         alike = self._signature.keys == "dense" and not self._signature.selected
-        self._small = target.vendor == "nvidia" and self._signature.few_queries and launch.planes == 1 and alike
+        self._small = target.vendor == "nvidia" and self._signature.few_queries and launch.planes <= 2 and alike
         overlaps = shape.border is not None and Feature.OVERLAPPED_LAUNCH in target.features
         self._fills_in, self._makes_room = shape.fills_in, overlaps and not shape.fills_in
         self.forced = dsl.scalar("num_splits", DType.int32, low=0) if self._signature.splits else dsl.as_tile(1)
