@@ -37,13 +37,13 @@ class _Cpu:
         signature = request.signature
         shape = _for_selection(request, forced, work) if signature.selected else {"few_queries": False}
         plain = attrs.evolve(request, signature=attrs.evolve(signature, many_queries=False, **shape))
-        # By FMA, dQ's product has its lanes along the head, and is a loss unless that fills half of them.
-        fills = _takes_matrices(request, forced) or signature.head_dim % (request.target.plane_size // 2) == 0
-        fused = signature.whole_heads and fills
-        batch = Grid(whole_heads=fused and work is not None and "query" in work.added)
+        adds = signature.whole_heads and work is not None and "query" in work.added
+        stage, batch = GradientStage(fused=signature.whole_heads), Grid(whole_heads=adds)
+        # dQ's product has its lanes along the head, and is a loss unless that fills them.
+        multiple = request.target.plane_size if adds and forced.tiling is None else 1
         for proposal in self.propose(plain, forced, blueprint):
             for columns in (proposal.columns, 16):
-                yield proposal.replace(stage=GradientStage(fused=fused), batch=batch, columns=columns)
+                yield proposal.replace(stage=stage, batch=batch, columns=columns, width_multiple=multiple)
 
 
 def _for_selection(request: Request, forced: Implementation, work: Pass | None) -> dict[str, Any]:

@@ -274,3 +274,15 @@ def test_a_training_step_can_be_captured_in_a_graph(hardware):
         tensor.detach().normal_()
     graph.replay()
     assert all(map(torch.equal, replayed, gradients_of(attend(*tensors), *tensors)))
+
+
+@pytest.mark.slow(most=1)
+@pytest.mark.parametrize(("head", "value"), [(5, 5), (35, 7), (100, 100)])
+def test_the_cpu_takes_one_pass_at_any_head_size(set_threads, head, value):
+    set_threads(1)
+    torch.manual_seed(0)
+    attend = ak.Attention(mask=Causal())
+    program = attend.emit("cpu", head_dim=head, value_dim=value, dtype=torch.float32, backward=True)
+    assert sum(kernel.role == "attend" for kernel in program.backward.kernels) == 1
+    tensors = [torch.randn(2, 2, 90, size, requires_grad=True) for size in (head, head, value)]
+    assert_accurate_gradients(attend(*tensors), attend, *tensors)
