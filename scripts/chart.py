@@ -27,16 +27,16 @@ def panels() -> dict[str, dict[str, float]]:
             for direction, ratio in zip(("forward", "backward"), ratios.split("/"), strict=True)
         }
 
-    serving = {}
-    for heading, prefix in ("### `serving`", ""), ("### `latent`", "Latent, "):
-        for name, *_, times in table(heading)[1:]:
-            if times:
-                ours, peer = map(float, times.split("/"))
-                serving[prefix + name] = peer / ours
+    (_, *caches, _, _), *rows = table("### `decode`")
+    decoding = {
+        f"{shape}, {cache.lower()}": float(rate) / float(peer)
+        for shape, *rates, _, peer in rows
+        for cache, rate in zip(caches, rates, strict=True)
+    }
     return {
         "Training × PyTorch's best, H200": both_passes("### `models` and `short`"),
         "Variants × FlexAttention, H200": both_passes("### `variants` and `sparse`"),
-        "Serving × FA3, H100": serving,
+        "Decoding × cuDNN on dense tensors, H200": decoding,
     }
 
 
