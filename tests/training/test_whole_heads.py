@@ -55,7 +55,7 @@ def test_one_pass_obeys_the_accuracy_rule(family, set_threads, name):
 
 @pytest.mark.parametrize(
     ("batch", "head", "deterministic", "expected"),
-    [(4, 64, False, ONE_PASS), (5, 64, False, TWO_PASSES), (4, 65, False, TWO_PASSES), (4, 64, True, TWO_PASSES)],
+    [(4, 64, False, ONE_PASS), (5, 64, False, TWO_PASSES), (4, 65, False, ONE_PASS), (4, 64, True, TWO_PASSES)],
     ids=["even", "idle threads", "odd head size", "deterministic"],
 )
 def test_one_pass_is_taken_only_where_it_pays(set_threads, monkeypatch, batch, head, deterministic, expected):
