@@ -24,13 +24,17 @@ def ask(python: Path, program: str) -> str:
     return subprocess.run([python, "-c", program], check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
 
 
+def at_start(python: Path, name: str, statement: str) -> None:
+    """Have the environment run a line whenever it starts."""
+    packages = Path(ask(python, "import sysconfig; print(sysconfig.get_path('purelib'))"))
+    (packages / f"{name}.pth").write_text(f"{statement}\n")
+
+
 def share_torch(python: Path) -> None:
     """Let the environment see, after its own packages, the folder that holds this interpreter's PyTorch."""
     spec = importlib.util.find_spec("torch")
     if spec is not None and spec.origin is not None:
-        packages = Path(ask(python, "import sysconfig; print(sysconfig.get_path('purelib'))"))
-        folder = str(Path(spec.origin).parent.parent)
-        (packages / "shared-torch.pth").write_text(f"import site; site.addsitedir({folder!a})\n")
+        at_start(python, "shared-torch", f"import site; site.addsitedir({str(Path(spec.origin).parent.parent)!a})")
 
 
 def install(python: Path, *requirements: str) -> None:
@@ -67,6 +71,8 @@ def main() -> None:
     extras = ",".join([*options.extra, *["nvidia"] * (for_nvidia == "True")])
     # Naming the version stops pip from replacing it to satisfy some other package.
     install(python, "--editable", f".[{extras}]" if extras else ".", f"torch=={version}")
+    # Or a script beside a clone that is named attnkit would import that folder, as an empty namespace package.
+    at_start(python, "checkout", f"import sys; sys.path.append({str(Path.cwd())!a})")
 
 
 if __name__ == "__main__":
