@@ -28,3 +28,8 @@ class Call:
     """The query, key, value, output and tensor inputs, by their names in kernels."""
     scalars: Mapping[str, float]
     options: CallOptions
+
+    @property
+    def packed_sequences(self) -> int:
+        """How many sequences divide the query's tokens: 1 if those are not packed, and never 0."""
+        return max(self.views["cu_seqlens_q"].shape[0] - 1, 1) if self.signature.queries == "packed" else 1

@@ -45,13 +45,13 @@ def _for_matrices(call: Call, even: bool) -> Call:
 
 def _heads(call: Call, role: str) -> int:
     """Those of all the sequences."""
-    return _lengths(call)[0] * call.views["query"].shape[0] * call.views[role].shape[1]
+    return call.packed_sequences * call.views["query"].shape[0] * call.views[role].shape[1]
 
 
 def _lengths(call: Call) -> tuple[int, int, int]:
     """The sequences among which packed tokens are divided, and the queries and keys that each has on average."""
     signature, views = call.signature, call.views
-    sequences = max(views["cu_seqlens_q"].shape[0] - 1, 1) if signature.queries == "packed" else 1
+    sequences = call.packed_sequences
     queries, keys = -(-views["query"].shape[2] // sequences), views["key"].shape[2]
     keys = keys * views["block_table"].shape[1] if signature.keys == "paged" else keys
     return sequences, queries, keys // (sequences if signature.keys == "packed" else 1)

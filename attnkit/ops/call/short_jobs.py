@@ -29,7 +29,7 @@ def shortened(target: Target, call: Call, even: bool) -> Call:
     if not copied or shaped or signature.keys not in ("dense", "packed"):
         return call
     if signature.keys == "packed":
-        batch = max(call.views["cu_seqlens_q"].shape[0] - 1, 1)
+        batch = call.packed_sequences
         queries, keys = queries // batch, keys // batch
         short = few = max(queries, keys) <= _FEW_PACKED_KEYS and not signature.splits
     else:

@@ -96,7 +96,7 @@ def realigning(target: Target, call: Call) -> Call:
     gains = target.vendor != "cpu" and signature.dtype.bytes == 2  # float32 goes through registers anyway
     if signature.aligned or special or not gains or signature.keys not in ("dense", "packed"):
         return call
-    sequences = max(call.views["cu_seqlens_q"].shape[0] - 1, 1) if signature.keys == "packed" else 1
+    sequences = call.packed_sequences if signature.keys == "packed" else 1
     reread = call.options.gradients or queries * call.scalars["group"] > _HALF_A_TILE * sequences
     if not reread or outer * heads * queries * keys < LEAST_REALIGNED * sequences:
         return call

@@ -15,7 +15,7 @@ from attnkit import dsl
 from attnkit.blueprint import Blueprint
 from attnkit.components.kernels.common.blocks import Blocks
 from attnkit.components.kernels.common.passes import ALIGNED, DISTINCT
-from attnkit.components.kernels.common.tables import by_class, from_table
+from attnkit.components.kernels.common.tables import by_class, from_table, is_filled
 from attnkit.components.kernels.common.variant import Variant
 from attnkit.components.readers.offsets import clamp
 from attnkit.dsl import Lookup, Tile
@@ -52,10 +52,6 @@ def _leading(tensor: dsl.Tensor, lookup: Lookup) -> list[Tile]:
     return [clamp(at, 0, dsl.maximum(tensor.size(dim) - 1, 0)) for dim, at in enumerate(lookup.positions[:-2])]
 
 
-def _is_filled(tensor: dsl.Tensor) -> Tile:
-    return functools.reduce(dsl.minimum, map(tensor.size, range(tensor.ndim))) > 0
-
-
 def _distinct(name: str, dtype: DType, rank: int) -> dsl.Tensor:
     return dsl.Tensor(f"{DISTINCT}{name}", dtype, [None] * rank)
 
@@ -66,7 +62,7 @@ def _rows(lookup: Lookup, down: Tile, across: Tile, clamped: bool = False) -> Ti
     vector = 16 // dtype.bytes
     name = f"{ALIGNED}{lookup.tensor.name}"
     tensor = dsl.Tensor(name, dtype, [None] * rank, unit_stride=True, alignment=vector, multiple=vector, narrow=True)
-    there = not clamped or _is_filled(tensor)
+    there = not clamped or is_filled(tensor)
     return tensor.load(*_leading(tensor, lookup), down, across, where=there, bounded=(rank - 2, rank - 1))
 
 
@@ -291,7 +287,7 @@ def _pack(blueprint: Blueprint, request: Request, name: str, rank: int) -> dsl.K
         words, tokens = at[-2] * word.size + dsl.iota(word), at[-1] * row.size + dsl.iota(row)
         indices = {held: tokens, along: words * _WORD + dsl.iota(bit)}
         inside = [dsl.minimum(indices[dim], dsl.nonnegative(tensor.size(dim) - 1)) for dim in sorted(indices)]
-        shown = tensor.load(*at[:-2], *inside, where=_is_filled(tensor))
+        shown = tensor.load(*at[:-2], *inside, where=is_filled(tensor))
         packed = dsl.reduce_sum(shown.to(DType.int32) << dsl.iota(bit), bit)
         bits.store(packed, *at[:-2], words, tokens, bounded=(rank - 2, rank - 1))
     return kernel

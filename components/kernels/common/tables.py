@@ -17,6 +17,11 @@ from attnkit.layout import Axis
 from attnkit.targets import DType
 
 
+def is_filled(tensor: dsl.Tensor) -> Tile:
+    """Whether it has an element to read."""
+    return functools.reduce(dsl.minimum, map(tensor.size, range(tensor.ndim))) > 0
+
+
 def has_few_classes(trace: Callable[[], object], rows: Axis, columns: Axis) -> Tile | None:
     """Whether `by_class` can serve all the lookups of a column's class that are traced; None if there are none."""
     found: list[tuple[dsl.Tensor, int]] = []
@@ -35,7 +40,7 @@ def by_class(lookup: Lookup, rows: Axis, columns: Axis) -> Tile | None:
     tensor, positions = lookup
     if (dim := dsl.Terms(rows, columns).class_dim(positions)) is None:
         return None
-    filled = functools.reduce(dsl.minimum, map(tensor.size, range(tensor.ndim))) > 0
+    filled = is_filled(tensor)
     places = (dsl.nonnegative(dsl.minimum(each, tensor.size(dim) - 1)) for each in range(dsl.CLASSES))
     choices = [tensor.load(*positions[:dim], place, *positions[dim + 1 :], where=filled) for place in places]
     for bit in range(dsl.CLASSES.bit_length() - 1):
