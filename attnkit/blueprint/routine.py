@@ -25,7 +25,7 @@ class Proposal:
     """Streamed tokens in one step. For a GEMM, the columns of one partition."""
     planes: int
     width_multiple: int = 1
-    """The columns of an output or a gradient are padded to a multiple of this, for several owners to divide."""
+    """An output's or a gradient's columns are padded to a multiple of this, for owners to divide or to fill lanes."""
     column_planes: int = 1
     """For a GEMM: how many times the `planes` are repeated, side by side."""
     depth: int = 64
